@@ -1,0 +1,127 @@
+"""Which settings exist, their defaults, and the values that each accepts."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import numbers
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+
+class ConfigError(ValueError):
+    """A bad configuration file, key or value."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Every setting at one moment, in its normal spelling."""
+
+    backend: str  # "numpy", "tensorflow", "theano" or "jax"
+    device: str  # "cpu", "gpu" or "gpu:N"
+    floatx: str  # "float32" or "float64"
+    seed: int | None  # None: drawn from the operating system
+    fusion: bool
+    threads: int
+
+
+KEYS = tuple(field.name for field in dataclasses.fields(Settings))
+
+# For each key, the words that it takes and what they stand for.
+WORDS: dict[str, dict[str, Any]] = {
+    "backend": {
+        "numpy": "numpy",
+        "tensorflow": "tensorflow",
+        "tf": "tensorflow",
+        "theano": "theano",
+        "pytensor": "theano",
+        "jax": "jax",
+    },
+    "device": {"cpu": "cpu", "gpu": "gpu"},
+    "floatx": {"float32": "float32", "float64": "float64"},
+    "seed": {"none": None, "unset": None},
+    "fusion": dict.fromkeys(("true", "on", "yes", "1"), True)
+    | dict.fromkeys(("false", "off", "no", "0"), False),
+    "threads": {},
+}
+_SMALLEST = {"seed": 0, "threads": 1}
+_VALID = {
+    "backend": "numpy, tensorflow (or tf), theano (or pytensor), jax",
+    "device": "cpu, gpu, gpu:N (such as gpu:0)",
+    "floatx": "float32, float64",
+    "seed": "an integer from 0 up, or none",
+    "fusion": "true, false",
+    "threads": "an integer from 1 up",
+}
+
+
+def parse(key: str, value: object) -> Any:
+    """Check one value and return its normal form: `parse("backend", " TF ")` is `"tensorflow"`.
+
+    Raises `ConfigError` with the valid choices.
+    """
+    key = parse_key(key)
+    # A scalar type, such as numpy.float64, stands for its name.
+    text = (value.__name__ if isinstance(value, type) else str(value)).strip().lower()
+    if text in WORDS[key]:
+        return WORDS[key][text]
+    if key == "device" and (match := re.fullmatch(r"gpu\s*:\s*([0-9]+)", text)):
+        return f"gpu:{int(match[1])}"
+    if key in _SMALLEST and isinstance(value, str | numbers.Integral):
+        with contextlib.suppress(ValueError):
+            if int(text) >= _SMALLEST[key]:
+                return int(text)
+    hint = suggest(text, WORDS[key])
+    if key == "device" and text.startswith("cuda"):
+        hint = suggest("gpu", ["gpu"])
+    raise ConfigError(f"{key} cannot be {value!r}. Valid values: {_VALID[key]}.{hint}")
+
+
+def parse_key(key: str) -> str:
+    """Return the normal spelling of a setting's name, or raise `ConfigError`."""
+    name = str(key).strip().lower()
+    if name not in KEYS:
+        raise ConfigError(
+            f"unknown setting {key!r}. Valid settings: {', '.join(KEYS)}.{suggest(name, KEYS)}"
+        )
+    return name
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to an error, naming the choice closest to `word`, if any is close."""
+    import difflib
+
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def defaults() -> dict[str, Any]:
+    """The value of each setting that no source gives."""
+    return {
+        "backend": "numpy",
+        "device": "cpu",
+        "floatx": "float32",
+        "seed": None,
+        "fusion": True,
+        "threads": usable_cores(),
+    }
+
+
+def usable_cores(cgroup: str = "/sys/fs/cgroup") -> int:
+    """How many cores the process may use, given its affinity and its container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _cpu_quota(cgroup) or cores or 1)
+
+
+@functools.cache
+def _cpu_quota(cgroup: str) -> int | None:
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
+        with contextlib.suppress(OSError, ValueError):  # No such files, or a quota of "max".
+            words = " ".join(Path(cgroup, name).read_text("ascii") for name in names).split()
+            quota, period = map(int, words)
+            if quota > 0:
+                return math.ceil(quota / period)
+    return None

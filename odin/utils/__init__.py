@@ -1,0 +1,1 @@
+"""Memoising, function pickling, nested structures and files."""

@@ -1,0 +1,80 @@
+"""Writing files so that a failure loses nothing, and reading text however it was saved."""
+
+import codecs
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+__all__ = ["atomic_write", "decode_text", "read_text"]
+
+# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+    ((codecs.BOM_UTF8,), "utf-8-sig"),
+)
+
+
+@contextlib.contextmanager
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Open a binary file that replaces `path` when the block ends, or vanishes if it fails.
+
+    Readers see the old content or the new, never a part. `~` is expanded, a symbolic link is
+    followed, and an existing file keeps its permissions. The folder must exist.
+    """
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+    temporary = target.with_name(f".{target.name[:32]}.{os.urandom(6).hex()}.tmp")
+    try:
+        # Unlike tempfile's private files, this one gets the permissions that the umask allows.
+        with temporary.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        if isinstance(error, OSError) and error.filename == str(temporary):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise
+
+
+def decode_text(data: bytes) -> str:
+    r"""Decode the content of a text file, with every line ending turned into `\n`.
+
+    Reads UTF-8 and UTF-16, with or without a byte order mark, and UTF-32 with one. Other 8-bit
+    text is read as Windows-1252. Raises `ValueError` for bytes that are not text.
+    """
+    for encoding in _likely_encodings(data):
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise ValueError("the content is not text; save it as UTF-8 or UTF-16")
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """Read a text file with `decode_text`. `~` is expanded, and errors name the file."""
+    data = Path(path).expanduser().read_bytes()
+    try:
+        return decode_text(data)
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def _likely_encodings(data: bytes) -> tuple[str, ...]:
+    for marks, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(marks):
+            return (encoding,)
+    # In UTF-16, spaces, line ends and Latin letters all have their zero byte on the same side.
+    even, odd = data[0::2].count(0), data[1::2].count(0)
+    if max(even, odd) > max(2 * min(even, odd), len(data) // 200):
+        return ("utf-16-be" if even > odd else "utf-16-le",)
+    return ("utf-8", "cp1252")
