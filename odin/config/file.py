@@ -8,6 +8,7 @@ import functools
 import json
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,8 @@ def _lines(path: str, content: bytes) -> list[str]:
 
 def _entries(line: str) -> dict[str, Any]:
     """The keys and values on one line: none for a comment or the `[odin]` header."""
-    plain = " ".join(line.split())  # Any kind of space will do, the no-break space included.
+    # Word processors and input methods bring no-break spaces and full-width letters.
+    plain = " ".join(unicodedata.normalize("NFKC", line).split())
     for spelling in (plain, plain.lower()):  # TOML itself refuses True and FALSE.
         try:
             entries = tomllib.loads(spelling)

@@ -1,0 +1,3 @@
+from tests.isolation import project
+
+__all__ = ["project"]

@@ -1,0 +1,59 @@
+import pytest
+
+from odin import config
+from odin.config.file import parse_file, write_setting
+
+PLAIN = '# café\nbackend = "theano"  # why\nfusion = false\nseed = 0\n'
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(PLAIN.encode(e) for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        PLAIN.replace("\n", "\r\n").encode(),
+        PLAIN.upper().encode(),
+        PLAIN.replace("=", "\uff1d").encode(),
+        PLAIN.replace(" ", "\u00a0").encode(),
+        ("[odin]\n" + PLAIN).encode(),
+        b"\n [ ODIN ] \n\tBackend=' PyTensor '\n Fusion = False\nodin.seed = '0'",
+    ],
+)
+def test_spelling_and_encoding_make_no_difference(content):
+    assert parse_file("odin.toml", content) == {"backend": "theano", "fusion": False, "seed": 0}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'\nbackend = "mxnet"', "line 2: .*'mxnet'.*numpy, tensorflow.*theano.*jax"),
+        (b"thread = 2", "line 1: .*Did you mean 'threads'"),
+        (b"backend = theano", 'not valid TOML.*backend = "theano"'),
+        (b'device = "gpu', 'not valid TOML.*device = "gpu"'),
+        (b"what is this", "not valid TOML"),
+        (b"[global]\nseed = 1", "unexpected table"),
+        (b"seed = 1\nSEED = 2", "line 2: seed is given twice"),
+        (b"\x00\x00\x01\x02", "not text"),
+    ],
+)
+def test_errors_name_the_file(project, content, message):
+    (project / "odin.toml").write_bytes(content)
+    with pytest.raises(config.ConfigError, match=message) as caught:
+        config.get("floatx")
+    assert str(project / "odin.toml") in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (b"", b'backend = "tensorflow"\n'),
+        (b"seed = 1", b'seed = 1\nbackend = "tensorflow"\n'),
+        (b'# backend = "jax"\n', b'# backend = "jax"\nbackend = "tensorflow"\n'),
+        (b'[odin]\r\nBACKEND="jax"  # why\r\n', b'[odin]\r\nbackend = "tensorflow"  # why\r\n'),
+        ("backend = mxnet\n\nseed = 1\n".encode("utf-16"), b'backend = "tensorflow"\n\nseed = 1\n'),
+    ],
+)
+def test_an_edit_keeps_everything_else(tmp_path, before, after):
+    path = tmp_path / "odin.toml"
+    path.write_bytes(before)
+    write_setting(str(path), "backend", "tf")
+    assert path.read_bytes() == after
