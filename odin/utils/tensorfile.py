@@ -1,0 +1,204 @@
+"""The container of every ODIN file: named arrays and one JSON document, as safetensors.
+
+The document is the only metadata entry, so equal content gives equal bytes. It always has a
+``kind`` ("model", "weights", ...) and that kind's format ``version``.
+"""
+
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from odin.utils.files import atomic_write
+
+__all__ = ["FormatError", "read", "read_header", "write"]
+
+MAX_HEADER_BYTES = 32 * 2**20
+MAX_JSON_DEPTH = 100
+
+_KEY = "odin"
+_DTYPES = {
+    "BOOL": "bool",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "C64": "complex64",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+Document = dict[str, Any]
+Entries = dict[str, tuple[str, tuple[int, ...]]]
+
+
+class FormatError(ValueError):
+    """A file is damaged, is not the kind of ODIN file asked for, or is beyond a limit."""
+
+
+def write(
+    path: str | os.PathLike[str],
+    kind: str,
+    version: int,
+    document: Mapping[str, Any],
+    arrays: Mapping[str, Any],
+) -> None:
+    """Write `arrays` and the JSON-able `document`, all at once or not at all."""
+    from safetensors.numpy import save
+
+    path = Path(path).expanduser()
+    if "kind" in document or "version" in document:
+        raise ValueError(f"cannot write {path}: 'kind' and 'version' are the container's own keys.")
+    text = json.dumps({"kind": kind, "version": version, **document}, separators=(",", ":"))
+    data = save(_storable(path, arrays), metadata={_KEY: text})
+    # Refuse now what `read` would refuse later, when the original may be gone.
+    _check_limits(path, int.from_bytes(data[:8], "little"))
+    _check_depth(path, text)
+    with atomic_write(path) as file:
+        file.write(data)
+
+
+def read(
+    path: str | os.PathLike[str], kind: str, version: int
+) -> tuple[Document, dict[str, np.ndarray]]:
+    """Return the document and the arrays of a file of this `kind`, up to format `version`.
+
+    The arrays are writable copies. Anything wrong with the content raises `FormatError`.
+    """
+    path = Path(path).expanduser()
+    with _open(path) as (file, document, entries):
+        if document["kind"] != kind:
+            raise FormatError(
+                f"{path} is an ODIN file of kind {document['kind'][:40]!r}, but {kind!r} is "
+                "needed here. `odin inspect` describes what it holds."
+            )
+        if document["version"] > version:
+            raise FormatError(
+                f"{path} has {kind} format version {document['version']}, but this ODIN reads up "
+                f"to version {version}. Upgrade it: pip install -U odin-nn"
+            )
+        _check_fits_in_memory(path)
+        return document, {name: _array(path, file, name) for name in entries}
+
+
+def read_header(path: str | os.PathLike[str]) -> tuple[Document, Entries]:
+    """Return the document and each array's ``(dtype, shape)``, for any kind and version."""
+    with _open(Path(path).expanduser()) as (_, document, entries):
+        return document, entries
+
+
+def _storable(path: Path, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    result = {}
+    for name, value in arrays.items():
+        if not isinstance(name, str) or name == "__metadata__":
+            raise ValueError(
+                f"cannot write {path}: {name!r} cannot name an array. "
+                "Use any string but '__metadata__'."
+            )
+        # safetensors copies the raw buffer, so any other layout would be saved scrambled.
+        result[name] = array = np.asarray(value, order="C")
+        if array.dtype.name not in _DTYPES.values():
+            raise ValueError(
+                f"cannot write {path}: array {name!r} has dtype {array.dtype}. "
+                f"Valid dtypes: {', '.join(_DTYPES.values())}."
+            )
+    return result
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[Any, Document, Entries]]:
+    from safetensors import SafetensorError, safe_open
+
+    _check_start(path)
+    try:
+        # Not a memory map: a file that shrinks while it is mapped kills the process.
+        with safe_open(path, framework="np", backend="pread") as file:
+            document = _document(path, (file.metadata() or {}).get(_KEY))
+            yield file, document, {name: _entry(path, file, name) for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise FormatError(f"{path} is cut off or damaged: {str(error)[:200]}") from None
+
+
+def _check_start(path: Path) -> None:
+    """Tell foreign, cut-off and oversized files apart from their first nine bytes."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise FormatError(f"{path} is not an ODIN file: it is a folder, a pipe or a device.")
+    with path.open("rb") as file:
+        start = file.read(9)
+    if len(start) < 9:
+        raise FormatError(f"{path} is cut off or not an ODIN file: it has {len(start)} bytes.")
+    if start[8:] != b"{":
+        raise FormatError(f"{path} is not an ODIN file: it is not in the safetensors format.")
+    length = int.from_bytes(start[:8], "little")
+    _check_limits(path, length)
+    if 8 + length > status.st_size:
+        raise FormatError(
+            f"{path} is cut off: its header needs {8 + length} bytes, and it has {status.st_size}."
+        )
+
+
+def _check_limits(path: Path, header_bytes: int) -> None:
+    if header_bytes > MAX_HEADER_BYTES:
+        raise FormatError(
+            f"{path} is too large: its header takes {header_bytes} bytes, and the limit is "
+            f"{MAX_HEADER_BYTES}. Bulk data belongs in arrays, not in the metadata."
+        )
+
+
+def _check_fits_in_memory(path: Path) -> None:
+    if not hasattr(os, "sysconf"):
+        return
+    size, memory = path.stat().st_size, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > memory:
+        raise FormatError(f"{path} is too large: {size} bytes, with {memory} bytes of memory.")
+
+
+def _check_depth(path: Path, text: str) -> None:
+    """Bound the nesting before parsing, since the JSON parser recurses on the C stack."""
+    outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    brackets = np.frombuffer(re.sub(r"[^][{}]+", "", outside_strings).encode(), np.uint8)
+    steps = np.where((brackets == ord("[")) | (brackets == ord("{")), np.int8(1), np.int8(-1))
+    if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_JSON_DEPTH:
+        raise FormatError(f"{path}: its JSON document nests more than {MAX_JSON_DEPTH} deep.")
+
+
+def _document(path: Path, text: str | None) -> Document:
+    if text is None:
+        raise FormatError(f"{path} is not an ODIN file: it is safetensors from another program.")
+    _check_depth(path, text)
+    try:
+        document = json.loads(text)
+    except ValueError as error:
+        raise FormatError(f"{path} is damaged: its document is not JSON ({error}).") from None
+    if not (
+        isinstance(document, dict)
+        and isinstance(document.get("kind"), str)
+        and type(document.get("version")) is int
+        and document["version"] >= 1
+    ):
+        raise FormatError(f"{path} is damaged: its document lacks a kind or a format version.")
+    return document
+
+
+def _entry(path: Path, file: Any, name: str) -> tuple[str, tuple[int, ...]]:
+    view = file.get_slice(name)
+    if view.get_dtype() not in _DTYPES:
+        raise FormatError(
+            f"{path}: array {name!r} has dtype {view.get_dtype()}. Valid: {', '.join(_DTYPES)}."
+        )
+    return _DTYPES[view.get_dtype()], tuple(view.get_shape())
+
+
+def _array(path: Path, file: Any, name: str) -> np.ndarray:
+    try:
+        array: np.ndarray = file.get_tensor(name)
+    except (ValueError, OverflowError, TypeError) as error:  # a shape that NumPy cannot hold
+        raise FormatError(f"{path} is damaged: array {name!r}: {error}") from None
+    # Compiled code relies on a bool being 0 or 1, and a file may hold any byte.
+    return np.asarray(array.view(np.uint8) != 0) if array.dtype == bool else array
