@@ -1,0 +1,18 @@
+"""Ship a model as one file that runs without a framework, and import TensorFlow models."""
+
+from odin.deploy.description import describe_file
+from odin.deploy.ensemble import Ensemble
+from odin.deploy.model import Model, export, from_tensorflow
+from odin.deploy.tf.registry import UnknownOperationError, register_op
+from odin.utils.tensorfile import FormatError
+
+__all__ = [
+    "Ensemble",
+    "FormatError",
+    "Model",
+    "UnknownOperationError",
+    "describe_file",
+    "export",
+    "from_tensorflow",
+    "register_op",
+]

@@ -1,0 +1,138 @@
+"""`Model` and its streams: run a saved graph by the names of its inputs and outputs."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from odin.deploy import description, storage
+from odin.deploy.exported import ExportedProgram
+from odin.deploy.names import NamedTensors, check_names
+from odin.deploy.program import Program
+from odin.graph.tensor import Tensor
+
+
+class Model(NamedTensors):
+    """A model from a file written by `export` or `save`. Loading it runs no code from the file.
+
+    ``model(**arrays)`` returns a dict of outputs; a state left out starts from zeros. It may be
+    called from several threads. ``model[name]``, ``model.get(*names)`` and ``name in model``
+    reach named tensors, inner ones too.
+
+    Attributes:
+        inputs, outputs: each name's ``(shape, dtype)``, with None for what is free or unknown.
+        states: for each input that carries a state, the output that feeds it in a `stream`.
+        metadata: the dict given to `export`. `save` writes it as it then is.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], backend: str = "numpy") -> None:
+        self._start(*storage.load(path), backend)
+
+    @classmethod
+    def _from_program(cls, program: Program) -> Self:
+        model = cls.__new__(cls)
+        model._start(program, {}, "numpy")
+        return model
+
+    def _start(self, program: Program, metadata: dict[str, Any], backend: str) -> None:
+        self.inputs, self.outputs = dict(program.inputs), dict(program.outputs)
+        self.states, self.metadata = dict(program.states), metadata
+        self._program, self._tensors = program, program.tensors
+        self._input_names, self._output_names = tuple(program.inputs), tuple(program.outputs)
+        self._function = program.compile(backend)
+
+    def __call__(self, /, **arrays: Any) -> dict[str, np.ndarray]:
+        return self._run(arrays)
+
+    def _run(self, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+        if arrays.keys() != self._program.inputs.keys():
+            required = (name for name in self._input_names if name not in self._program.states)
+            check_names(arrays, self._input_names, "input", required)
+            arrays = self._program.zero_states(arrays) | arrays
+        results = self._function(*map(arrays.__getitem__, self._input_names))
+        return dict(zip(self._output_names, results))  # noqa: B905  (on the path of every call)
+
+    def stream(self, /, **states: Any) -> "Stream":
+        """Start a stream: it is called like the model, and carries the states from call to call.
+
+        `states` gives initial values; the others start from zeros.
+        """
+        check_names(states, self._program.states, "state")
+        return Stream(self, states)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model, with its variables' present values, to one file."""
+        storage.save(path, self._program, self.metadata)
+
+    def describe(self, max_depth: int | None = None) -> str:
+        """Return the interface and the nodes as text, up to `max_depth` nodes from an output."""
+        return description.describe_model(self._program, self.metadata, max_depth)
+
+    def __repr__(self) -> str:
+        return f"<Model ({', '.join(self.inputs)}) -> {', '.join(self.outputs)}>"
+
+
+class Stream:
+    """A model with its own states. Streams are independent; use each from one thread at a time.
+
+    A state given in a call replaces the carried one. A call that fails changes nothing.
+
+    Attributes:
+        states: the values that the next call starts from; those not listed start from zeros.
+    """
+
+    def __init__(self, model: Model, states: Mapping[str, Any]) -> None:
+        self._run, self._feeds = model._run, tuple(model._program.states.items())
+        self.states = {name: np.array(value) for name, value in states.items()}
+
+    def __call__(self, /, **arrays: Any) -> dict[str, np.ndarray]:
+        results = self._run(self.states | arrays)
+        # Copies, because the results are the caller's to change.
+        self.states = {name: results[output].copy() for name, output in self._feeds}
+        return results
+
+
+def export(
+    path: str | os.PathLike[str],
+    inputs: Mapping[str, Tensor],
+    outputs: Mapping[str, Tensor],
+    states: Mapping[str, str] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
+    """Write a graph, with its variables' present values, as one file that `Model` runs.
+
+    Args:
+        path: the file. It is replaced all at once, or not at all.
+        inputs: placeholders by name. Their free axes stay free.
+        outputs: tensors by name.
+        states: for each input that carries a state, the name of the output that feeds it next.
+        metadata: anything that JSON can hold, such as a vocabulary.
+    """
+    program = ExportedProgram(inputs, outputs, {} if states is None else states)
+    storage.save(path, program, {} if metadata is None else metadata)
+
+
+def from_tensorflow(source: Any, input_signature: Any = None) -> Model:
+    """Turn a TensorFlow model into a `Model` that runs on NumPy and SciPy alone, for inference.
+
+    Args:
+        source: a ``tf.function``, a Keras model, a SavedModel folder, or a frozen ``GraphDef``
+            or its file.
+        input_signature: a list of ``tf.TensorSpec``, whose names become those of the inputs.
+            Needed only if `source` does not know its inputs.
+
+    Raises:
+        UnknownOperationError: with every op and attribute value that is not supported.
+    """
+    try:
+        from odin.deploy.tf.sources import import_program
+    except ModuleNotFoundError as error:
+        if error.name != "tensorflow":
+            raise
+        raise ModuleNotFoundError(
+            "from_tensorflow needs TensorFlow (running the saved result does not): "
+            "pip install 'odin-nn[tensorflow]'",
+            name=error.name,
+        ) from error
+    return Model._from_program(import_program(source, input_signature))

@@ -1,0 +1,70 @@
+"""Model files: a program and its metadata in ODIN's container. See docs/formats.md."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from odin.deploy.exported import ExportedProgram
+from odin.deploy.program import Program
+from odin.deploy.tf.program import ImportedProgram
+from odin.graph.serialize.schema import field
+from odin.utils import tensorfile
+
+KIND, VERSION = "model", 1
+
+
+def save(path: str | os.PathLike[str], program: Program, metadata: Mapping[str, Any]) -> None:
+    """Write a model file, unless `load` would refuse it."""
+    document, arrays = program.encode()
+    document = json.loads(json.dumps(document)) | {"metadata": _plain(metadata)}
+    try:
+        _decode(document, arrays)
+    except ValueError as error:
+        raise ValueError(f"cannot write {os.fspath(path)}: {error}.") from None
+    tensorfile.write(path, KIND, VERSION, document, arrays)
+
+
+def load(path: str | os.PathLike[str]) -> tuple[Program, dict[str, Any]]:
+    """Return the validated program of a model file, and its metadata."""
+    document, arrays = tensorfile.read(path, KIND, VERSION)
+    try:
+        return _decode(document, arrays), field(document, "metadata", dict, "the model")
+    except ValueError as error:
+        raise tensorfile.FormatError(f"{os.fspath(path)} is not a valid model: {error}.") from None
+
+
+def _decode(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Program:
+    if "tensorflow" in document:
+        return ImportedProgram.decode(document, arrays)
+    return ExportedProgram.decode(document, arrays)
+
+
+def _plain(metadata: Any) -> dict[str, Any]:
+    """`metadata` as JSON data. NumPy values and tuples become numbers and lists."""
+
+    def convert(value: Any, place: str, depth: int) -> Any:
+        if depth > tensorfile.MAX_JSON_DEPTH:
+            raise ValueError("metadata contains itself, or nests too deeply.")
+        if isinstance(value, np.ndarray | np.generic):
+            value = value.tolist()
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, list | tuple):
+            return [convert(item, f"{place}[{i}]", depth + 1) for i, item in enumerate(value)]
+        if not isinstance(value, Mapping):
+            raise TypeError(
+                f"{place} is a {type(value).__name__}, but metadata is stored as JSON: use "
+                "numbers, strings, None, lists and dicts."
+            )
+        for key in value:
+            if not isinstance(key, str):  # JSON would turn it into a string without a word
+                raise TypeError(f"{place} has the key {key!r}, but JSON keys must be strings.")
+        return {key: convert(item, f"{place}[{key!r}]", depth + 1) for key, item in value.items()}
+
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a dict, not a {type(metadata).__name__}.")
+    result: dict[str, Any] = convert(metadata, "metadata", 0)
+    return result

@@ -1,0 +1,25 @@
+"""The built-in ops, with TensorFlow's meaning. Importing a module enters its ops in the table."""
+
+from odin.deploy.tf.ops import (
+    control,
+    convolution,
+    elementwise,
+    indexing,
+    layout,
+    linalg,
+    nn,
+    random,
+    reductions,
+)
+
+__all__ = [
+    "control",
+    "convolution",
+    "elementwise",
+    "indexing",
+    "layout",
+    "linalg",
+    "nn",
+    "random",
+    "reductions",
+]

@@ -1,0 +1,210 @@
+"""From untrusted JSON data to a graph."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from odin.graph.ops.creation import placeholder
+from odin.graph.primitive import DTYPES, PRIMITIVES, Requirement
+from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
+from odin.graph.primitives.leaves import ARGUMENT, NOISE, VARIABLE
+from odin.graph.primitives.loop import RESULT, SCAN, Loop
+from odin.graph.roles import Role, add_role
+from odin.graph.serialize import layout
+from odin.graph.serialize.indices import safe_indices
+from odin.graph.serialize.schema import expect, field, pick
+from odin.graph.serialize.size_table import SizeTable
+from odin.graph.tensor import Tensor, next_serial
+from odin.graph.variable import Variable
+
+_DTYPE: Any = Literal[DTYPES]
+
+
+def decode(data: Any, arrays: Mapping[str, np.ndarray]) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the inputs and outputs of the graph that `encode` described, as new tensors.
+
+    Raises `ValueError`, naming the place, for anything that is not a sound graph.
+    """
+    entries = field(data, "placeholders", list, "the graph")
+    inputs = [_placeholder(entry, f"placeholder {n}") for n, entry in enumerate(entries)]
+    decoder = _Decoder(data, arrays, inputs)
+    nodes = decoder.scope(data, inputs, "the graph", depth=0)
+    return inputs, list(_values(nodes, data, "outputs", "the graph"))
+
+
+def _placeholder(entry: Any, place: str) -> Tensor:
+    shape = field(entry, "shape", list[int | None], place)
+    if len(shape) > layout.MAX_RANK or any(size is not None and size < 0 for size in shape):
+        raise ValueError(f"{place} has a negative size, or more than {layout.MAX_RANK} axes")
+    return _label(placeholder(shape, field(entry, "dtype", _DTYPE, place)), entry, place)
+
+
+def _label(node: Tensor, entry: dict[str, Any], place: str) -> Tensor:
+    node.name = expect(entry.get("name"), str | None, f"the name of {place}")
+    lineages = expect(entry.get("roles", []), list[list[str]], f"the roles of {place}")
+    for names in [*lineages, lineages] if lineages else ():
+        if not 0 < len(names) <= layout.MAX_ROLES or "" in names:
+            raise ValueError(f"{place} has an empty role, or over {layout.MAX_ROLES} of them")
+    for names in lineages:
+        role = Role(names[0])
+        for name in names[1:]:
+            role = Role(name, role)
+        add_role(node, role)
+    return node
+
+
+def _values(nodes: Sequence[Tensor], data: Any, key: str, place: str) -> tuple[Tensor, ...]:
+    found = tuple(
+        pick(nodes, n, f"one of the {key} of {place}") for n in field(data, key, list, place)
+    )
+    if any(node.op is SCAN for node in found):
+        raise ValueError(f"one of the {key} of {place} is a loop, not one of its results")
+    return found
+
+
+def _integer(value: Any, place: str) -> int:
+    number: int = expect(value, int, place)
+    if abs(number) > layout.MAX_ELEMENTS:
+        raise ValueError(f"{place} is beyond the limit of {layout.MAX_ELEMENTS}")
+    return number
+
+
+class _Decoder:
+    def __init__(self, data: Any, arrays: Mapping[str, np.ndarray], inputs: list[Tensor]) -> None:
+        self.arrays = arrays
+        self.taken: set[str] = set()
+        self.count = 0
+        self.sizes = SizeTable(field(data, "atoms", list, "the graph"), inputs)
+        noises = field(data, "noises", int, "the graph")
+        self.spend(max(noises, 0))
+        # New keys, in the old order, keep this graph's noise apart from that of other graphs.
+        self.noise_keys = [next_serial() for _ in range(noises)]
+
+    def spend(self, nodes: int) -> None:
+        self.count += nodes
+        if self.count > layout.MAX_NODES:
+            raise ValueError(f"the graph has more than {layout.MAX_NODES} nodes")
+
+    def scope(self, data: Any, leaves: list[Tensor], place: str, depth: int) -> list[Tensor]:
+        """`leaves`, then the nodes. Each sees only earlier ones, so no cycle can be written."""
+        entries, nodes = field(data, "nodes", list, place), leaves.copy()
+        self.spend(len(leaves) + len(entries))
+        for leaf in leaves:
+            self.sizes.check_shape(leaf.dims)
+        for entry in entries:
+            try:
+                nodes.append(_label(self.node(entry, nodes, depth), entry, "it"))
+            except (ValueError, TypeError, IndexError) as error:
+                raise ValueError(f"node {len(nodes)} of {place}: {error}") from None
+        return nodes
+
+    def node(self, entry: Any, nodes: list[Tensor], depth: int) -> Tensor:
+        name = field(entry, "op", str, "it")
+        if name not in layout.OPS:
+            raise ValueError(f"the op {name[:40]!r} is unknown")
+        op = PRIMITIVES[name]
+        if depth and op in (VARIABLE, NOISE):
+            raise ValueError(f"the body of a loop cannot hold a {name}")
+        if op is RESULT:
+            inputs = [pick(nodes, n, "an input") for n in field(entry, "inputs", list, name)]
+        else:
+            inputs = list(_values(nodes, {"inputs": []} | entry, "inputs", name))
+        encoded = expect(entry.get("attrs", {}), dict, f"the attributes of {name}")
+        if op is VARIABLE:
+            return self.variable(encoded, inputs)
+        attrs = {key: self.attribute(key, value, depth) for key, value in encoded.items()}
+        for x in inputs:
+            self.sizes.charge(x.dims)
+        node = op(*inputs, **attrs)
+        self.sizes.check_shape(node.dims)
+        if op in (GATHER, SCATTER_ADD):
+            size = inputs[0].dims[attrs["batch"]] if op is GATHER else attrs["size"]
+            if (indices := safe_indices(inputs[1], size)) is not inputs[1]:
+                return op(inputs[0], indices, **attrs)
+        return node
+
+    def variable(self, attrs: dict[str, Any], inputs: list[Tensor]) -> Variable:
+        key = field(attrs, "value", str, "a variable")
+        # Each variable copies its array, so sharing one would multiply the memory needed.
+        if inputs or len(attrs) > 1 or key in self.taken:
+            raise ValueError("a variable has only a value, which no other variable has")
+        self.taken.add(key)
+        return Variable(self.array(key))
+
+    def array(self, key: Any) -> np.ndarray:
+        if expect(key, str, "an array's name") not in self.arrays:
+            raise ValueError(f"the file lacks the array {key[:40]!r}")
+        array = self.arrays[key]
+        expect(array.dtype.name, _DTYPE, f"the dtype of array {key[:40]!r}")
+        self.sizes.check_shape(array.shape)
+        view = array.view()
+        view.flags.writeable = False
+        return view
+
+    def attribute(self, key: str, value: Any, depth: int) -> Any:
+        place = f"attribute {key[:40]!r}"
+        match layout.ATTRIBUTES.get(key):
+            case "integer":
+                return _integer(value, place)
+            case "integers":
+                return tuple(_integer(item, place) for item in expect(value, list, place))
+            case "size":
+                return self.sizes.shape([value], place)[0]
+            case "shape":
+                return self.sizes.shape(value, place)
+            case "text":
+                return expect(value, str, place)
+            case "flag":
+                return expect(value, bool, place)
+            case "device":
+                if value is None or re.fullmatch(r"cpu|gpu(:\d{1,4})?", expect(value, str, place)):
+                    return value
+                raise ValueError(f"{place} must be cpu, gpu or gpu:N")
+            case "noise":
+                return pick(self.noise_keys, value, place)
+            case "loop":
+                return self.loop(value, depth + 1)
+            case "requirements":
+                return tuple(map(self.requirement, expect(value, list, place)))
+            case "array":
+                return self.array(value)
+        raise ValueError(f"{place} is unknown")
+
+    def loop(self, data: Any, depth: int) -> Loop:
+        if depth > layout.MAX_LOOP_DEPTH:
+            raise ValueError(f"loops nest more than {layout.MAX_LOOP_DEPTH} deep")
+        name = field(data, "name", str, "a loop")
+        place = f"loop {name[:40]!r}"
+        parts: dict[str, Any] = {
+            part: tuple(self.argument(entry) for entry in field(data, part, list, place))
+            for part in layout.LOOP_ARGUMENTS
+        }
+        nodes = self.scope(data, [x for part in parts.values() for x in part], place, depth)
+        parts |= {part: _values(nodes, data, part, place) for part in layout.LOOP_RESULTS}
+        return Loop(**parts, reverse=field(data, "reverse", bool, place), name=name)
+
+    def argument(self, entry: Any) -> Tensor:
+        place = "an argument of a loop"
+        dims = self.sizes.shape(field(entry, "dims", list, place), place)
+        return _label(ARGUMENT(dims=dims, dtype=field(entry, "dtype", _DTYPE, place)), entry, place)
+
+    def requirement(self, data: Any) -> Requirement:
+        place = "a requirement"
+
+        def size(item: Any) -> Any:
+            return None if item is None else self.sizes.size(item, place)
+
+        self.spend(1)
+        return Requirement(
+            size(field(data, "left", int | dict, place)),
+            size(field(data, "right", int | dict, place)),
+            field(data, "exact", bool, place),
+            field(data, "message", str, place),
+            tuple(
+                tuple(map(size, item)) if isinstance(item, list) else size(item)
+                for item in field(data, "shown", list, place)
+            ),
+            field(data, "is_index", bool, place),
+        )

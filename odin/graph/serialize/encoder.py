@@ -1,0 +1,163 @@
+"""From a graph to JSON data and named arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from odin.graph import sizes, walk
+from odin.graph.primitive import Requirement
+from odin.graph.primitives.leaves import NOISE
+from odin.graph.primitives.loop import Loop
+from odin.graph.roles import Role
+from odin.graph.serialize.layout import ATTRIBUTES, LOOP_ARGUMENTS, LOOP_RESULTS
+from odin.graph.sizes import Atom, Dim, Symbol
+from odin.graph.tensor import Tensor
+from odin.graph.variable import Variable
+
+
+def encode(
+    inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Return the graph as JSON data, and the values of its variables and constants.
+
+    `inputs` are distinct placeholders, among them all that `outputs` need.
+    """
+    encoder = _Encoder(inputs, outputs)
+    placeholders = [{"shape": list(x.shape), "dtype": x.dtype, **_labels(x)} for x in inputs]
+    nodes, numbers = encoder.scope(inputs, outputs)
+    data = {
+        "placeholders": placeholders,
+        "atoms": encoder.atoms,
+        "noises": len(encoder.noise_keys),
+        "nodes": nodes,
+        "outputs": [numbers[x] for x in outputs],
+    }
+    return data, encoder.arrays
+
+
+def _labels(node: Tensor) -> dict[str, Any]:
+    labels = {"name": node.name, "roles": [_lineage(role) for role in node.roles]}
+    return {key: value for key, value in labels.items() if value}
+
+
+def _lineage(role: Role | None) -> list[str]:
+    return [] if role is None else [*_lineage(role.parent), role.name]
+
+
+class _Encoder:
+    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        self.inputs = {x: index for index, x in enumerate(inputs)}
+        self.arrays: dict[str, np.ndarray] = {}
+        self.scalars: dict[tuple[str, bytes], str] = {}
+        self.atoms: list[dict[str, Any]] = []
+        self.atom_numbers: dict[Atom, int] = {}
+        nodes = walk.with_bodies(walk.toposort(outputs))
+        keys = sorted({node.attrs["key"] for node in nodes if node.op is NOISE})
+        self.noise_keys = {key: rank for rank, key in enumerate(keys)}
+
+    def scope(
+        self, leaves: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> tuple[list[dict[str, Any]], dict[Tensor, int]]:
+        """The nodes after `leaves`, and the number of every node, counting `leaves` first."""
+        numbers = {x: index for index, x in enumerate(leaves)}
+        entries = []
+        for node in walk.toposort(outputs):
+            if node in numbers:
+                continue
+            numbers[node] = len(numbers)
+            if isinstance(node, Variable):
+                attrs = {"value": self.store(node.get_value(), node.name)}
+            else:
+                attrs = {key: self.attribute(key, value) for key, value in node.attrs.items()}
+            parts = {"inputs": [numbers[x] for x in node.inputs], "attrs": attrs}
+            entries.append(
+                {"op": node.op.name, **{k: v for k, v in parts.items() if v}, **_labels(node)}
+            )
+        return entries, numbers
+
+    def attribute(self, key: str, value: Any) -> Any:
+        match ATTRIBUTES[key]:
+            case "integer":
+                return int(value)
+            case "integers":
+                return [int(item) for item in value]
+            case "size":
+                return self.size(value)
+            case "shape":
+                return [self.size(item) for item in value]
+            case "noise":
+                return self.noise_keys[value]
+            case "loop":
+                return self.loop(value)
+            case "requirements":
+                return [self.requirement(item) for item in value if self.can_check(item)]
+            case "array":
+                return self.constant(value)
+        return value
+
+    def store(self, array: np.ndarray, name: str | None = None) -> str:
+        key = f"{len(self.arrays)}.{name}" if name else str(len(self.arrays))
+        self.arrays[key] = array
+        return key
+
+    def constant(self, array: np.ndarray) -> str:
+        if array.ndim:
+            return self.store(array)
+        content = array.dtype.name, array.tobytes()
+        if content not in self.scalars:
+            self.scalars[content] = self.store(array)
+        return self.scalars[content]
+
+    def loop(self, loop: Loop) -> dict[str, Any]:
+        nodes, numbers = self.scope(loop.arguments, loop.results)
+        data: dict[str, Any] = {"name": loop.name, "reverse": loop.reverse}
+        for part in LOOP_ARGUMENTS:
+            data[part] = [
+                {"dims": self.attribute("dims", x.dims), "dtype": x.dtype, **_labels(x)}
+                for x in getattr(loop, part)
+            ]
+        data["nodes"] = nodes
+        return data | {part: [numbers[x] for x in getattr(loop, part)] for part in LOOP_RESULTS}
+
+    def can_check(self, requirement: Requirement) -> bool:
+        """False if it compares with a placeholder that is no input, which no call will give."""
+        symbols = sizes.symbols(requirement.left) | sizes.symbols(requirement.right)
+        return all(symbol.source in self.inputs for symbol in symbols)
+
+    def requirement(self, requirement: Requirement) -> dict[str, Any]:
+        def shown(item: Any) -> Any:
+            if isinstance(item, tuple):
+                return [shown(size) for size in item]
+            known = all(symbol.source in self.inputs for symbol in sizes.symbols(item))
+            return self.size(item) if known else None
+
+        return {
+            "left": self.size(requirement.left),
+            "right": self.size(requirement.right),
+            "exact": requirement.exact,
+            "message": requirement.message,
+            "shown": [shown(item) for item in requirement.shown],
+            "is_index": requirement.is_index,
+        }
+
+    def size(self, size: Dim) -> Any:
+        if not isinstance(size, sizes.Size):
+            return int(size)
+        terms = [
+            [factor, *sorted(self.atom(atom) for atom, power in monomial for _ in range(power))]
+            for monomial, factor in size.terms.items()
+        ]
+        return {"terms": sorted(terms)}
+
+    def atom(self, atom: Atom) -> int:
+        if atom not in self.atom_numbers:
+            entry: dict[str, Any]
+            if isinstance(atom, Symbol):
+                entry = {"placeholder": self.inputs[atom.source], "axis": atom.axis}
+            else:
+                left, right = self.size(atom.left), self.size(atom.right)
+                entry = {"function": atom.function, "left": left, "right": right}
+            self.atom_numbers[atom] = len(self.atoms)
+            self.atoms.append(entry)
+        return self.atom_numbers[atom]

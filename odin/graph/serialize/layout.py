@@ -1,0 +1,37 @@
+"""What a saved graph may hold: the type of each attribute, and the limits."""
+
+# Listed by hand, since files keep these names for ever.
+OPS = frozenset(
+    """
+    abs add and argmax argsort broadcast cast ceil check concatenate constant contract cos
+    cumsum divide dot equal erf exp expm1 flip floor floor_divide gather identity iota less
+    less_equal log log1p matmul max maximum minimum mod multiply negative noise not or pad power
+    prod reshape result round scan scatter_add sigmoid sign sin size slice sqrt stop_gradient
+    subtract sum tanh transpose variable where xor
+    """.split()  # noqa: SIM905
+)
+# An attribute's name decides its type, whatever the op.
+ATTRIBUTES = {
+    **dict.fromkeys(("axis", "batch", "index", "step"), "integer"),
+    **dict.fromkeys(("axes", "order"), "integers"),
+    **dict.fromkeys(("length", "size", "start"), "size"),
+    **dict.fromkeys(("dtype", "kind", "message"), "text"),
+    "device": "device",
+    "dims": "shape",
+    "each_step": "flag",
+    "key": "noise",
+    "loop": "loop",
+    "requirements": "requirements",
+    "value": "array",
+}
+LOOP_ARGUMENTS = ("carries", "sequences", "invariants")
+LOOP_RESULTS = ("nexts", "outputs", "totals")
+
+MAX_NODES = 200_000
+MAX_RANK = 32
+MAX_ELEMENTS = 2**40  # in the fixed axes of one tensor; also bounds integer attributes
+MAX_LOOP_DEPTH = 8
+MAX_ROLES = 32  # on one tensor, and in the lineage of one role
+MAX_SIZE_DEGREE = 32  # factors in one term of a size
+MAX_SIZE_DEPTH = 64  # of floordiv, max and min inside each other
+MAX_SIZE_WORK = 5_000_000  # steps to multiply out and evaluate every shape of the graph
