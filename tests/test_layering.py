@@ -1,0 +1,86 @@
+"""The shape of the package: who may import whom, and what importing it does."""
+
+import ast
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    {"utils", "config"},
+    {"graph"},
+    {"native"},
+    {"backend"},
+    {"nnet"},
+    {"training", "deploy"},
+    {"cli", "__main__"},
+]
+RANK = {name: rank for rank, layer in enumerate(LAYERS) for name in layer}
+# Each library, and the start of the names of the modules that may import it.
+ENGINE_USERS = {
+    "tensorflow": ("odin.backend.engines.tensorflow", "odin.deploy.tf"),
+    "keras": ("odin.deploy.tf",),
+    "pytensor": ("odin.backend.engines.theano",),
+    "jax": ("odin.backend.engines.jax",),
+    "torch": (),
+}
+IMPORTED_WHEN_NEEDED = {
+    *ENGINE_USERS,
+    *("scipy", "safetensors", "tqdm", "cloudpickle", "threadpoolctl", "platformdirs"),
+    *("pandas", "matplotlib", "mpi4py"),
+}
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """(module, name imported) for every import statement, those inside functions too."""
+    pairs = []
+    for path in (ROOT / "odin").rglob("*.py"):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        module, package = ".".join(parts), ".".join(parts[:-1])
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                pairs += [(module, alias.name) for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                pairs += [(module, f"{base}.{alias.name}") for alias in node.names]
+    assert ("odin.__main__", "odin.cli.main") in pairs
+    return pairs
+
+
+def test_a_layer_imports_only_from_earlier_ones(imports):
+    upward = [
+        (module, name)
+        for module, name in imports
+        if module != "odin.__init__"  # It offers save and load, which it imports on first use.
+        if name.startswith("odin.") and name != "odin.__version__"
+        if RANK[name.split(".")[1]] > RANK[module.split(".")[1]]
+    ]
+    assert upward == []
+
+
+def test_only_its_own_modules_import_an_engine(imports):
+    strays = [
+        (module, name)
+        for module, name in imports
+        if not module.startswith(ENGINE_USERS.get(name.partition(".")[0], "odin"))
+    ]
+    assert strays == []
+
+
+def test_importing_loads_nothing_heavy_and_writes_nothing(tmp_path):
+    packages = [f"odin.{path.parent.name}" for path in ROOT.glob("odin/*/__init__.py")]
+    folders = ("HOME", "TMPDIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME")
+    environment = os.environ | dict.fromkeys(folders, str(tmp_path))
+    environment["ODIN"] = "no-such-engine"  # Nor does importing read the settings.
+    code = f"import sys, odin.cli, {', '.join(packages)}; print(*sys.modules)"
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True
+    ).split()
+    assert "odin.config" in loaded
+    assert IMPORTED_WHEN_NEEDED.intersection(loaded) == set()
+    assert os.listdir(tmp_path) == []
