@@ -35,7 +35,7 @@ def test_info_as_a_program_gives_json_and_imports_no_engine(project):
     assert report["compiler"]["version"]
     assert (report["gpus"], report["cudnn"]["available"], report["errors"]) == ([], False, [])
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
-    assert "numpy" in imported
+    assert "odin.config" in imported
     assert not imported & {"tensorflow", "pytensor", "jax"}
 
 
