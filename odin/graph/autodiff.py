@@ -1,0 +1,120 @@
+"""Reverse-mode differentiation. Gradients are ordinary graphs, so they differentiate again."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from odin.graph import sizes, walk
+from odin.graph.primitive import FLOATS
+from odin.graph.primitives.elementwise import ADD, IDENTITY, STOP_GRADIENT
+from odin.graph.primitives.layout import CONCAT, PAD, filled
+from odin.graph.primitives.leaves import ARGUMENT
+from odin.graph.primitives.loop import RESULT, SCAN
+from odin.graph.sizes import Dim
+from odin.graph.tensor import Tensor
+from odin.utils import nest
+
+
+def gradients(loss: Tensor, wrt: Any) -> Any:
+    """The gradient of the scalar `loss` for each tensor in `wrt`, in the structure of `wrt`.
+
+    The gradient for a tensor that does not affect `loss` is zero.
+    """
+    if not isinstance(loss, Tensor) or loss.dtype not in FLOATS:
+        raise TypeError(f"the loss must be a float tensor, got {loss!r}")
+    if sizes.product(loss.dims) != 1:
+        raise ValueError(
+            f"the loss must be a scalar, but its shape is {loss.shape}. "
+            "Reduce it with K.mean or K.sum."
+        )
+    targets = nest.flatten(wrt)
+    for target in targets:
+        if not isinstance(target, Tensor) or target.dtype not in FLOATS:
+            raise TypeError(f"gradients exist only for float tensors, got {target!r}")
+    order = walk.toposort([loss])
+    _refuse_values_of_steps(targets, set(order))
+    found = backpropagate([(loss, filled(1, loss.dims, loss.dtype))], targets)
+    # A gradient may leave out the nodes whose sizes had to match, so it carries their requirements.
+    stated = tuple(dict.fromkeys(r for node in walk.with_bodies(order) for r in node.requirements))
+    results = [
+        IDENTITY(filled(0, x.dims, x.dtype) if g is None else g, requirements=stated)
+        for x, g in zip(targets, found, strict=True)
+    ]
+    return nest.unflatten(wrt, results)
+
+
+def _refuse_values_of_steps(targets: Sequence[Tensor], reached: set[Tensor]) -> None:
+    from odin.graph.state import current_step
+
+    for target in targets:
+        outside = target not in reached and current_step() is None
+        if outside and any(node.op is ARGUMENT for node in walk.toposort([target])):
+            raise ValueError(
+                f"{target!r} was computed inside a step, so it has no single gradient. "
+                "Add a zero sequence to it in the step, and differentiate for that sequence."
+            )
+
+
+def carries_gradient(node: Tensor) -> bool:
+    """Whether a cotangent of `node` can reach its inputs."""
+    return (node.dtype in FLOATS and node.op is not STOP_GRADIENT) or node.op is SCAN
+
+
+def backpropagate(
+    seeds: Iterable[tuple[Tensor, Tensor]], targets: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """Carry `(tensor, cotangent)` pairs back to `targets`. None means that nothing arrives."""
+    from odin.graph.loops.gradient import loop_gradient
+
+    arriving: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for node, cotangent in seeds:
+        arriving[node].append(cotangent)
+    order = walk.toposort(arriving)
+    active = walk.dependents(filter(carries_gradient, order), targets)
+    for_results: dict[Tensor, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+    totals: dict[Tensor, Tensor] = {}
+    for node in reversed(order):
+        wanted = [x in active for x in node.inputs]
+        passed: Sequence[Tensor | None] = ()
+        if node in for_results and any(wanted):
+            cotangents = {index: _add(parts) for index, parts in for_results[node].items()}
+            passed = loop_gradient(node, cotangents, wanted)
+        elif node in arriving and node in active:
+            g = totals[node] = _add(arriving[node])
+            if node.op is RESULT:
+                for_results[node.inputs[0]][node.attrs["index"]].append(g)
+            elif (rule := node.op.gradient) is not None:
+                passed = [rule(node, g, i) if want else None for i, want in enumerate(wanted)]
+        for x, part in zip(node.inputs, passed, strict=False):
+            if part is not None:
+                arriving[x].append(part)
+    return [totals.get(target) for target in targets]
+
+
+def _add(parts: Sequence[Tensor]) -> Tensor:
+    """The sum of cotangents. Those of slices that cover an axis become one concatenation."""
+    rest = list(parts)
+    for axis in range(parts[0].ndim if len(parts) > 1 else 0):
+        while tiles := _tiles(rest, axis):
+            for tile in tiles:
+                rest.remove(tile)
+            rest.append(CONCAT(*[tile.inputs[0] for tile in tiles], axis=axis))
+    return functools.reduce(ADD, rest)
+
+
+def _tiles(parts: Sequence[Tensor], axis: int) -> list[Tensor]:
+    """Paddings among `parts` that cover `axis` from end to end without overlap, if there are any."""
+    starting = {
+        part.attrs["start"]: part
+        for part in parts
+        if part.op is PAD and part.attrs["axis"] == axis and part.attrs["step"] == 1
+    }
+    tiles: list[Tensor] = []
+    position: Dim = 0
+    while position in starting:
+        tiles.append(starting.pop(position))
+        position = position + tiles[-1].inputs[0].dims[axis]
+        if position == tiles[-1].dims[axis]:
+            return tiles
+    return []

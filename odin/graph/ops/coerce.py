@@ -1,0 +1,218 @@
+"""What all ops share: arrays as tensors, common dtypes, broadcasting, axes and sizes."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, ParamSpec
+
+import numpy as np
+
+from odin.graph import sizes, walk
+from odin.graph.arrays import as_array, floatx, frozen_copy
+from odin.graph.primitive import FLOATS, INTEGERS
+from odin.graph.primitives import elementwise, leaves
+from odin.graph.primitives.elementwise import cast
+from odin.graph.primitives.layout import broadcast
+from odin.graph.sizes import Dim, Dims, Size, Symbol
+from odin.graph.state import holding
+from odin.graph.tensor import Tensor
+from odin.utils import nest
+
+Arguments = ParamSpec("Arguments")
+_eager = ContextVar("eager", default=False)
+
+
+def op(function: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
+    """Make a function that builds tensors compute at once when it is given no tensor."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
+        if _holds_tensor(args) or _holds_tensor(kwargs.values()):
+            return function(*args, **kwargs)
+        with holding(_eager, True):
+            result = function(*args, **kwargs)
+        return nest.unflatten(result, compute_now(nest.flatten(result)))
+
+    return wrapper
+
+
+def _holds_tensor(values: Iterable[Any]) -> bool:
+    return any(
+        isinstance(value, Tensor) or (isinstance(value, list | tuple) and _holds_tensor(value))
+        for value in values
+    )
+
+
+def compute_now(outputs: list[Any]) -> list[np.ndarray]:
+    """The values of tensors that depend only on constants and noise. Arrays pass through."""
+    values: dict[Tensor, Any] = {}
+    with np.errstate(all="ignore"):
+        for node in walk.toposort(x for x in outputs if isinstance(x, Tensor)):
+            if node.op is leaves.NOISE:
+                values[node] = leaves.draw(node, node.attrs["dims"])
+            else:
+                assert node.op.compute is not None
+                values[node] = node.op.compute(*[values[x] for x in node.inputs], **node.attrs)
+    arrays = [np.asarray(values[x] if isinstance(x, Tensor) else x) for x in outputs]
+    return [array if array.flags.writeable else array.copy() for array in arrays]
+
+
+def as_tensor(value: Any, dtype: str | None = None) -> Tensor:
+    """`value` if it is a tensor, else a constant. Floats become `floatx` unless `dtype` is given."""
+    if isinstance(value, Tensor):
+        return value if dtype is None else cast(value, dtype)
+    if isinstance(value, list | tuple) and _holds_tensor(value):
+        from odin.graph.ops.layout import stack
+
+        return as_tensor(stack(value), dtype)
+    if dtype is None and _keeps_width(value):
+        dtype = value.dtype.name
+    return leaves.CONSTANT(value=frozen_copy(as_array(value, dtype, "an operand")))
+
+
+def _keeps_width(value: Any) -> bool:
+    """Computed at once, a float array keeps its precision, as it would in NumPy."""
+    is_array = isinstance(value, np.ndarray | np.generic)
+    return is_array and _eager.get() and value.dtype.name in FLOATS
+
+
+def as_float(value: Any) -> Tensor:
+    """`value` as a float tensor: integers and booleans become `floatx`."""
+    return promote(value, at_least="float")[0]
+
+
+def promote(*values: Any, at_least: str = "bool") -> list[Tensor]:
+    """`values` as tensors of one dtype, whose kind is `at_least` "bool", "int" or "float".
+
+    Only tensors decide the width of a float, and Python numbers never decide a width.
+    """
+    operands: list[Any] = [
+        as_tensor(v) if isinstance(v, list | tuple) and _holds_tensor(v) else v for v in values
+    ]
+    kinds, widths = {at_least}, set()
+    for value in operands:
+        if isinstance(value, Tensor):
+            dtype = value.dtype
+            widths.add(dtype)
+        elif type(value) in (bool, int, float):
+            dtype = type(value).__name__
+        else:
+            array = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else None
+            is_float = array is not None and array.dtype.kind == "f"
+            dtype = "float" if is_float else as_array(value, what="an operand").dtype.name
+            if _keeps_width(value) and array is not None and array.ndim:
+                widths.add(array.dtype.name)
+            elif dtype in INTEGERS and np.ndim(value):
+                widths.add(dtype)
+        kinds.add(dtype.rstrip("2346"))
+    if "float" in kinds:
+        scalars = [value.dtype.name for value in operands if _keeps_width(value)]
+        dtype = max(widths.intersection(FLOATS) or scalars or [floatx()])
+    else:
+        dtype = max(widths.intersection(INTEGERS), default="int64") if "int" in kinds else "bool"
+    return [as_tensor(value, dtype) for value in operands]
+
+
+def broadcast_dims(name: str, *shapes: Dims) -> Dims:
+    """The shape that `shapes` broadcast to. Only an axis known to be 1 broadcasts."""
+    rank = max(map(len, shapes))
+    dims: list[Dim] = []
+    for column in zip(*[(1,) * (rank - len(shape)) + shape for shape in shapes], strict=True):
+        fixed = {size for size in column if isinstance(size, int) and size != 1}
+        if len(fixed) > 1:
+            raise ValueError(
+                f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast. "
+                "Aligned from the last axis, sizes must be equal or 1."
+            )
+        dims.append(next(iter(fixed), next((size for size in column if size != 1), 1)))
+    return tuple(dims)
+
+
+def broadcast_together(name: str, *operands: Tensor) -> list[Tensor]:
+    """`operands` with one shape. Free sizes that meet are compared at the call."""
+    dims = broadcast_dims(name, *(x.dims for x in operands))
+
+    def fits(x: Tensor) -> bool:
+        pairs = zip(x.dims, dims, strict=False)
+        return x.ndim == len(dims) and all(have != 1 or want == 1 for have, want in pairs)
+
+    return [x if fits(x) else broadcast(x, dims) for x in operands]
+
+
+def as_axis(axis: Any, ndim: int) -> int:
+    """`axis`, counted from zero."""
+    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise TypeError(f"an axis must be an integer, got {axis!r}")
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis {axis} is out of range for a tensor with {ndim} axes")
+    return operator.index(axis) % ndim
+
+
+def as_axes(axes: Any, ndim: int) -> tuple[int, ...]:
+    """An axis or several, counted from zero and in the order given. None means all."""
+    if axes is None:
+        return tuple(range(ndim))
+    result = tuple(as_axis(a, ndim) for a in (axes if isinstance(axes, list | tuple) else [axes]))
+    if len(set(result)) < len(result):
+        raise ValueError(f"axes {axes} name an axis twice")
+    return result
+
+
+_SIZE_ARITHMETIC: dict[Any, Callable[..., Dim]] = {
+    elementwise.ADD: operator.add,
+    elementwise.SUBTRACT: operator.sub,
+    elementwise.MULTIPLY: operator.mul,
+    elementwise.NEGATIVE: operator.neg,
+    elementwise.FLOOR_DIVIDE: sizes.floordiv,
+    elementwise.MOD: lambda a, b: a - sizes.floordiv(a, b) * b,
+    elementwise.MAXIMUM: sizes.maximum,
+    elementwise.MINIMUM: sizes.minimum,
+    elementwise.CAST: lambda size: size,
+    elementwise.IDENTITY: lambda size: size,
+}
+
+
+def size_of(value: Tensor, placeholders: bool = True) -> Dim | None:
+    """The size that a tensor holds, if it is integer arithmetic on sizes and constants.
+
+    With `placeholders`, integer placeholders with no axes count as sizes too.
+    """
+    known: dict[Tensor, Dim] = {}
+    for node in walk.toposort([value]):
+        if node.dims or node.dtype not in INTEGERS:
+            return None
+        if node.op is leaves.SIZE:
+            known[node] = node.attrs["size"]
+        elif node.op is leaves.CONSTANT:
+            known[node] = int(node.attrs["value"])
+        elif node.op is leaves.PLACEHOLDER and placeholders:
+            known[node] = sizes.of_atom(node.tags.setdefault("symbol", Symbol(node)))
+        elif node.op in _SIZE_ARITHMETIC:
+            known[node] = _SIZE_ARITHMETIC[node.op](*[known[x] for x in node.inputs])
+        else:
+            return None
+    return known[value]
+
+
+def as_size(value: Any) -> Dim:
+    """An integer, or an entry of `K.shape(x)` or arithmetic on them, as a size."""
+    if isinstance(value, Size):
+        return value
+    if isinstance(value, Tensor):
+        if (size := size_of(value)) is not None:
+            return size
+        raise TypeError(
+            f"{value!r} cannot be a size: sizes may not depend on the values of tensors. "
+            "Use integers, K.shape(x), integer placeholders with no axes, and + - * // on them."
+        )
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        hint = ". For the size of a free axis use K.shape(x), not x.shape" if value is None else ""
+        raise TypeError(f"a size must be an integer, got {value!r}{hint}")
+    return operator.index(value)
+
+
+def as_dims(shape: Any) -> Dims:
+    """A size or a sequence of sizes, as a shape."""
+    several = isinstance(shape, list | tuple) or (isinstance(shape, np.ndarray) and shape.ndim)
+    return tuple(map(as_size, shape if several else [shape]))

@@ -1,0 +1,9 @@
+"""The primitives. Each keeps its shape rule, NumPy implementation and gradient side by side.
+
+They are strict: operands have equal dtypes, only `BROADCAST` broadcasts, and axes count from
+zero. The ops in `odin.graph.ops` give them NumPy's manners.
+"""
+
+from odin.graph.primitives import elementwise, indexing, layout, leaves, loop, products, reductions
+
+__all__ = ["elementwise", "indexing", "layout", "leaves", "loop", "products", "reductions"]

@@ -1,0 +1,112 @@
+"""Gather and its adjoint. Indices must already be in range: see `checked_indices`."""
+
+import math
+
+import numpy as np
+
+from odin.graph import sizes
+from odin.graph.primitive import DTYPES, INTEGERS, NUMBERS, Primitive, Rule, Ties, Type
+from odin.graph.primitives.elementwise import CHECK, cast, select
+from odin.graph.primitives.leaves import size_tensor
+from odin.graph.sizes import Dim, Dims
+from odin.graph.tensor import Tensor
+
+
+def _require_rows(rule: Rule, indices: Tensor, size: Dim) -> None:
+    rule.dtype(INTEGERS, indices)
+    if not sizes.is_nonnegative(size - 1):
+        needed = sizes.minimum(sizes.product(indices.dims), 1)
+        rule.at_most(needed, size, "cannot index an empty axis")
+
+
+def _infer_gather(rule: Rule, table: Tensor, indices: Tensor, *, batch: int) -> Type:
+    rule.check(0 <= batch < table.ndim and batch <= indices.ndim, f"no {batch} batch axes")
+    _require_rows(rule, indices, table.dims[batch])
+    shared = rule.same_dims(indices.dims[:batch], table.dims[:batch])
+    return shared + indices.dims[batch:] + table.dims[batch + 1 :], rule.dtype(DTYPES, table)
+
+
+def _flat_rows(indices: np.ndarray, batch: int, size: int) -> np.ndarray:
+    """The indices as rows of the table with its batch axes merged into the indexed axis."""
+    groups = indices.shape[:batch]
+    starts = np.arange(math.prod(groups)).reshape(groups + (1,) * (indices.ndim - batch)) * size
+    rows: np.ndarray = starts + indices
+    return rows
+
+
+def _compute_gather(table: np.ndarray, indices: np.ndarray, *, batch: int) -> np.ndarray:
+    if batch:
+        indices = _flat_rows(indices, batch, table.shape[batch])
+        table = table.reshape(math.prod(table.shape[: batch + 1]), *table.shape[batch + 1 :])
+    return table.take(indices, axis=0)
+
+
+def _gather_ties(node: Tensor) -> Ties:
+    indices, batch = node.inputs[1], node.attrs["batch"]
+    return [[*range(batch), None, *range(indices.ndim, node.ndim)], range(indices.ndim)]
+
+
+def _gather_gradient(node: Tensor, g: Tensor, _: int) -> Tensor:
+    (table, indices), batch = node.inputs, node.attrs["batch"]
+    return SCATTER_ADD(g, indices, batch=batch, size=table.dims[batch])
+
+
+# table (*shared, size, *rest), indices (*shared, *picks) -> (*shared, *picks, *rest), where
+# `batch` counts the shared axes.
+GATHER: Primitive = Primitive(
+    "gather", _infer_gather, _compute_gather, _gather_gradient, _gather_ties
+)
+
+
+def _infer_scatter(rule: Rule, updates: Tensor, indices: Tensor, *, batch: int, size: Dim) -> Type:
+    rule.check(0 <= batch <= indices.ndim, f"no {batch} batch axes")
+    _require_rows(rule, indices, size)
+    leading = rule.same_dims(updates.dims[: indices.ndim], indices.dims)
+    dims: Dims = (*leading[:batch], size, *updates.dims[indices.ndim :])
+    return rule.valid(dims), rule.dtype(NUMBERS, updates)
+
+
+def _compute_scatter(
+    updates: np.ndarray, indices: np.ndarray, *, batch: int, size: int
+) -> np.ndarray:
+    rest = updates.shape[indices.ndim :]
+    result = np.zeros((*indices.shape[:batch], size, *rest), updates.dtype)
+    # np.add.at has a fast loop only for one axis, so address single elements.
+    width = math.prod(rest)
+    cells = _flat_rows(indices, batch, size).reshape(-1, 1) * width + np.arange(width)
+    np.add.at(result.reshape(-1), cells.reshape(-1), updates.reshape(-1))
+    return result
+
+
+def _scatter_ties(node: Tensor) -> Ties:
+    indices, batch = node.inputs[1], node.attrs["batch"]
+    leading = [*range(batch), *[None] * (indices.ndim - batch)]
+    return [[*leading, *range(batch + 1, node.ndim)], leading]
+
+
+# updates (*shared, *picks, *rest), indices (*shared, *picks) -> (*shared, size, *rest): zeros,
+# plus each update at its index.
+SCATTER_ADD: Primitive = Primitive(
+    "scatter_add",
+    _infer_scatter,
+    _compute_scatter,
+    lambda node, g, _: GATHER(g, node.inputs[1], batch=node.attrs["batch"]),
+    _scatter_ties,
+)
+
+
+def checked_indices(
+    indices: Tensor,
+    size: Dim,
+    message: str = "an index is out of range for an axis of size {}",
+    wrap: bool = True,
+) -> Tensor:
+    """Make `indices` safe for an axis of `size`, and make the call fail if one was out of range.
+
+    With `wrap`, negative indices count from the end.
+    """
+    indices, limit = cast(indices, "int64"), size_tensor(size)
+    if wrap:
+        indices = select(indices < 0, indices + limit, indices)
+    valid = (indices >= 0) & (indices < limit)
+    return CHECK(select(valid, indices, 0), valid, message=message, size=size)

@@ -1,0 +1,69 @@
+"""Primitives with no inputs."""
+
+from typing import Any
+
+import numpy as np
+
+from odin.graph import streams
+from odin.graph.arrays import frozen_copy
+from odin.graph.primitive import DTYPES, FLOATS, Primitive, Rule, Type
+from odin.graph.sizes import Dim, Dims
+from odin.graph.tensor import Tensor
+
+
+def _declared(rule: Rule, *, dims: Dims, dtype: str) -> Type:
+    rule.check(dtype in DTYPES, f"unknown dtype {dtype!r}")
+    return rule.valid(dims), dtype
+
+
+PLACEHOLDER = Primitive("placeholder", _declared)
+VARIABLE = Primitive("variable", _declared)
+ARGUMENT = Primitive("argument", _declared)  # what the body of a loop receives
+CONSTANT = Primitive(
+    "constant",
+    lambda rule, *, value: _declared(rule, dims=value.shape, dtype=value.dtype.name),
+    lambda *, value: value,
+)
+SIZE = Primitive(
+    "size", lambda rule, *, size: ((), "int64"), lambda *, size: np.array(size, np.int64)
+)
+IOTA = Primitive(
+    "iota",
+    lambda rule, *, size: (rule.valid((size,)), "int64"),
+    lambda *, size: np.arange(size, dtype=np.int64),
+)
+
+
+def _infer_noise(
+    rule: Rule, *, dims: Dims, dtype: str, kind: str, key: int, each_step: bool
+) -> Type:
+    rule.check(dtype in FLOATS, f"random numbers are floats, not {dtype}")
+    rule.check(kind in ("uniform", "normal"), f"unknown distribution {kind!r}")
+    return rule.valid(dims), dtype
+
+
+# Uniform on [0, 1) or standard normal, filled by the driver. `key` tells noises apart and orders
+# them. With `each_step`, noise made inside a step becomes a sequence of the loop.
+NOISE = Primitive("noise", _infer_noise)
+
+
+def draw(node: Tensor, shape: tuple[int, ...], key: tuple[int, ...] | None = None) -> np.ndarray:
+    """The value of a noise node, from the generator of `key`."""
+    generator = streams.generator(key)
+    sample: Any = generator.random if node.attrs["kind"] == "uniform" else generator.standard_normal
+    return np.asarray(sample(shape, dtype=node.dtype))
+
+
+def scalar(value: Any, dtype: str) -> Tensor:
+    """A constant with no axes."""
+    return CONSTANT(value=frozen_copy(np.array(value, dtype)))
+
+
+def size_tensor(size: Dim) -> Tensor:
+    """The int64 tensor that holds `size`."""
+    return scalar(size, "int64") if isinstance(size, int) else SIZE(size=size)
+
+
+def argument(dims: Dims, dtype: str) -> Tensor:
+    """A new argument for the body of a loop."""
+    return ARGUMENT(dims=dims, dtype=dtype)

@@ -1,0 +1,89 @@
+"""Primitives that work along axes. A reduced axis stays, with size 1."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from odin.graph.primitive import NUMBERS, Primitive, Rule, Type, along_other_axes
+from odin.graph.primitives.elementwise import EQUAL, cast, is_zero, select
+from odin.graph.primitives.layout import FLIP, broadcast, filled
+from odin.graph.sizes import Dims
+from odin.graph.tensor import Tensor
+
+
+def _reduced(rule: Rule, x: Tensor, axes: Sequence[int], needs_elements: bool) -> Dims:
+    rule.axes(x, *axes)
+    for axis in axes if needs_elements else ():
+        rule.at_most(1, x.dims[axis], f"axis {axis} is empty")
+    return tuple(1 if axis in axes else size for axis, size in enumerate(x.dims))
+
+
+def _reduction(name: str, ufunc: np.ufunc, gradient: Callable[..., Tensor]) -> Primitive:
+    def infer(rule: Rule, x: Tensor, *, axes: tuple[int, ...]) -> Type:
+        return _reduced(rule, x, axes, ufunc.identity is None), rule.dtype(NUMBERS, x)
+
+    return Primitive(
+        name,
+        infer,
+        lambda x, *, axes: ufunc.reduce(x, axes, x.dtype, keepdims=True),
+        lambda node, g, _: gradient(g, node, node.inputs[0], node.attrs["axes"]),
+        along_other_axes,
+    )
+
+
+def _max_gradient(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Elements that tie share the cotangent equally."""
+    chosen = EQUAL(x, broadcast(y, x.dims))
+    return select(chosen, broadcast(g / SUM(cast(chosen, x.dtype), axes=axes), x.dims), 0)
+
+
+def _prod_gradient(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """The product of the other elements, in a form whose own gradient is right at zeros too."""
+    zero = is_zero(x)
+    nonzero, zeros, count = select(zero, 1, x), select(zero, x, 0), cast(zero, x.dtype)
+    other_zeros = SUM(count, axes=axes) - count
+    one_other = EQUAL(other_zeros, filled(1, x.dims, x.dtype))
+    factor = select(is_zero(other_zeros), 1, select(one_other, SUM(zeros, axes=axes) - zeros, 0))
+    return g * PROD(nonzero, axes=axes) / nonzero * factor
+
+
+SUM: Primitive = _reduction("sum", np.add, lambda g, y, x, axes: broadcast(g, x.dims))
+MAX: Primitive = _reduction("max", np.maximum, _max_gradient)
+PROD: Primitive = _reduction("prod", np.multiply, _prod_gradient)
+
+
+def _infer_argmax(rule: Rule, x: Tensor, *, axis: int) -> Type:
+    rule.dtype(NUMBERS, x)
+    return _reduced(rule, x, [axis], True), "int64"
+
+
+def _infer_cumsum(rule: Rule, x: Tensor, *, axis: int) -> Type:
+    rule.axes(x, axis)
+    return x.dims, rule.dtype(NUMBERS, x)
+
+
+def _cumsum_gradient(node: Tensor, g: Tensor, _: int) -> Tensor:
+    return FLIP(CUMSUM(FLIP(g, **node.attrs), **node.attrs), **node.attrs)
+
+
+# The first of the largest elements; NaN counts as the largest.
+ARGMAX = Primitive(
+    "argmax",
+    _infer_argmax,
+    lambda x, *, axis: x.argmax(axis, keepdims=True).astype(np.int64, copy=False),
+    ties=along_other_axes,
+)
+CUMSUM: Primitive = Primitive(
+    "cumsum",
+    _infer_cumsum,
+    lambda x, *, axis: x.cumsum(axis, x.dtype),
+    _cumsum_gradient,
+    along_other_axes,
+)
+# Ascending and stable, with NaN last.
+ARGSORT = Primitive(
+    "argsort",
+    lambda rule, x, *, axis: (_infer_cumsum(rule, x, axis=axis)[0], "int64"),
+    lambda x, *, axis: x.argsort(axis, kind="stable").astype(np.int64, copy=False),
+    ties=along_other_axes,
+)

@@ -1,0 +1,157 @@
+"""`Tensor`: a node of the graph, with NumPy's operators."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from odin.graph.sizes import Dims
+
+if TYPE_CHECKING:
+    from odin.graph.primitive import Primitive, Requirement
+    from odin.graph.roles import Role
+
+next_serial = itertools.count().__next__
+"""A number that is greater than that of every node made so far."""
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
+    """A method that calls the op `name`, which is looked up late since ops make tensors."""
+    module, function = name.split(".")
+
+    def method(*operands: Any) -> Tensor:
+        op = getattr(importlib.import_module(f"odin.graph.ops.{module}"), function)
+        result: Tensor = op(*(operands[::-1] if swapped else operands))
+        return result
+
+    return method
+
+
+def _both_ways(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    return _operator(name), _operator(name, swapped=True)
+
+
+class Tensor:
+    """A symbolic array. Tensors hash by identity, and have values only inside a function.
+
+    `op`, `inputs`, `attrs`, `dims` and `dtype` never change. `name`, `roles` and `tags` are
+    labels that compilation ignores.
+    """
+
+    __array_ufunc__ = None  # makes `array + tensor` come here
+    evaluator: ClassVar[Callable[..., Any]]  # set by odin.backend, which knows the engines
+
+    def __init__(
+        self,
+        op: Primitive,
+        inputs: tuple[Tensor, ...],
+        attrs: dict[str, Any],
+        dims: Dims,
+        dtype: str,
+        requirements: tuple[Requirement, ...] = (),
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.attrs = attrs
+        self.dims = dims
+        self.dtype = dtype
+        self.requirements = requirements
+        self.serial = next_serial()
+        self.name: str | None = None
+        self.roles: tuple[Role, ...] = ()
+        self.tags: dict[str, Any] = {}
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """The size of each axis, with None for a free one."""
+        return tuple(size if isinstance(size, int) else None for size in self.dims)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.dims)
+
+    @property
+    def device(self) -> str | None:
+        """The device that this tensor asks its function to run on, if any."""
+        return self.attrs.get("device")
+
+    @property
+    def T(self) -> Tensor:
+        """The tensor with its axes reversed."""
+        return _operator("layout.transpose")(self)
+
+    def eval(self, feed: Mapping[Any, Any] | None = None) -> np.ndarray:
+        """Compute this tensor. `feed` maps tensors to the arrays that stand in for them."""
+        result: np.ndarray = Tensor.evaluator(self, feed)
+        return result
+
+    __add__, __radd__ = _both_ways("arithmetic.add")
+    __sub__, __rsub__ = _both_ways("arithmetic.subtract")
+    __mul__, __rmul__ = _both_ways("arithmetic.multiply")
+    __truediv__, __rtruediv__ = _both_ways("arithmetic.divide")
+    __floordiv__, __rfloordiv__ = _both_ways("arithmetic.floor_divide")
+    __mod__, __rmod__ = _both_ways("arithmetic.mod")
+    __pow__, __rpow__ = _both_ways("arithmetic.power")
+    __and__, __rand__ = _both_ways("logic.bitwise_and")
+    __or__, __ror__ = _both_ways("logic.bitwise_or")
+    __xor__, __rxor__ = _both_ways("logic.bitwise_xor")
+    __lt__, __gt__ = _both_ways("logic.less")
+    __le__, __ge__ = _both_ways("logic.less_equal")
+    __matmul__, __rmatmul__ = _both_ways("products.matmul")
+    __neg__ = _operator("arithmetic.negative")
+    __abs__ = _operator("arithmetic.abs")
+    __invert__ = _operator("logic.invert")
+    __getitem__ = _operator("indexing.getitem")
+    __hash__ = object.__hash__
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float | np.ndarray | np.generic):
+            raise TypeError(
+                "== and != compare tensors by identity, not by value. "
+                "Use K.equal(a, b) or K.not_equal(a, b)."
+            )
+        return self is other
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "a tensor has no truth value while the graph is being built. "
+            "Choose between values with K.where(condition, a, b)."
+        )
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        raise TypeError(
+            f"{self!r} is symbolic and NumPy cannot use it. Use the K op of the same name, "
+            "or get its value with .eval()."
+        )
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError(
+            "a tensor cannot be changed in place. Build a new one with K.where, K.concatenate "
+            "or K.scatter_add; give a variable a new value with set_value()."
+        )
+
+    def __iter__(self) -> Iterator[Tensor]:
+        length = self.shape[0] if self.dims else None
+        if length is None:
+            raise TypeError(f"cannot unpack {self!r}: it has no first axis of a fixed size")
+        return (self[i] for i in range(length))
+
+    def __repr__(self) -> str:
+        name = "" if self.name is None else f" {self.name!r}"
+        return f"<{self.op.name}{name} {self.dtype} {self.shape}>"
+
+
+def require(x: Tensor, *requirements: Requirement) -> Tensor:
+    """Return `x`, tied to requirements on sizes that are checked now or else at the call."""
+    from odin.graph.primitives.elementwise import IDENTITY
+
+    open_ones = tuple(r for r in requirements if not r.settled())
+    return IDENTITY(x, requirements=open_ones) if open_ones else x

@@ -1,0 +1,177 @@
+"""Walk and copy graphs. Only the nesting of loops recurses, never the length of a chain."""
+
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from odin.graph import sizes
+from odin.graph.primitive import Requirement
+from odin.graph.primitives.leaves import ARGUMENT, PLACEHOLDER, VARIABLE
+from odin.graph.primitives.loop import SCAN, Loop
+from odin.graph.sizes import Dim, Size, Symbol
+from odin.graph.tensor import Tensor
+
+
+def toposort(outputs: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[Tensor]:
+    """The nodes that `outputs` need, each after its inputs. The bodies of loops are left out.
+
+    Nodes in `stop` are listed, but not walked through.
+    """
+    order: list[Tensor] = []
+    seen: set[Tensor] = set()
+    stack = [(node, False) for node in reversed(list(outputs))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if node not in stop:
+                stack.extend([(x, False) for x in reversed(node.inputs) if x not in seen])
+    return order
+
+
+def body(loop: Loop) -> list[Tensor]:
+    """The nodes of a loop's body in order, starting with all of its arguments."""
+    return toposort(loop.arguments + loop.results)
+
+
+def with_bodies(nodes: Iterable[Tensor]) -> Iterator[Tensor]:
+    """`nodes`, with the nodes of each loop's body before that loop."""
+    for node in nodes:
+        if node.op is SCAN:
+            yield from with_bodies(body(node.attrs["loop"]))
+        yield node
+
+
+def dependents(order: Iterable[Tensor], sources: Iterable[Tensor]) -> set[Tensor]:
+    """`sources`, and the nodes of the sorted list `order` that depend on them."""
+    found = set(sources)
+    for node in order:
+        if not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
+def consumers(order: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
+    """For each node of `order`, the nodes of `order` that read it."""
+    readers: dict[Tensor, list[Tensor]] = {node: [] for node in order}
+    for node in order:
+        for x in dict.fromkeys(node.inputs):
+            if x in readers:
+                readers[x].append(node)
+    return readers
+
+
+def free_sizes(node: Tensor) -> list[Size]:
+    """The sizes among the attributes of `node` that are not known until the call."""
+    items = (item for v in node.attrs.values() for item in (v if isinstance(v, tuple) else (v,)))
+    return [item for item in items if isinstance(item, Size)]
+
+
+def map_sizes(attrs: Mapping[str, Any], function: Callable[[Size], Any]) -> dict[str, Any]:
+    """`attrs`, with `function` applied to each free size."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(convert, value))
+        return function(value) if isinstance(value, Size) else value
+
+    return {key: convert(value) for key, value in attrs.items()}
+
+
+def placeholders(outputs: Iterable[Tensor]) -> list[Tensor]:
+    """The placeholders whose values or sizes `outputs` need, in the order that they were made."""
+    found: set[Tensor] = set()
+    for node in with_bodies(toposort(outputs)):
+        if node.op is PLACEHOLDER:
+            found.add(node)
+        found.update(symbol.source for size in free_sizes(node) for symbol in sizes.symbols(size))
+    return sorted(found, key=lambda node: node.serial)
+
+
+def remake(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """`node` on other inputs; `node` itself if they are the same."""
+    same = all(new is old for new, old in zip(inputs, node.inputs, strict=True))
+    return node if same else node.op(*inputs, **node.attrs)
+
+
+def transform(
+    outputs: Sequence[Tensor],
+    visit: Callable[[Tensor, list[Tensor]], Tensor] = remake,
+    known: dict[Tensor, Tensor] | None = None,
+) -> list[Tensor]:
+    """Copy a graph from the leaves up: `visit(node, its new inputs)` gives each new node.
+
+    `known` holds replacements that are already decided, and gains an entry for each node.
+    """
+    known = {} if known is None else known
+    for node in toposort(outputs, stop=known):
+        if node not in known:
+            known[node] = visit(node, [known[x] for x in node.inputs])
+    return [known[node] for node in outputs]
+
+
+def map_body(loop: Loop, copy: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> Loop:
+    """The loop whose arguments and results are `copy` of those of `loop`."""
+    new = iter(copy(loop.arguments + loop.results))
+    parts = ("carries", "sequences", "invariants", "nexts", "outputs", "totals")
+    fields: dict[str, Any] = {part: tuple(next(new) for _ in getattr(loop, part)) for part in parts}
+    return replace(loop, **fields)
+
+
+def substitute(
+    outputs: Sequence[Tensor],
+    replacements: Mapping[Tensor, Tensor],
+    on_copy: Callable[[Tensor, Tensor], None] | None = None,
+) -> list[Tensor]:
+    """Copy a graph with some tensors replaced by others of the same shape and dtype.
+
+    Sizes read from a replaced placeholder are read from its replacement. Nodes that do not change
+    are shared; copies keep their labels, and are reported as `on_copy(old, new)`. The replacements
+    are used as they are, so one may be built on the tensor that it replaces.
+    """
+    values: dict[Symbol, Dim] = {}
+    for old, new in replacements.items():
+        if old.op is PLACEHOLDER:
+            for before, after in zip(old.dims, new.dims, strict=True):
+                if before != after:
+                    own = (s for s in sizes.symbols(before) if s.source is old)
+                    values.update(dict.fromkeys(own, after))
+            if "symbol" in old.tags:
+                values[old.tags["symbol"]] = _as_size(new)
+    known = dict(replacements)
+
+    def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        attrs = node.attrs
+        if values and node.op not in (PLACEHOLDER, VARIABLE):
+            attrs = _substitute_attributes(node, values, lambda xs: transform(xs, visit, known))
+        copy = remake(node, inputs) if attrs is node.attrs else node.op(*inputs, **attrs)
+        if copy is not node and node.op is not ARGUMENT:
+            copy.name, copy.roles, copy.tags = node.name, node.roles, dict(node.tags)
+            if on_copy is not None:
+                on_copy(node, copy)
+        return copy
+
+    return transform(outputs, visit, known)
+
+
+def _as_size(x: Tensor) -> Dim:
+    from odin.graph.ops.coerce import as_size
+
+    return as_size(x)
+
+
+def _substitute_attributes(
+    node: Tensor, values: Mapping[Symbol, Dim], copy: Callable[[Sequence[Tensor]], list[Tensor]]
+) -> dict[str, Any]:
+    """The attributes of `node` with `values` for symbols; the same object if nothing changes."""
+    attrs = map_sizes(node.attrs, lambda size: sizes.substitute(size, values))
+    if node.op is SCAN:
+        return attrs | {"loop": map_body(attrs["loop"], copy)}
+    if "requirements" in attrs:
+        stated: tuple[Requirement, ...] = attrs["requirements"]
+        attrs["requirements"] = tuple(requirement.substitute(values) for requirement in stated)
+    changed = (free_sizes(node) or "requirements" in attrs) and attrs != node.attrs
+    return attrs if changed else node.attrs
