@@ -1,6 +1,6 @@
 """Primitives that move elements without changing them."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -235,3 +235,15 @@ def filled(value: Any, dims: Dims, dtype: str) -> Tensor:
 def unbroadcast(x: Tensor) -> Tensor:
     """What `x` is a broadcast of, or `x` itself."""
     return x.inputs[0] if x.op is BROADCAST else x
+
+
+def without_broadcasts(node: Tensor, keep: Container[Tensor] = ()) -> Sequence[Tensor]:
+    """The inputs of `node`, less the broadcasts that NumPy's rules make implicit for it."""
+    if not node.op.elementwise:
+        return node.inputs
+    bare = [x if x in keep else unbroadcast(x) for x in node.inputs]
+    covered = max(x.ndim for x in bare) == node.ndim and all(
+        size == 1 or any(x.ndim >= back and x.dims[-back] != 1 for x in bare)
+        for back, size in enumerate(node.dims[::-1], 1)
+    )
+    return bare if covered else [node.inputs[0], *bare[1:]]
