@@ -59,7 +59,7 @@ def compute_now(outputs: list[Any]) -> list[np.ndarray]:
 
 
 def as_tensor(value: Any, dtype: str | None = None) -> Tensor:
-    """`value` if it is a tensor, else a constant. Floats become `floatx` unless `dtype` is given."""
+    """`value` if it is a tensor, else a constant. Without `dtype`, floats become `floatx`."""
     if isinstance(value, Tensor):
         return value if dtype is None else cast(value, dtype)
     if isinstance(value, list | tuple) and _holds_tensor(value):
@@ -75,6 +75,11 @@ def _keeps_width(value: Any) -> bool:
     """Computed at once, a float array keeps its precision, as it would in NumPy."""
     is_array = isinstance(value, np.ndarray | np.generic)
     return is_array and _eager.get() and value.dtype.name in FLOATS
+
+
+def known_value(x: Tensor) -> np.ndarray | None:
+    """The array that `x` holds if it is a constant, which an op can check where it is written."""
+    return x.attrs["value"] if x.op is leaves.CONSTANT else None
 
 
 def as_float(value: Any) -> Tensor:
@@ -140,22 +145,31 @@ def broadcast_together(name: str, *operands: Tensor) -> list[Tensor]:
     return [x if fits(x) else broadcast(x, dims) for x in operands]
 
 
-def as_axis(axis: Any, ndim: int) -> int:
-    """`axis`, counted from zero."""
+def broadcast_operand(name: str, x: Tensor, dims: Dims) -> Tensor:
+    """`x` broadcast to exactly `dims`, for the op `name`."""
+    pairs = zip(x.dims[::-1], dims[::-1], strict=False)
+    clash = any(isinstance(a - b, int) and a not in (1, b) for a, b in pairs)
+    if clash or x.ndim > len(dims):
+        raise ValueError(f"{name}: cannot broadcast shape {x.shape} to {dims}")
+    return broadcast(x, dims)
+
+
+def as_axis(axis: Any, ndim: int, name: str = "axis") -> int:
+    """`axis`, counted from zero. `name` is the op, for errors."""
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):
-        raise TypeError(f"an axis must be an integer, got {axis!r}")
+        raise TypeError(f"{name}: an axis must be an integer, got {axis!r}")
     if not -ndim <= axis < ndim:
-        raise ValueError(f"axis {axis} is out of range for a tensor with {ndim} axes")
+        raise ValueError(f"{name}: axis {axis} is out of range for a tensor with {ndim} axes")
     return operator.index(axis) % ndim
 
 
-def as_axes(axes: Any, ndim: int) -> tuple[int, ...]:
+def as_axes(axes: Any, ndim: int, name: str = "axis") -> tuple[int, ...]:
     """An axis or several, counted from zero and in the order given. None means all."""
     if axes is None:
         return tuple(range(ndim))
-    result = tuple(as_axis(a, ndim) for a in (axes if isinstance(axes, list | tuple) else [axes]))
+    result = tuple(as_axis(axis, ndim, name) for axis in as_tuple(axes))
     if len(set(result)) < len(result):
-        raise ValueError(f"axes {axes} name an axis twice")
+        raise ValueError(f"{name}: axes {axes} name an axis twice")
     return result
 
 
@@ -178,6 +192,8 @@ def size_of(value: Tensor, placeholders: bool = True) -> Dim | None:
 
     With `placeholders`, integer placeholders with no axes count as sizes too.
     """
+    if value.dims or value.dtype not in INTEGERS:
+        return None
     known: dict[Tensor, Dim] = {}
     for node in walk.toposort([value]):
         if node.dims or node.dtype not in INTEGERS:
@@ -214,5 +230,16 @@ def as_size(value: Any) -> Dim:
 
 def as_dims(shape: Any) -> Dims:
     """A size or a sequence of sizes, as a shape."""
-    several = isinstance(shape, list | tuple) or (isinstance(shape, np.ndarray) and shape.ndim)
-    return tuple(map(as_size, shape if several else [shape]))
+    return tuple(map(as_size, as_tuple(shape)))
+
+
+def is_several(value: Any) -> bool:
+    """Whether an argument that may be one item or a sequence of them is a sequence."""
+    return isinstance(value, list | tuple | range) or (
+        isinstance(value, np.ndarray) and value.ndim > 0
+    )
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """One item or a sequence of them, as a tuple."""
+    return tuple(value) if is_several(value) else (value,)

@@ -8,7 +8,7 @@ import numpy as np
 
 from odin.graph import sizes
 from odin.graph.arrays import as_array, as_dtype, floatx
-from odin.graph.ops.coerce import as_dims, as_size, as_tensor
+from odin.graph.ops.coerce import as_dims, as_size, as_tensor, broadcast_operand
 from odin.graph.primitives import leaves
 from odin.graph.primitives.elementwise import EQUAL, cast
 from odin.graph.primitives.layout import broadcast, reshape
@@ -76,7 +76,8 @@ def shape(x: Any) -> tuple[Any, ...]:
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Tensor:
     """A tensor of `shape` filled with `value`, whose dtype it has by default."""
-    return broadcast(as_tensor(value, None if dtype is None else as_dtype(dtype)), as_dims(shape))
+    value = as_tensor(value, None if dtype is None else as_dtype(dtype))
+    return broadcast_operand("full", value, as_dims(shape))
 
 
 def zeros(shape: Any, dtype: Any = None) -> Tensor:
@@ -113,7 +114,11 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Te
     first, last, step = as_size(start), as_size(stop), operator.index(step)
     span = last - first if step > 0 else first - last
     count = sizes.maximum(sizes.floordiv(span + (abs(step) - 1), abs(step)), 0)
-    result = leaves.IOTA(size=count) * step + leaves.size_tensor(first)
+    result = leaves.IOTA(size=count)
+    if step != 1:
+        result = result * step
+    if first != 0:
+        result = result + leaves.size_tensor(first)
     return result if dtype is None else cast(result, as_dtype(dtype))
 
 

@@ -1,0 +1,77 @@
+"""Rectifiers, and the softmax family, in forms that neither overflow nor lose their gradients."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from odin.graph.ops.coerce import as_axes, as_float, op, promote
+from odin.graph.ops.layout import drop_axes
+from odin.graph.ops.logic import where
+from odin.graph.primitives import elementwise as p
+from odin.graph.primitives.layout import filled
+from odin.graph.primitives.reductions import MAX, SUM
+from odin.graph.tensor import Tensor
+
+
+@op
+def relu(x: Any, alpha: Any = 0) -> Tensor:
+    """`x` where it is positive, else `alpha * x`. NaN propagates; the gradient at 0 is `alpha`."""
+    leaks = not isinstance(alpha, int | float) or alpha != 0
+    x, alpha = promote(x, alpha, at_least="int")
+    return where(x <= 0, alpha * x if leaks else 0, x)
+
+
+@op
+def softplus(x: Any) -> Tensor:
+    """`log(1 + exp(x))`."""
+    x = as_float(x)
+    positive = x > 0
+    # Selecting, unlike abs and maximum, keeps every derivative right at 0.
+    return p.select(positive, x, 0) + p.LOG1P(p.EXP(p.select(positive, -x, x)))
+
+
+def _peak(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """The largest element, made finite. Subtracting it changes no result, so it has no gradient."""
+    limit = float(np.finfo(x.dtype).max)
+    if 0 in (x.dims[axis] for axis in axes):
+        return filled(0, SUM(x, axes=axes).dims, x.dtype)
+    peak = MAX(p.STOP_GRADIENT(x), axes=axes)
+    lowest, highest = (filled(bound, peak.dims, x.dtype) for bound in (-limit, limit))
+    return p.MINIMUM(p.MAXIMUM(peak, lowest), highest)
+
+
+def _one_for_zero(total: Tensor) -> Tensor:
+    """A sum of exponentials is 0 only if every entry is -inf. With 1 there, no NaN arises."""
+    return p.select(p.is_zero(total), 1, total)
+
+
+@op
+def softmax(x: Any, axis: Any = -1) -> Tensor:
+    """`exp(x) / sum(exp(x))` along `axis`. An entry of -inf gives 0, even if all of them are."""
+    x = as_float(x)
+    axes = as_axes(axis, x.ndim, "softmax")
+    weights = p.EXP(x - _peak(x, axes))
+    return weights / _one_for_zero(SUM(weights, axes=axes))
+
+
+@op
+def log_softmax(x: Any, axis: Any = -1) -> Tensor:
+    """`x - logsumexp(x)` along `axis`. An entry of -inf stays -inf."""
+    x = as_float(x)
+    axes = as_axes(axis, x.ndim, "log_softmax")
+    shifted = x - _peak(x, axes)
+    return shifted - p.LOG(_one_for_zero(SUM(p.EXP(shifted), axes=axes)))
+
+
+@op
+def logsumexp(x: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))` over `axis` (all by default). Entries of -inf get a zero gradient."""
+    x = as_float(x)
+    axes = as_axes(axis, x.ndim, "logsumexp")
+    if not axes:
+        return x
+    peak = _peak(x, axes)
+    total = SUM(p.EXP(x - peak), axes=axes)
+    result = p.select(p.is_zero(total), -math.inf, p.LOG(_one_for_zero(total)) + peak)
+    return result if keepdims else drop_axes(result, axes)

@@ -1,0 +1,140 @@
+"""Convolution and pooling of `(batch, *space, channels)`, from strided slices, an axis at a time."""
+
+import functools
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from odin.graph import sizes
+from odin.graph.ops.arithmetic import maximum
+from odin.graph.ops.coerce import as_float, as_tensor, as_tuple, is_several, op, promote
+from odin.graph.ops.layout import concatenate
+from odin.graph.ops.logic import isnan, where
+from odin.graph.ops.slicing import steps_within
+from odin.graph.ops.tiling import extend
+from odin.graph.primitive import FLOATS, Requirement, resized
+from odin.graph.primitives.layout import filled, narrow, reshape
+from odin.graph.primitives.products import DOT
+from odin.graph.sizes import Dim
+from odin.graph.tensor import Tensor, require
+
+PADS = ("valid", "same", "causal")
+MODES = ("max", "avg", "mean", "average")
+
+
+class Window(NamedTuple):
+    """How a window slides along one axis."""
+
+    size: int
+    stride: int
+    dilation: int
+    pad: str
+
+    @property
+    def span(self) -> int:
+        """The distance that the window covers."""
+        return (self.size - 1) * self.dilation + 1
+
+    def count(self, length: Dim) -> Dim:
+        """The number of outputs for `length` inputs."""
+        return steps_within(length - (self.span - 1 if self.pad == "valid" else 0), self.stride)
+
+    def padding(self, length: Dim) -> tuple[Dim, Dim]:
+        """The cells added before and after. "same" puts an odd one after, as TensorFlow does."""
+        if self.pad != "same":
+            return (self.span - 1 if self.pad == "causal" else 0), 0
+        total = sizes.maximum((self.count(length) - 1) * self.stride + self.span - length, 0)
+        before = sizes.floordiv(total, 2)
+        return before, total - before
+
+    def taps(self, name: str, x: Tensor, axis: int, fill: Any = 0) -> list[Tensor]:
+        """For each cell of the window, what it sees at every output. Padding holds `fill`."""
+        length = x.dims[axis]
+        if self.pad == "valid":
+            message = (
+                f"{name}: axis {axis} has size {{}}, less than the window's {self.span}. "
+                'Use pad="same", or a longer input.'
+            )
+            x = require(x, Requirement(self.span, length, False, message, (length,)))
+        x, count = extend(x, axis, *self.padding(length), (fill, fill)), self.count(length)
+        return [narrow(x, axis, i * self.dilation, count, self.stride) for i in range(self.size)]
+
+
+def _per_axis(name: str, what: str, value: Any, rank: int) -> list[int]:
+    values = as_tuple(value) if is_several(value) else (value,) * rank
+    if len(values) != rank or not all(isinstance(v, int | np.integer) and v > 0 for v in values):
+        raise ValueError(
+            f"{name}: {what} must be a positive integer, or one for each of the {rank} spatial "
+            f"axes; got {value!r}"
+        )
+    return [int(v) for v in values]
+
+
+def windows(name: str, rank: int, size: Any, strides: Any, dilation: Any, pad: str) -> list[Window]:
+    """The window of each of `rank` spatial axes, from the arguments of the op `name`."""
+    if not isinstance(pad, str) or pad not in PADS:
+        raise ValueError(f"{name}: pad must be one of {', '.join(map(repr, PADS))}; got {pad!r}")
+    given = {"the window's size": size, "strides": strides, "dilation": dilation}
+    columns = [_per_axis(name, what, value, rank) for what, value in given.items()]
+    return [Window(size, stride, gap, pad) for size, stride, gap in zip(*columns, strict=True)]
+
+
+@op
+def conv(x: Any, filters: Any, strides: Any = 1, pad: str = "valid", dilation: Any = 1) -> Tensor:
+    """Cross-correlate `x`, `(batch, *space, in)`, with `filters`, `(*size, in, out)`.
+
+    `strides` and `dilation` are an integer or one for each spatial axis. `pad` is "valid" (none),
+    "same" (zeros on both sides, for `ceil(length / stride)` outputs) or "causal" (zeros only
+    ahead of each spatial axis, so that output `t` sees no input after `t * stride`).
+    """
+    x, filters = promote(x, filters, at_least="float")
+    if x.ndim < 3 or filters.ndim != x.ndim:
+        raise ValueError(
+            "conv takes an input (batch, *space, in) and filters (*size, in, out), with the same "
+            f"number of spatial axes; got shapes {x.shape} and {filters.shape}"
+        )
+    slides = windows("conv", x.ndim - 2, filters.shape[:-2], strides, dilation, pad)
+    message = "conv: the input {} has {} channels on its last axis, but the filters {} take {}"
+    have, want = x.dims[-1], filters.dims[-2]
+    x = require(x, Requirement(have, want, True, message, (x.dims, have, filters.dims, want)))
+    # From the last axis back, so that the channels end up in the order of the filters' cells.
+    for axis in range(len(slides), 0, -1):
+        x = concatenate(slides[axis - 1].taps("conv", x, axis), -1)
+    return DOT(x, reshape(filters, (sizes.product(filters.dims[:-1]), filters.dims[-1])))
+
+
+@op
+def pool(x: Any, size: Any, mode: str = "max", strides: Any = None, pad: str = "valid") -> Tensor:
+    """The largest ("max") or mean ("avg") element of each window of `(batch, *space, channels)`.
+
+    `strides` defaults to `size`. `pad` is as in `conv`, but padding never counts: a mean is over
+    real cells only. The gradient of a maximum goes to the first cell that holds it.
+    """
+    if mode not in MODES:
+        raise ValueError(f"pool: mode must be one of {', '.join(map(repr, MODES))}; got {mode!r}")
+    x = as_tensor(x) if mode == "max" else as_float(x)
+    if x.ndim < 3:
+        raise ValueError(f"pool takes an input (batch, *space, channels), got shape {x.shape}")
+    slides = windows("pool", x.ndim - 2, size, size if strides is None else strides, 1, pad)
+    for axis in range(len(slides), 0, -1):
+        x = (_max_pool if mode == "max" else _mean_pool)(x, axis, slides[axis - 1])
+    return x
+
+
+def _max_pool(x: Tensor, axis: int, window: Window) -> Tensor:
+    if x.dtype in FLOATS:
+        taps = window.taps("pool", x, axis, -math.inf)
+        return functools.reduce(lambda a, b: where((a >= b) | isnan(a), a, b), taps)
+    lowest = False if x.dtype == "bool" else np.iinfo(x.dtype).min
+    return functools.reduce(maximum, window.taps("pool", x, axis, lowest))
+
+
+def _mean_pool(x: Tensor, axis: int, window: Window) -> Tensor:
+    def total(cells: Tensor) -> Tensor:
+        return functools.reduce(operator.add, window.taps("pool", cells, axis))
+
+    if window.pad == "valid":
+        return total(x) / window.size
+    return total(x) / total(filled(1, resized((1,) * x.ndim, axis, x.dims[axis]), x.dtype))

@@ -1,0 +1,147 @@
+"""Ops that read or write at positions given by integer tensors. A bad index always raises."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from odin.graph import sizes
+from odin.graph.arrays import as_dtype
+from odin.graph.ops.coerce import (
+    as_axis,
+    as_size,
+    as_tensor,
+    broadcast_operand,
+    broadcast_together,
+    known_value,
+    op,
+    promote,
+)
+from odin.graph.ops.layout import along, drop_axes, expand_dims, restore
+from odin.graph.ops.logic import equal
+from odin.graph.primitive import INTEGERS
+from odin.graph.primitives.elementwise import OutOfRangeError, cast
+from odin.graph.primitives.indexing import GATHER, SCATTER_ADD, checked_indices
+from odin.graph.primitives.layout import reshape, transpose
+from odin.graph.primitives.leaves import IOTA, size_tensor
+from odin.graph.sizes import Dim
+from odin.graph.tensor import Tensor
+
+
+def as_indices(name: str, value: Any, size: Dim, wrap: bool = True) -> Tensor:
+    """`value` as positions in `[0, size)`. With `wrap`, negative ones count from the end."""
+    indices = as_tensor(value, "int64" if isinstance(value, list) and not value else None)
+    if indices.dtype not in INTEGERS:
+        raise TypeError(f"{name}: indices must be integers, got {indices.dtype}. Use K.cast.")
+    if indices.op is IOTA and indices.dims == (size,):
+        return indices
+    known = known_value(indices)
+    if known is None or not isinstance(size, int):
+        message = name + ": an index is out of range for an axis of size {}"
+        return checked_indices(indices, size, message, wrap)
+    bad = known[(known < (-size if wrap else 0)) | (known >= size)]
+    if bad.size:
+        raise OutOfRangeError(f"{name}: index {bad[0]} is out of range for an axis of size {size}")
+    return as_tensor(np.where(known < 0, known + size, known), "int64")
+
+
+def flat_indices(name: str, indices: Sequence[Any], lengths: Sequence[Dim]) -> Tensor:
+    """One index for each of several axes, as an index of those axes merged into one."""
+    checked = [as_indices(name, *pair) for pair in zip(indices, lengths, strict=True)]
+    flat, *rest = broadcast_together(name, *checked)
+    for index, length in zip(rest, lengths[1:], strict=True):
+        flat = flat * size_tensor(length) + index
+    return flat
+
+
+def _to_front(ndim: int, start: int, count: int) -> list[int]:
+    """The order of axes that brings `count` of them, from `start`, to the front."""
+    return [*range(start, start + count), *range(start), *range(start + count, ndim)]
+
+
+def place(x: Tensor, count: int, start: int) -> Tensor:
+    """`x` with its first `count` axes moved to begin at `start`."""
+    return restore(x, _to_front(x.ndim, start, count))
+
+
+def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`take`, for indices that are known to be in range."""
+    rows = GATHER(transpose(x, _to_front(x.ndim, axis, 1)), indices, batch=0)
+    return place(rows, indices.ndim, axis)
+
+
+@op
+def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
+    """The entries of `axis` at `indices`, whose axes replace it. None flattens `x` first."""
+    x, axis = along("take", as_tensor(x), axis)
+    return gather(x, as_indices("take", indices, x.dims[axis]), axis)
+
+
+@op
+def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tensor:
+    """For each position on the other axes, the elements of `axis` at `indices`.
+
+    `indices` has as many axes as `x`, and the other axes broadcast.
+    """
+    x, axis = along("take_along_axis", as_tensor(x), axis)
+    indices = as_indices("take_along_axis", indices, x.dims[axis])
+    _check_other_axes("take_along_axis", x, indices, axis)
+    # Where one side has size 1 nothing is broadcast: the other side's axis just comes along.
+    others = [a for a in range(x.ndim) if a != axis]
+    rest = [a for a in others if indices.dims[a] == 1 and (x.dims[a] != 1 or a > axis)]
+    picks = [a for a in others if x.dims[a] == 1 and indices.dims[a] != 1]
+    shared = [a for a in others if a not in rest + picks]
+    order, batch = [*shared, axis, *picks, *rest], len(shared)
+    first_rest = x.ndim - len(rest)
+    table = drop_axes(transpose(x, order), range(batch + 1, first_rest))
+    indices = drop_axes(transpose(indices, order), range(first_rest, x.ndim))
+    return restore(GATHER(table, indices, batch=batch), order)
+
+
+def _check_other_axes(name: str, x: Tensor, indices: Tensor, axis: int) -> None:
+    pairs = [pair for a, pair in enumerate(zip(x.shape, indices.shape, strict=False)) if a != axis]
+    if x.ndim != indices.ndim or any(len(set(pair) - {None, 1}) > 1 for pair in pairs):
+        raise ValueError(
+            f"{name}: indices of shape {indices.shape} must match shape {x.shape} "
+            f"on every axis but {axis}"
+        )
+
+
+@op
+def scatter_add(x: Any, indices: Any, updates: Any, axis: int = 0) -> Tensor:
+    """`x` plus `updates` at `indices` of `axis`. Updates to one place add up, as in `np.add.at`.
+
+    `updates` broadcasts to the shape of `take(x, indices, axis)`; a tuple of indices addresses
+    consecutive axes. If `x`, `indices` and `updates` have the same number of axes, they are
+    matched element by element instead, as in `take_along_axis`.
+    """
+    x, updates = promote(x, updates, at_least="int")
+    axis = as_axis(axis, x.ndim, "scatter_add")
+    several = indices if isinstance(indices, tuple) else (indices,)
+    before, lengths, after = (
+        x.dims[:axis],
+        x.dims[axis:][: len(several)],
+        x.dims[axis:][len(several) :],
+    )
+    if not 0 < len(several) <= x.ndim - axis:
+        raise IndexError(f"scatter_add: {len(several)} indices from axis {axis} of shape {x.shape}")
+    flat, size = flat_indices("scatter_add", several, lengths), sizes.product(lengths)
+    if len(several) == 1 and 1 < x.ndim == flat.ndim == updates.ndim:
+        _check_other_axes("scatter_add", x, flat, axis)
+        dims = (*before, flat.dims[axis], *after)
+        order = [*range(axis), *range(axis + 1, x.ndim), axis]
+        operands = (
+            transpose(broadcast_operand("scatter_add", v, dims), order) for v in (updates, flat)
+        )
+        return x + restore(SCATTER_ADD(*operands, batch=x.ndim - 1, size=size), order)
+    updates = broadcast_operand("scatter_add", updates, before + flat.dims + after)
+    updates = transpose(updates, _to_front(updates.ndim, axis, flat.ndim))
+    return x + reshape(place(SCATTER_ADD(updates, flat, batch=0, size=size), 1, axis), x.dims)
+
+
+@op
+def one_hot(indices: Any, num_classes: Any, dtype: Any = None) -> Tensor:
+    """`(..., num_classes)`, with 1 at each index and 0 elsewhere. A negative index raises."""
+    size = as_size(num_classes)
+    indices = as_indices("one_hot", indices, size, wrap=False)
+    return cast(equal(expand_dims(indices, -1), IOTA(size=size)), as_dtype(dtype))
