@@ -4,13 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from odin.graph import walk
+from odin.graph.primitive import Primitive
 from odin.graph.primitives.layout import without_broadcasts
-from odin.graph.sizes import Size
+from odin.graph.primitives.loop import RESULT, SCAN, Loop
+from odin.graph.sizes import Dim, Size
 from odin.graph.tensor import Tensor
 
 Runner: TypeAlias = Callable[..., Sequence[Any]]
@@ -30,11 +32,18 @@ class Segment:
 
     @cached_property
     def sizes(self) -> tuple[Size, ...]:
-        """Every free size among the attributes of its nodes, loop bodies included."""
+        """Every free size among the attributes of its nodes, loop bodies included.
+
+        The sizes of what a loop stacks are there too, since a loop of no steps cannot see them.
+        """
         given = set(self.inputs)
         nodes = [node for node in walk.toposort(self.outputs, given) if node not in given]
-        found = (size for node in walk.with_bodies(nodes) for size in walk.free_sizes(node))
-        return tuple(dict.fromkeys(found))
+        found: list[Dim] = []
+        for node in walk.with_bodies(nodes):
+            found += walk.free_sizes(node)
+            if node.op is SCAN:
+                found += [size for x in node.attrs["loop"].outputs for size in x.dims]
+        return tuple(dict.fromkeys(size for size in found if isinstance(size, Size)))
 
 
 class Engine(ABC):
@@ -80,3 +89,46 @@ def translate(
     for node in reversed(operands):
         values[node] = rule(node, [values[x] for x in operands[node]])
     return [values[node] for node in outputs]
+
+
+class Translator(ABC):
+    """Builds a segment from the ops of a library, given the library's value for each free size."""
+
+    rules: ClassVar[Mapping[Primitive, Callable[..., Any]]]
+    """For each primitive, a function that is called like its `compute`."""
+
+    def __init__(self, segment: Segment, sizes: Sequence[Any]) -> None:
+        self.segment = segment
+        self.sizes = dict(zip(segment.sizes, sizes, strict=True))
+
+    def outputs(self, inputs: Sequence[Any]) -> list[Any]:
+        """The outputs of the segment."""
+        given = dict(zip(self.segment.inputs, inputs, strict=True))
+        return translate(self.segment.outputs, given, self.value)
+
+    def value(self, node: Tensor, operands: list[Any]) -> Any:
+        """The value of one node."""
+        if node.op is RESULT:
+            return operands[0][node.attrs["index"]]
+        attrs = walk.map_sizes(node.attrs, self.sizes.__getitem__)
+        if node.op is not SCAN:
+            return self.rules[node.op](*operands, **attrs)
+        loop, rest = attrs["loop"], iter(operands)
+        groups = loop.carries, loop.sequences, loop.invariants
+        return self.scan(loop, attrs["length"], *([next(rest) for _ in part] for part in groups))
+
+    def step(self, loop: Loop, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The new states and the outputs of one step of `loop`."""
+        given = dict(zip(loop.arguments, arguments, strict=True))
+        results = translate(loop.results, given, self.value)
+        return results[: len(loop.nexts)], results[len(loop.nexts) :]
+
+    def shape(self, node: Tensor) -> list[Any]:
+        """The sizes of one of the outputs of a loop's step."""
+        return [size if isinstance(size, int) else self.sizes[size] for size in node.dims]
+
+    @abstractmethod
+    def scan(
+        self, loop: Loop, length: Any, states: list[Any], sequences: list[Any], fixed: list[Any]
+    ) -> list[Any]:
+        """The final states and the stacked outputs of `loop`, whose invariants are `fixed`."""

@@ -1,0 +1,200 @@
+"""The JAX engine: a segment is one jitted function, which XLA compiles for each set of shapes."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator
+from odin.backend.engines.division import Division
+from odin.graph.primitive import Primitive
+from odin.graph.primitives import elementwise, indexing, layout, leaves, products, reductions
+from odin.graph.primitives.loop import Loop
+from odin.graph.sizes import Size
+
+# XLA's algebra changes results: it turns log(exp(x)) into x, and (x + a) + b into x + (a + b).
+_COMPILER_OPTIONS = {"xla_disable_hlo_passes": "algsimp"}
+_EXACT = lax.Precision.HIGHEST  # a GPU would otherwise round float32 operands to 10 bits
+_DIVISION = Division(
+    jnp.where, jnp.equal, jnp.zeros_like, jnp.fmod, jnp.rint, lambda x: x.dtype.kind == "f"
+)
+
+
+def _power(a: Any, b: Any) -> Any:
+    if a.dtype.kind == "f":
+        return jnp.power(a, b)
+
+    # JAX's own reads only six bits of an integer exponent, so that 0 ** 64 is 1.
+    def square(bit: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        result, base = state
+        return jnp.where((b >> bit) & 1, result * base, result), base * base
+
+    ones = jnp.ones(jnp.broadcast_shapes(a.shape, b.shape), a.dtype)
+    return lax.fori_loop(0, 8 * b.dtype.itemsize - 1, square, (ones, a))[0]
+
+
+def _max(x: Any, *, axes: tuple[int, ...]) -> Any:
+    largest = jnp.max(x, axes, keepdims=True)
+    if x.dtype.kind != "f":
+        return largest
+    # XLA's vector code for large arrays passes over NaN.
+    return jnp.where(jnp.isnan(x).any(axes, keepdims=True), jnp.nan, largest)
+
+
+def _slice(x: Any, *, axis: int, start: int, step: int, size: int) -> Any:
+    start, stop = (start, start + (size - 1) * step + 1) if size else (0, 0)
+    return lax.slice_in_dim(x, start, stop, step, axis)
+
+
+def _pad(x: Any, *, axis: int, start: int, step: int, size: int) -> Any:
+    count = x.shape[axis]
+    widths = [(0, 0, 0)] * x.ndim
+    widths[axis] = (start, size - start - (count - 1) * step - 1, step - 1)
+    if not count:
+        widths[axis] = (0, size, 0)
+    return lax.pad(x, np.zeros((), x.dtype), widths)
+
+
+def _batched(function: Callable[..., Any], batch: int) -> Callable[..., Any]:
+    for _ in range(batch):
+        function = jax.vmap(function)
+    return function
+
+
+def _gather(table: Any, indices: Any, *, batch: int) -> Any:
+    if not table.size:
+        return jnp.zeros(indices.shape + table.shape[batch + 1 :], table.dtype)
+    return _batched(lambda rows, i: rows.at[i].get(mode="promise_in_bounds"), batch)(table, indices)
+
+
+def _scatter_add(updates: Any, indices: Any, *, batch: int, size: int) -> Any:
+    zeros = jnp.zeros((*indices.shape[:batch], size, *updates.shape[indices.ndim :]), updates.dtype)
+    if not updates.size:
+        return zeros
+    add = _batched(lambda rows, i, new: rows.at[i].add(new, mode="promise_in_bounds"), batch)
+    return add(zeros, indices, updates)
+
+
+def _contract(a: Any, b: Any) -> Any:
+    rows = int(np.prod(a.shape[:-1]))
+    a, b = (x.reshape(rows, x.shape[-1]) for x in (a, b))
+    return jnp.tensordot(a, b, (0, 0), precision=_EXACT)
+
+
+class _Translator(Translator):
+    rules: ClassVar[Mapping[Primitive, Callable[..., Any]]] = {
+        leaves.CONSTANT: lambda *, value: jnp.asarray(value),
+        leaves.SIZE: lambda *, size: jnp.asarray(size, "int64"),
+        leaves.IOTA: lambda *, size: lax.iota("int64", size),
+        elementwise.ADD: jnp.add,
+        elementwise.SUBTRACT: jnp.subtract,
+        elementwise.MULTIPLY: jnp.multiply,
+        elementwise.DIVIDE: jnp.divide,
+        elementwise.FLOOR_DIVIDE: _DIVISION.floor_divide,
+        elementwise.MOD: _DIVISION.mod,
+        elementwise.POWER: _power,
+        elementwise.MAXIMUM: jnp.maximum,
+        elementwise.MINIMUM: jnp.minimum,
+        elementwise.NEGATIVE: lax.neg,
+        elementwise.SIGN: lax.sign,
+        elementwise.ABS: lax.abs,
+        elementwise.EXP: lax.exp,
+        elementwise.EXPM1: lax.expm1,
+        elementwise.LOG: lax.log,
+        elementwise.LOG1P: lax.log1p,
+        elementwise.SQRT: lax.sqrt,
+        elementwise.SIN: lax.sin,
+        elementwise.COS: lax.cos,
+        elementwise.TANH: lax.tanh,
+        elementwise.SIGMOID: lax.logistic,
+        elementwise.ERF: lax.erf,
+        elementwise.FLOOR: lax.floor,
+        elementwise.CEIL: lax.ceil,
+        elementwise.ROUND: jnp.rint,
+        elementwise.LESS: jnp.less,
+        elementwise.LESS_EQUAL: jnp.less_equal,
+        elementwise.EQUAL: jnp.equal,
+        elementwise.AND: jnp.bitwise_and,
+        elementwise.OR: jnp.bitwise_or,
+        elementwise.XOR: jnp.bitwise_xor,
+        elementwise.NOT: jnp.invert,
+        elementwise.WHERE: jnp.where,
+        elementwise.CAST: lambda x, *, dtype: x.astype(dtype),
+        layout.BROADCAST: lambda x, *, dims: jnp.broadcast_to(x, dims),
+        layout.RESHAPE: lambda x, *, dims: lax.reshape(x, dims),
+        layout.TRANSPOSE: lambda x, *, order: lax.transpose(x, order),
+        layout.SLICE: _slice,
+        layout.PAD: _pad,
+        layout.FLIP: jnp.flip,
+        layout.CONCAT: lambda *xs, axis: lax.concatenate(xs, axis),
+        reductions.SUM: lambda x, *, axes: jnp.sum(x, axes, x.dtype, keepdims=True),
+        reductions.PROD: lambda x, *, axes: jnp.prod(x, axes, x.dtype, keepdims=True),
+        reductions.MAX: _max,
+        reductions.ARGMAX: lambda x, *, axis: jnp.argmax(x, axis, keepdims=True).astype("int64"),
+        reductions.CUMSUM: lambda x, *, axis: lax.cumsum(x, axis),
+        reductions.ARGSORT: lambda x, *, axis: jnp.argsort(x, axis, stable=True).astype("int64"),
+        indexing.GATHER: _gather,
+        indexing.SCATTER_ADD: _scatter_add,
+        products.DOT: functools.partial(jnp.dot, precision=_EXACT),
+        products.CONTRACT: _contract,
+        products.MATMUL: functools.partial(jnp.matmul, precision=_EXACT),
+    }
+
+    def scan(
+        self, loop: Loop, length: Any, states: list[Any], sequences: list[Any], fixed: list[Any]
+    ) -> list[Any]:
+        def step(carries: list[Any], elements: list[Any]) -> tuple[list[Any], list[Any]]:
+            return self.step(loop, [*carries, *elements, *fixed])
+
+        finals, stacks = lax.scan(step, states, sequences, length, reverse=loop.reverse)
+        return [*finals, *stacks]
+
+
+def _devices(platform: str) -> Sequence[Any]:
+    try:
+        devices: Sequence[Any] = jax.local_devices(backend=platform)
+    except RuntimeError:  # JAX has no such platform here
+        return []
+    return devices
+
+
+class JaxEngine(Engine):
+    """Runs segments with `jax.jit`, and loops with `lax.scan`."""
+
+    def compile(self, segment: Segment, device: str) -> Binder:
+        platform, _, index = device.partition(":")
+        place = jax.sharding.SingleDeviceSharding(_devices(platform)[int(index or 0)])
+
+        def outputs(sizes: tuple[int, ...], *inputs: Any) -> list[Any]:
+            return _Translator(segment, sizes).outputs(inputs)
+
+        jitted = jax.jit(
+            outputs, static_argnums=0, out_shardings=place, compiler_options=_COMPILER_OPTIONS
+        )
+
+        def accept(x: Any) -> Any:
+            here = type(x) is np.ndarray or (isinstance(x, jax.Array) and x.sharding == place)
+            return x if here else np.asarray(x)
+
+        def bind(values: Mapping[Size, int]) -> Runner:
+            sizes = tuple(values[size] for size in segment.sizes)
+
+            def run(*inputs: Any) -> list[Any]:
+                with jax.enable_x64(True):
+                    results = jitted(sizes, *map(accept, inputs))
+                # JAX reads NumPy inputs in place, so it must finish before their owner goes on.
+                return [x.block_until_ready() for x in results]
+
+            return run
+
+        return bind
+
+    def gpus(self) -> list[str]:
+        return [f"gpu:{index}" for index in range(len(_devices("gpu")))]
+
+
+ENGINE = JaxEngine()

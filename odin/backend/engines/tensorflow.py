@@ -1,0 +1,330 @@
+"""The TensorFlow engine: a segment is one graph function, traced once for all sizes."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator
+from odin.backend.engines.division import Division
+from odin.graph.primitive import Primitive
+from odin.graph.primitives import elementwise, indexing, layout, leaves, products, reductions
+from odin.graph.primitives.loop import SCAN, Loop
+from odin.graph.sizes import Size
+from odin.graph.tensor import Tensor
+
+_MAX_RANK = 5  # many kernels exist only up to this rank
+_DIVISION = Division(
+    tf.where, tf.equal, tf.zeros_like, tf.truncatemod, tf.math.rint, lambda x: x.dtype.is_floating
+)
+
+
+def _vector(sizes: Sequence[Any]) -> Any:
+    """Python ints and int64 scalars as one vector."""
+    return tf.convert_to_tensor(list(sizes), tf.int64)
+
+
+def _shape(x: Any) -> list[Any]:
+    """The sizes of `x`, as ints where they are known."""
+    if x.shape.is_fully_defined():
+        return list(x.shape)
+    free = tf.unstack(tf.shape(x, tf.int64))
+    return [free[axis] if size is None else size for axis, size in enumerate(x.shape)]
+
+
+def _reshape(x: Any, dims: Sequence[Any]) -> Any:
+    return tf.reshape(x, _vector(dims))
+
+
+def _product(sizes: Sequence[Any]) -> Any:
+    return functools.reduce(lambda a, b: a * b, sizes) if sizes else 1
+
+
+def _broadcast(x: Any, *, dims: Sequence[Any]) -> Any:
+    if len(dims) <= _MAX_RANK:
+        return tf.broadcast_to(x, _vector(dims))
+    have = [1] * (len(dims) - x.shape.rank) + _shape(x)
+    times = tf.where(tf.equal(_vector(have), 1), _vector(dims), 1)
+    return tf.tile(_reshape(x, have), times)
+
+
+def _on_vectors(rule: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Apply an element-wise rule to operands of a rank that it cannot broadcast."""
+    shapes = (tf.shape(x, tf.int64) for x in operands)
+    rank = max(x.shape.rank for x in operands)
+    dims = tf.unstack(functools.reduce(tf.broadcast_dynamic_shape, shapes), rank)
+    return _reshape(rule(*(tf.reshape(_broadcast(x, dims=dims), [-1]) for x in operands)), dims)
+
+
+def _any_rank(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Extend a rule along an `axis` to high ranks, by merging the axes on either side."""
+
+    def extended(x: Any, *, axis: int, **attrs: Any) -> Any:
+        if x.shape.rank <= _MAX_RANK:
+            return rule(x, axis=axis, **attrs)
+        dims = _shape(x)
+        before, after = dims[:axis], dims[axis + 1 :]
+        y = rule(_reshape(x, [_product(before), dims[axis], _product(after)]), axis=1, **attrs)
+        return _reshape(y, [*before, _shape(y)[1], *after])
+
+    return extended
+
+
+def _window(axis: int, start: Any, step: int, count: Any) -> dict[str, Any]:
+    """The arguments of a strided slice that keeps the axes before `axis` whole."""
+    return {
+        "begin": _vector([0] * axis + [start]),
+        "end": _vector([0] * axis + [start + count * step]),
+        "strides": _vector([1] * axis + [step]),
+        "end_mask": 2**axis - 1,
+    }
+
+
+def _slice(x: Any, *, axis: int, start: Any, step: int, size: Any) -> Any:
+    return tf.raw_ops.StridedSlice(input=x, **_window(axis, start, step, size))
+
+
+def _pad(x: Any, *, axis: int, start: Any, step: int, size: Any) -> Any:
+    dims = _shape(x)
+    window = _window(axis, start, step, dims[axis])
+    dims[axis] = size
+    return tf.raw_ops.StridedSliceGrad(shape=_vector(dims), dy=x, **window)
+
+
+def _argmax(x: Any, *, axis: int) -> Any:
+    """TensorFlow's own passes over NaN, and promises no order among ties."""
+    best = tf.equal(x, tf.reduce_max(x, axis, keepdims=True)) | tf.not_equal(x, x)
+    length = tf.cast(_shape(x)[axis], tf.int64)
+    positions = _reshape(tf.range(length), [length] + [1] * (x.shape.rank - axis - 1))
+    return tf.reduce_min(tf.where(best, positions, length), axis, keepdims=True)
+
+
+def _argsort(x: Any, *, axis: int) -> Any:
+    """`top_k` is stable, but has no place for NaN: sort integers that are ordered as `x` is."""
+    if x.dtype.is_floating:
+        integer = tf.int32 if x.dtype == tf.float32 else tf.int64
+        bits, top = tf.bitcast(x, integer), tf.constant(integer.max, integer)
+        keys = tf.where(bits < 0, -tf.bitwise.bitwise_and(bits, top), bits)
+        x = tf.where(tf.math.is_nan(x), top, keys)
+    order = list(range(x.shape.rank))
+    order[axis], order[-1] = order[-1], order[axis]
+    descending = tf.transpose(tf.bitwise.invert(x), order)
+    positions = tf.math.top_k(descending, tf.shape(x)[axis]).indices
+    return tf.transpose(tf.cast(positions, tf.int64), order)
+
+
+def _flat_rows(indices: Any, batch: int, size: Any) -> Any:
+    """The indices as one vector of rows, in a table whose batch axes are merged with its rows."""
+    dims = _shape(indices)
+    if batch:
+        groups = tf.cast(_product(dims[:batch]), tf.int64)
+        grouped = _reshape(tf.cast(indices, tf.int64), [groups, _product(dims[batch:])])
+        indices = grouped + tf.range(groups)[:, None] * size
+    return tf.reshape(indices, [-1])
+
+
+def _gather(table: Any, indices: Any, *, batch: int) -> Any:
+    if not batch:
+        return tf.gather(table, indices)
+    dims = _shape(table)
+    rows = _reshape(table, [_product(dims[: batch + 1]), *dims[batch + 1 :]])
+    picked = tf.gather(rows, _flat_rows(indices, batch, dims[batch]))
+    return _reshape(picked, _shape(indices) + dims[batch + 1 :])
+
+
+def _scatter_add(updates: Any, indices: Any, *, batch: int, size: Any) -> Any:
+    dims, rank = _shape(updates), indices.shape.rank
+    rows = _reshape(updates, [_product(dims[:rank]), _product(dims[rank:])])
+    count = tf.cast(_product([*dims[:batch], size]), tf.int64)
+    sums = tf.math.unsorted_segment_sum(rows, _flat_rows(indices, batch, size), count)
+    return _reshape(sums, [*dims[:batch], size, *dims[rank:]])
+
+
+def _rows(x: Any) -> Any:
+    if x.shape.rank == 2:
+        return x
+    if x.shape[-1]:
+        return tf.reshape(x, [-1, x.shape[-1]])
+    *leading, last = _shape(x)
+    return _reshape(x, [_product(leading), last])
+
+
+def _matmul(a: Any, b: Any) -> Any:
+    """A product that reads a transposed operand in place."""
+
+    def source(x: Any) -> tuple[Any, bool]:
+        rank = x.shape.rank
+        if x.op.type == "Transpose" and x.graph is tf.compat.v1.get_default_graph():
+            original, order = x.op.inputs
+            if list(tf.get_static_value(order)) == [*range(rank - 2), rank - 1, rank - 2]:
+                return original, True
+        return x, False
+
+    (a, transpose_a), (b, transpose_b) = source(a), source(b)
+    return tf.matmul(a, b, transpose_a, transpose_b)
+
+
+def _dot(x: Any, matrix: Any) -> Any:
+    result = _matmul(_rows(x), matrix)
+    return result if x.shape.rank == 2 else _reshape(result, [*_shape(x)[:-1], _shape(result)[1]])
+
+
+def _bitwise(on_booleans: Callable[..., Any], on_integers: Callable[..., Any]) -> Any:
+    return lambda *xs: (on_booleans if xs[0].dtype == tf.bool else on_integers)(*xs)
+
+
+class _Translator(Translator):
+    rules: ClassVar[Mapping[Primitive, Callable[..., Any]]] = {
+        leaves.CONSTANT: tf.constant,
+        leaves.SIZE: lambda *, size: tf.convert_to_tensor(size, tf.int64),
+        leaves.IOTA: lambda *, size: tf.range(size, dtype=tf.int64),
+        elementwise.ADD: tf.add,
+        elementwise.SUBTRACT: tf.subtract,
+        elementwise.MULTIPLY: tf.multiply,
+        elementwise.DIVIDE: tf.realdiv,
+        elementwise.FLOOR_DIVIDE: _DIVISION.floor_divide,
+        elementwise.MOD: _DIVISION.mod,
+        elementwise.POWER: tf.pow,
+        elementwise.MAXIMUM: tf.maximum,
+        elementwise.MINIMUM: tf.minimum,
+        elementwise.NEGATIVE: tf.negative,
+        elementwise.SIGN: tf.sign,
+        elementwise.ABS: tf.abs,
+        elementwise.EXP: tf.exp,
+        elementwise.EXPM1: tf.math.expm1,
+        elementwise.LOG: tf.math.log,
+        elementwise.LOG1P: tf.math.log1p,
+        elementwise.SQRT: tf.sqrt,
+        elementwise.SIN: tf.sin,
+        elementwise.COS: tf.cos,
+        elementwise.TANH: tf.tanh,
+        elementwise.SIGMOID: tf.sigmoid,
+        elementwise.ERF: lambda x: tf.math.erf(tf.clip_by_value(x, -8, 8)),  # its erf(inf) is NaN
+        elementwise.FLOOR: tf.floor,
+        elementwise.CEIL: tf.math.ceil,
+        elementwise.ROUND: tf.math.rint,
+        elementwise.LESS: tf.less,
+        elementwise.LESS_EQUAL: tf.less_equal,
+        elementwise.EQUAL: tf.equal,
+        elementwise.AND: _bitwise(tf.logical_and, tf.bitwise.bitwise_and),
+        elementwise.OR: _bitwise(tf.logical_or, tf.bitwise.bitwise_or),
+        elementwise.XOR: _bitwise(tf.not_equal, tf.bitwise.bitwise_xor),
+        elementwise.NOT: _bitwise(tf.logical_not, tf.bitwise.invert),
+        elementwise.WHERE: tf.where,
+        elementwise.CAST: tf.cast,
+        layout.BROADCAST: _broadcast,
+        layout.RESHAPE: _reshape,
+        layout.TRANSPOSE: lambda x, *, order: tf.transpose(x, order),
+        layout.SLICE: _any_rank(_slice),
+        layout.PAD: _any_rank(_pad),
+        layout.FLIP: _any_rank(lambda x, *, axis: tf.reverse(x, [axis])),
+        layout.CONCAT: lambda *xs, axis: tf.concat(xs, axis),
+        reductions.SUM: lambda x, *, axes: tf.reduce_sum(x, axes, keepdims=True),
+        reductions.PROD: lambda x, *, axes: tf.reduce_prod(x, axes, keepdims=True),
+        reductions.MAX: lambda x, *, axes: tf.reduce_max(x, axes, keepdims=True),
+        reductions.ARGMAX: _any_rank(_argmax),
+        reductions.CUMSUM: tf.cumsum,
+        reductions.ARGSORT: _any_rank(_argsort),
+        indexing.GATHER: _gather,
+        indexing.SCATTER_ADD: _scatter_add,
+        products.DOT: _dot,
+        products.CONTRACT: lambda a, b: tf.matmul(_rows(a), _rows(b), transpose_a=True),
+        products.MATMUL: _matmul,
+    }
+
+    def value(self, node: Tensor, operands: list[Any]) -> Any:
+        if node.op.elementwise and node.ndim > _MAX_RANK and len(operands) > 1:
+            result = _on_vectors(self.rules[node.op], operands)
+        else:
+            result = super().value(node, operands)
+        if node.op is not SCAN:
+            result.set_shape(node.shape)
+        return result
+
+    def scan(
+        self, loop: Loop, length: Any, states: list[Any], sequences: list[Any], fixed: list[Any]
+    ) -> list[Any]:
+        steps = tf.cast(length, tf.int32)
+        # These are the lists behind tf.TensorArray, which cannot take a shape at run time and so
+        # fails after zero steps.
+        kinds = [
+            {"element_shape": tf.cast(_vector(self.shape(x)), tf.int32), "element_dtype": x.dtype}
+            for x in loop.outputs
+        ]
+        lists = [tf.raw_ops.TensorListReserve(num_elements=steps, **kind) for kind in kinds]
+
+        def step(count: Any, carries: list[Any], stacks: list[Any]) -> list[Any]:
+            time = steps - 1 - count if loop.reverse else count
+            elements = [tf.gather(x, time) for x in sequences]
+            nexts, outputs = self.step(loop, [*carries, *elements, *fixed])
+            stacks = [
+                tf.raw_ops.TensorListSetItem(input_handle=stack, index=time, item=x)
+                for stack, x in zip(stacks, outputs, strict=True)
+            ]
+            return [count + 1, nexts, stacks]
+
+        scalar = tf.TensorShape([])
+        shapes = [
+            tf.TensorShape(x.shape).most_specific_compatible_shape(y.shape)
+            for x, y in zip(loop.nexts, states, strict=True)
+        ]
+        _, finals, lists = tf.while_loop(
+            lambda count, *_: count < steps,
+            step,
+            [tf.constant(0), states, lists],
+            shape_invariants=[scalar, shapes, [scalar] * len(lists)],
+        )
+        pairs = zip(lists, kinds, strict=True)
+        return [*finals, *(tf.raw_ops.TensorListStack(input_handle=x, **kind) for x, kind in pairs)]
+
+
+def _call_options() -> bytes:
+    """Options for one call, in place of the process's own."""
+    options = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+    # Grappler changes results: it turns x * 0 into 0 although x may be NaN.
+    options.graph_options.rewrite_options.disable_meta_optimizer = True
+    serialized: bytes = options.SerializeToString()
+    return serialized
+
+
+class TensorFlowEngine(Engine):
+    """Runs segments with `tf.function`, and loops with `tf.while_loop`."""
+
+    def compile(self, segment: Segment, device: str) -> Binder:
+        place = "/device:CPU:0" if device == "cpu" else f"/device:{device.upper()}"
+
+        def outputs(sizes: Any, *inputs: Any) -> list[Any]:
+            with tf.device(place):
+                return _Translator(segment, tf.unstack(sizes)).outputs(inputs)
+
+        signature = [tf.TensorSpec([len(segment.sizes)], tf.int64)]
+        signature += [tf.TensorSpec(x.shape, x.dtype) for x in segment.inputs]
+        traced = tf.function(outputs, autograph=False).get_concrete_function(*signature)
+        traced.add_to_graph()
+        call = functools.partial(
+            tf.raw_ops.PartitionedCall,
+            f=traced,
+            Tout=[tf.as_dtype(x.dtype) for x in segment.outputs],
+            config_proto=_call_options(),
+        )
+
+        def bind(values: Mapping[Size, int]) -> Runner:
+            with tf.device("/device:CPU:0"):
+                sizes = tf.constant([values[size] for size in segment.sizes], tf.int64)
+
+            def run(*inputs: Any) -> Any:
+                with tf.device(place):
+                    arrays = [x if isinstance(x, tf.Tensor) else np.asarray(x) for x in inputs]
+                    return call(args=[sizes, *arrays])
+
+            return run
+
+        return bind
+
+    def gpus(self) -> list[str]:
+        return [f"gpu:{index}" for index in range(len(tf.config.list_logical_devices("GPU")))]
+
+
+ENGINE = TensorFlowEngine()

@@ -1,0 +1,267 @@
+"""The Theano engine, on PyTensor: a segment is one function, compiled once for all sizes.
+
+It runs on PyTensor's Python virtual machine, with no rewrites. The C and Numba linkers take half a
+minute for a training graph, and the rewrites change results (x / x becomes 1 at 0).
+"""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
+from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.op import Op
+from pytensor.graph.rewriting.basic import SequentialGraphRewriter
+from pytensor.link.vm import VMLinker
+from pytensor.scan.op import Scan, ScanInfo
+
+from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator
+from odin.graph.primitive import Primitive
+from odin.graph.primitives import elementwise, indexing, layout, leaves, products, reductions
+from odin.graph.primitives.loop import SCAN, Loop
+from odin.graph.sizes import Size
+from odin.graph.tensor import Tensor
+
+# Collecting garbage also keeps an op from writing into the array that it returned last time.
+_MODE = Mode(VMLinker(allow_gc=True, use_cloop=False, c_thunks=False), SequentialGraphRewriter())
+
+
+class _ArrayOp(Op):
+    """An op that applies `function` to arrays, for work that PyTensor does slowly without C."""
+
+    def __init__(self, function: Callable[..., Any], dtype: str, shape: Sequence[Any]) -> None:
+        self.function = function
+        self.result = pt.TensorType(dtype, tuple(shape))
+
+    def make_node(self, *inputs: Any) -> Any:
+        return Apply(self, [pt.as_tensor(x) for x in inputs], [self.result()])
+
+    def perform(self, node: Any, inputs: Sequence[Any], outputs: Sequence[list[Any]]) -> None:
+        outputs[0][0] = np.asarray(self.function(*inputs))
+
+
+def _variable(node: Tensor) -> Any:
+    return pt.tensor(dtype=node.dtype, shape=node.shape)
+
+
+def _typed(x: Any, shape: Sequence[int | None]) -> Any:
+    """`x`, marked as broadcastable on just the axes that are 1 in `shape`."""
+    if x.broadcastable == tuple(size == 1 for size in shape):
+        return x
+    return _ArrayOp(lambda array: array, x.dtype, shape)(x)
+
+
+def _shape(x: Any) -> list[Any]:
+    return [x.shape[axis] if size is None else size for axis, size in enumerate(x.type.shape)]
+
+
+def _zeros(dims: Sequence[Any], dtype: str) -> Any:
+    return pt.alloc(np.zeros((), dtype), *dims)
+
+
+def _window(axis: int, start: Any, step: int, count: Any) -> tuple[slice, ...]:
+    return (slice(None),) * axis + (slice(start, start + count * step, step),)
+
+
+def _pad(x: Any, *, axis: int, start: Any, step: int, size: Any) -> Any:
+    dims = _shape(x)
+    window = _window(axis, start, step, dims[axis])
+    dims[axis] = size
+    return pt.set_subtensor(_zeros(dims, x.dtype)[window], x)
+
+
+def _gather(table: Any, indices: Any, *, batch: int) -> Any:
+    groups = [
+        pt.shape_padright(pt.arange(size), indices.ndim - axis - 1)
+        for axis, size in enumerate(_shape(indices)[:batch])
+    ]
+    return table[(*groups, indices)]
+
+
+def _scatter_add(updates: Any, indices: Any, *, batch: int, size: Any) -> Any:
+    def add(updates: np.ndarray, indices: np.ndarray, size: np.ndarray) -> Any:
+        assert indexing.SCATTER_ADD.compute is not None
+        return indexing.SCATTER_ADD.compute(updates, indices, batch=batch, size=int(size))
+
+    shape = [None] * (batch + 1 + updates.ndim - indices.ndim)
+    return _ArrayOp(add, updates.dtype, shape)(updates, indices, size)
+
+
+def _rows(x: Any) -> Any:
+    if x.ndim == 2:
+        return x
+    *leading, last = _shape(x)
+    rows: Any = 1
+    for size in leading:
+        rows = rows * size
+    return x.reshape([rows, last])
+
+
+def _dot(x: Any, matrix: Any) -> Any:
+    result = pt.dot(_rows(x), matrix)
+    return result if x.ndim == 2 else result.reshape([*_shape(x)[:-1], _shape(matrix)[1]])
+
+
+def _accumulating(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, *, axes: reduce(x, axes, dtype=x.dtype, acc_dtype=x.dtype, keepdims=True)
+
+
+def _cast(x: Any, *, dtype: str) -> Any:
+    return _ArrayOp(lambda array: array.astype(dtype), dtype, x.type.shape)(x)
+
+
+def _cumsum(x: Any, *, axis: int) -> Any:
+    sums = pt.cumsum(x, axis)  # without C, it gives int64 where it promises int32
+    return _cast(sums, dtype=x.dtype) if x.dtype == "int32" else sums
+
+
+class _Translator(Translator):
+    rules: ClassVar[Mapping[Primitive, Callable[..., Any]]] = {
+        leaves.CONSTANT: lambda *, value: pt.constant(value, dtype=value.dtype),
+        leaves.SIZE: lambda *, size: pt.as_tensor(size, dtype="int64"),
+        leaves.IOTA: lambda *, size: pt.arange(size, dtype="int64"),
+        elementwise.ADD: pt.add,
+        elementwise.SUBTRACT: pt.sub,
+        elementwise.MULTIPLY: pt.mul,
+        elementwise.DIVIDE: pt.true_div,
+        elementwise.FLOOR_DIVIDE: pt.int_div,
+        elementwise.MOD: pt.mod,
+        elementwise.POWER: pt.pow,
+        elementwise.MAXIMUM: pt.maximum,
+        elementwise.MINIMUM: pt.minimum,
+        elementwise.NEGATIVE: pt.neg,
+        elementwise.SIGN: pt.sign,
+        elementwise.ABS: pt.abs,
+        elementwise.EXP: pt.exp,
+        elementwise.EXPM1: pt.expm1,
+        elementwise.LOG: pt.log,
+        elementwise.LOG1P: pt.log1p,
+        elementwise.SQRT: pt.sqrt,
+        elementwise.SIN: pt.sin,
+        elementwise.COS: pt.cos,
+        elementwise.TANH: pt.tanh,
+        elementwise.SIGMOID: pt.sigmoid,
+        elementwise.ERF: pt.erf,
+        elementwise.FLOOR: pt.floor,
+        elementwise.CEIL: pt.ceil,
+        elementwise.ROUND: pt.round_half_to_even,
+        elementwise.LESS: pt.lt,
+        elementwise.LESS_EQUAL: pt.le,
+        elementwise.EQUAL: pt.eq,
+        elementwise.AND: pt.and_,
+        elementwise.OR: pt.or_,
+        elementwise.XOR: pt.xor,
+        elementwise.NOT: pt.invert,
+        elementwise.WHERE: pt.switch,
+        elementwise.CAST: _cast,
+        layout.BROADCAST: lambda x, *, dims: pt.alloc(x, *dims),
+        layout.RESHAPE: lambda x, *, dims: x.reshape(dims),
+        layout.TRANSPOSE: lambda x, *, order: x.dimshuffle(order),
+        layout.SLICE: lambda x, *, axis, start, step, size: x[_window(axis, start, step, size)],
+        layout.PAD: _pad,
+        layout.FLIP: pt.flip,
+        layout.CONCAT: lambda *xs, axis: pt.concatenate(xs, axis),
+        reductions.SUM: _accumulating(pt.sum),
+        reductions.PROD: _accumulating(pt.prod),
+        reductions.MAX: lambda x, *, axes: pt.max(x, axes, keepdims=True),
+        reductions.ARGMAX: lambda x, *, axis: pt.argmax(x, axis, keepdims=True),
+        reductions.CUMSUM: _cumsum,
+        reductions.ARGSORT: lambda x, *, axis: pt.argsort(x, axis, kind="stable"),
+        indexing.GATHER: _gather,
+        indexing.SCATTER_ADD: _scatter_add,
+        products.DOT: _dot,
+        products.CONTRACT: lambda a, b: pt.dot(_rows(a).T, _rows(b)),
+        products.MATMUL: pt.matmul,
+    }
+
+    def value(self, node: Tensor, operands: list[Any]) -> Any:
+        if node.op.elementwise:  # a constant gets its leading axes now, and not at every step
+            operands = [
+                pt.constant(x.data, ndim=node.ndim, dtype=x.dtype) if isinstance(x, Constant) else x
+                for x in operands
+            ]
+        result = super().value(node, operands)
+        return result if node.op is SCAN else _typed(result, node.shape)
+
+    def scan(
+        self, loop: Loop, length: Any, states: list[Any], sequences: list[Any], fixed: list[Any]
+    ) -> list[Any]:
+        """Build the `Scan` op itself: `pytensor.scan` would store every state of every step."""
+        if not loop.results:
+            return []
+        sizes = list(self.sizes.values())
+        carries, elements, invariants, inner_sizes = (
+            [_variable(x) for x in loop.carries],
+            [_variable(x) for x in loop.sequences],
+            [_variable(x) for x in loop.invariants],
+            [size.type() for size in sizes],
+        )
+        inner = _Translator(self.segment, inner_sizes)
+        nexts, outputs = inner.step(loop, carries + elements + invariants)
+        info = ScanInfo(
+            n_seqs=len(elements),
+            mit_mot_in_slices=(),
+            mit_mot_out_slices=(),
+            mit_sot_in_slices=(),
+            sit_sot_in_slices=(),
+            n_untraced_sit_sot=len(carries),
+            n_nit_sot=len(outputs),
+            n_non_seqs=len(invariants) + len(sizes),
+            as_while=False,
+        )
+        nexts = [_typed(x, like.shape) for x, like in zip(nexts, loop.carries, strict=True)]
+        op = Scan(elements + carries + invariants + inner_sizes, outputs + nexts, info, mode=_MODE)
+
+        def in_order(x: Any) -> Any:
+            return x[::-1] if loop.reverse else x
+
+        steps = pt.as_tensor(length, dtype="int64")
+        operands = [
+            *(
+                _typed(in_order(x), (None, *y.shape))
+                for x, y in zip(sequences, loop.sequences, strict=True)
+            ),
+            *(_typed(x, y.shape) for x, y in zip(states, loop.carries, strict=True)),
+            *[steps] * len(outputs),
+            *(_typed(x, y.shape) for x, y in zip(fixed, loop.invariants, strict=True)),
+        ]
+        results = op(steps, *operands, *sizes, return_list=True)
+        # After zero steps every axis of a stack is empty, so each one is given its shape.
+        stacks = [
+            in_order(x.reshape([length, *self.shape(like)]))
+            for x, like in zip(results, loop.outputs, strict=False)
+        ]
+        return [*results[len(outputs) :], *stacks]
+
+
+class TheanoEngine(Engine):
+    """Runs segments with `pytensor.function`, and loops with its `Scan`."""
+
+    def compile(self, segment: Segment, device: str) -> Binder:
+        sizes = [pt.lscalar() for _ in segment.sizes]
+        inputs = [_variable(x) for x in segment.inputs]
+        function = pytensor.function(
+            [pytensor.In(x, borrow=True, mutable=False) for x in sizes + inputs],
+            [pytensor.Out(x, borrow=True) for x in _Translator(segment, sizes).outputs(inputs)],
+            mode=_MODE,
+            on_unused_input="ignore",
+            trust_input=True,
+        )
+        lock = threading.Lock()  # a function keeps the values of a call in itself
+
+        def bind(values: Mapping[Size, int]) -> Runner:
+            known = [np.array(values[size], np.int64) for size in segment.sizes]
+
+            def run(*arrays: Any) -> Any:
+                with lock, np.errstate(all="ignore"):
+                    return function(*known, *map(np.asarray, arrays))
+
+            return run
+
+        return bind
+
+
+ENGINE = TheanoEngine()
