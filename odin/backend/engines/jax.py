@@ -167,7 +167,7 @@ class JaxEngine(Engine):
 
     def compile(self, segment: Segment, device: str) -> Binder:
         platform, _, index = device.partition(":")
-        place = jax.sharding.SingleDeviceSharding(_devices(platform)[int(index or 0)])
+        place = jax.sharding.make_single_device_sharding(_devices(platform)[int(index or 0)])
 
         def outputs(sizes: tuple[int, ...], *inputs: Any) -> list[Any]:
             return _Translator(segment, sizes).outputs(inputs)

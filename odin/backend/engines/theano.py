@@ -15,6 +15,7 @@ from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Apply, Constant
 from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import SequentialGraphRewriter
+from pytensor.graph.traversal import toposort
 from pytensor.link.vm import VMLinker
 from pytensor.scan.op import Scan, ScanInfo
 
@@ -27,6 +28,7 @@ from odin.graph.tensor import Tensor
 
 # Collecting garbage also keeps an op from writing into the array that it returned last time.
 _MODE = Mode(VMLinker(allow_gc=True, use_cloop=False, c_thunks=False), SequentialGraphRewriter())
+_MAX_DEPTH = 100  # PyTensor recurses along a chain of ops, in up to three frames for each
 
 
 class _ArrayOp(Op):
@@ -41,6 +43,58 @@ class _ArrayOp(Op):
 
     def perform(self, node: Any, inputs: Sequence[Any], outputs: Sequence[list[Any]]) -> None:
         outputs[0][0] = np.asarray(self.function(*inputs))
+
+
+class _CallOp(Op):
+    """An op that calls the compiled graph from `inputs` to `outputs`."""
+
+    def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self.function = _function(inputs, outputs)
+        self.results = [x.type for x in outputs]
+
+    def make_node(self, *inputs: Any) -> Any:
+        return Apply(self, inputs, [result() for result in self.results])
+
+    def perform(self, node: Any, inputs: Sequence[Any], outputs: Sequence[list[Any]]) -> None:
+        for cell, value in zip(outputs, self.function(*inputs), strict=True):
+            cell[0] = value
+
+
+def _function(inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+    """A function that neither checks nor copies its inputs and outputs."""
+    return pytensor.function(
+        [pytensor.In(x, borrow=True, mutable=False) for x in inputs],
+        [pytensor.Out(x, borrow=True) for x in outputs],
+        mode=_MODE,
+        on_unused_input="ignore",
+        trust_input=True,
+    )
+
+
+def _shallow(outputs: list[Any]) -> list[Any]:
+    """The same outputs, from a graph that is cut into calls if it is too deep for PyTensor."""
+    pieces: list[list[Any]] = [[]]
+    depths: dict[Any, int] = {}
+    for node in toposort(outputs):
+        depth = 1 + max((depths.get(x, 0) for x in node.inputs), default=0)
+        if depth > _MAX_DEPTH:
+            pieces.append([])
+            depths, depth = {}, 1
+        pieces[-1].append(node)
+        depths.update(dict.fromkeys(node.outputs, depth))
+    if len(pieces) == 1:
+        return outputs
+    last_read = {x: i for i, piece in enumerate(pieces) for node in piece for x in node.inputs}
+    last_read.update(dict.fromkeys(outputs, len(pieces)))
+    new: dict[Any, Any] = {}
+    for i, piece in enumerate(pieces):
+        made = dict.fromkeys(y for node in piece for y in node.outputs)
+        read = dict.fromkeys(x for node in piece for x in node.inputs)
+        given = [x for x in read if x not in made and not isinstance(x, Constant)]
+        kept = [y for y in made if last_read.get(y, i) > i]
+        results = _CallOp(given, kept)(*(new.get(x, x) for x in given), return_list=True)
+        new.update(zip(kept, results, strict=True))
+    return _shallow([new.get(x, x) for x in outputs])
 
 
 def _variable(node: Tensor) -> Any:
@@ -213,7 +267,8 @@ class _Translator(Translator):
             as_while=False,
         )
         nexts = [_typed(x, like.shape) for x, like in zip(nexts, loop.carries, strict=True)]
-        op = Scan(elements + carries + invariants + inner_sizes, outputs + nexts, info, mode=_MODE)
+        arguments = elements + carries + invariants + inner_sizes
+        op = Scan(arguments, _shallow(outputs + nexts), info, mode=_MODE)
 
         def in_order(x: Any) -> Any:
             return x[::-1] if loop.reverse else x
@@ -243,13 +298,7 @@ class TheanoEngine(Engine):
     def compile(self, segment: Segment, device: str) -> Binder:
         sizes = [pt.lscalar() for _ in segment.sizes]
         inputs = [_variable(x) for x in segment.inputs]
-        function = pytensor.function(
-            [pytensor.In(x, borrow=True, mutable=False) for x in sizes + inputs],
-            [pytensor.Out(x, borrow=True) for x in _Translator(segment, sizes).outputs(inputs)],
-            mode=_MODE,
-            on_unused_input="ignore",
-            trust_input=True,
-        )
+        function = _function(sizes + inputs, _shallow(_Translator(segment, sizes).outputs(inputs)))
         lock = threading.Lock()  # a function keeps the values of a call in itself
 
         def bind(values: Mapping[Size, int]) -> Runner:
