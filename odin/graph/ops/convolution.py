@@ -1,9 +1,10 @@
-"""Convolution and pooling of `(batch, *space, channels)`, from strided slices, an axis at a time."""
+"""Convolution and pooling of `(batch, *space, channels)`, from strided slices, axis by axis."""
 
 import functools
 import math
 import operator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,8 @@ PADS = ("valid", "same", "causal")
 MODES = ("max", "avg", "mean", "average")
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True)
+class Window:
     """How a window slides along one axis."""
 
     size: int

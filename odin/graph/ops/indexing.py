@@ -17,7 +17,7 @@ from odin.graph.tensor import Tensor, require
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
-    """Index `x` with integers, slices, None, Ellipsis, integer arrays or tensors, and fixed masks."""
+    """Index with integers, slices, None, Ellipsis, integer arrays or tensors, and fixed masks."""
     items = [_as_item(item) for item in (key if isinstance(key, tuple) else (key,))]
     # In NumPy, integers count among the index arrays, and anything between two of those (even an
     # empty Ellipsis) sends their axes to the front.

@@ -25,7 +25,7 @@ from odin.graph.tensor import Tensor, require
 
 @op
 def matmul(a: Any, b: Any) -> Tensor:
-    """`a @ b`: products of the last two axes. Leading axes broadcast, and a vector loses its axis."""
+    """`a @ b`: products of the last two axes. Leading axes broadcast; a vector loses its axis."""
     a, b = promote(a, b)
     if not a.ndim or not b.ndim:
         raise ValueError(

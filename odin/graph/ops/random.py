@@ -86,7 +86,7 @@ def random_binomial(shape: Any, p: Any, dtype: Any = None) -> Tensor:
 
 
 def random_categorical(logits: Any, dtype: Any = "int64") -> Tensor:
-    """For logits `(..., classes)`, one class `(...)` drawn from each softmax. -inf is never drawn."""
+    """For logits `(..., classes)`, a class `(...)` from each softmax. -inf is never drawn."""
     logits = as_float(logits)
     if not logits.ndim:
         raise ValueError("random_categorical: logits need a last axis of classes, got a scalar")

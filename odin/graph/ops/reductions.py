@@ -161,7 +161,7 @@ def top_k(x: Any, k: Any, axis: int = -1) -> tuple[Tensor, Tensor]:
     length = x.dims[axis]
     message = f"top_k: k is {{}}, but must lie between 0 and the size of axis {axis} of shape {{}}"
     bounds = ((0, k), (k, length))
-    x = require(x, *(Requirement(*pair, False, message, (k, x.dims)) for pair in bounds))
+    x = require(x, *(Requirement(a, b, False, message, (k, x.dims)) for a, b in bounds))
     from_end = flip(argsort(flip(x, axis), axis), axis)
     positions = size_tensor(length - 1) - narrow(from_end, axis, 0, k)
     return take_along_axis(x, positions, axis), positions

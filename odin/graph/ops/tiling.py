@@ -126,7 +126,7 @@ def _pairs(what: str, value: Any, ndim: int) -> list[tuple[Any, ...]]:
 
 
 def extend(x: Tensor, axis: int, before: Dim, after: Dim, values: tuple[Any, ...]) -> Tensor:
-    """`x` with `before` copies of `values[0]` ahead of an axis, and `after` of `values[1]` behind."""
+    """Put `before` copies of `values[0]` ahead of an axis, and `after` of `values[1]` behind."""
     if before == 0 and after == 0:
         return x
     if all(isinstance(value, int | float) and value == 0 for value in values):
