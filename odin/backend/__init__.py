@@ -5,6 +5,9 @@ returns an array; given any tensor, it returns a tensor.
 """
 
 from odin.backend.cudnn import cudnn_available, cudnn_version
+from odin.backend.evaluate import eval
+from odin.backend.function import Function, function
+from odin.backend.signature import signature
 from odin.graph.autodiff import gradients
 from odin.graph.loops.scan import scan
 from odin.graph.ops.activations import log_softmax, logsumexp, relu, softmax, softplus
@@ -113,6 +116,7 @@ from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
 
 __all__ = [
+    "Function",
     "Tensor",
     "Variable",
     "abs",
@@ -142,6 +146,7 @@ __all__ = [
     "einsum",
     "equal",
     "erf",
+    "eval",
     "exp",
     "expand_dims",
     "expm1",
@@ -150,6 +155,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "full",
+    "function",
     "gradients",
     "greater",
     "greater_equal",
@@ -202,6 +208,7 @@ __all__ = [
     "shape",
     "sigmoid",
     "sign",
+    "signature",
     "sin",
     "softmax",
     "softplus",

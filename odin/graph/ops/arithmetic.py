@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from odin.graph import sizes
 from odin.graph.arrays import as_dtype
 from odin.graph.ops.coerce import as_tensor, broadcast_together, known_value, op, promote, size_of
@@ -145,4 +147,5 @@ def negative(x: Any) -> Tensor:
 def cast(x: Any, dtype: Any) -> Tensor:
     """`x` as `dtype`. Floats become integers by dropping their fraction."""
     dtype = as_dtype(dtype)
+    x = np.float64(x) if isinstance(x, float) else x  # or it would be rounded to `floatx` first
     return p.cast(as_tensor(x, dtype if dtype in FLOATS else None), dtype)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from odin.graph import sizes
-from odin.graph.ops.coerce import as_size, as_tensor, known_value, size_of
+from odin.graph.ops.coerce import as_size, as_tensor, broadcast_operand, known_value, size_of
 from odin.graph.ops.gathering import as_indices, flat_indices, place
 from odin.graph.ops.slicing import cut, pick
 from odin.graph.primitive import Requirement
@@ -95,9 +95,12 @@ def _index_with_arrays(x: Tensor, arrays: dict[int, Tensor], start: int) -> Tens
     x = transpose(x, [*arrays, *(axis for axis in range(x.ndim) if axis not in arrays)])
     indices, count = list(arrays.values()), len(arrays)
     rows = indices[0]
-    if count == 2 and rows.op is IOTA and rows.dims == indices[1].dims == x.dims[:1]:
+    if count == 2 and rows.op is IOTA and rows.dims == x.dims[:1] != (1,) and indices[1].ndim == 1:
         # x[arange(batch), i] reads each row on its own, which loops need to see.
-        return place(GATHER(x, as_indices("indexing", indices[1], x.dims[1]), batch=1), 1, start)
+        columns = broadcast_operand(
+            "indexing", as_indices("indexing", indices[1], x.dims[1]), rows.dims
+        )
+        return place(GATHER(x, columns, batch=1), 1, start)
     flat = flat_indices("indexing", indices, x.dims[:count])
     table = reshape(x, (sizes.product(x.dims[:count]), *x.dims[count:]))
     return place(GATHER(table, flat, batch=0), flat.ndim, start)
