@@ -2,13 +2,13 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from odin import backend as K
-from odin.deploy.program import Line, Spec
+from odin.backend import function
+from odin.deploy.program import Line, Run, Spec
 from odin.graph import serialize, sizes, walk
 from odin.graph.arrays import as_array
 from odin.graph.primitives.leaves import PLACEHOLDER
@@ -52,8 +52,8 @@ class ExportedProgram:
         names = {"inputs": list(self.inputs), "outputs": list(self.outputs), "states": self.states}
         return {**names, "graph": graph}, arrays
 
-    def compile(self, backend: str) -> Callable[..., Sequence[np.ndarray]]:
-        return K.function([*self._inputs.values()], [*self._outputs.values()], backend=backend)
+    def compile(self, backend: str) -> Run:
+        return function([*self._inputs.values()], [*self._outputs.values()], backend=backend).run
 
     def zero_states(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
         known = self._solve_sizes(given)

@@ -50,7 +50,7 @@ class Model(NamedTensors):
             required = (name for name in self._input_names if name not in self._program.states)
             check_names(arrays, self._input_names, "input", required)
             arrays = self._program.zero_states(arrays) | arrays
-        results = self._function(*map(arrays.__getitem__, self._input_names))
+        results = self._function([arrays[name] for name in self._input_names])
         return dict(zip(self._output_names, results))  # noqa: B905  (on the path of every call)
 
     def stream(self, /, **states: Any) -> "Stream":

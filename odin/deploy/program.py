@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+Run = Callable[[Sequence[Any]], Sequence[np.ndarray]]
+
 
 class Spec(NamedTuple):
     """The type of an input or output. None stands for a free axis, or for a shape not known."""
@@ -32,7 +34,7 @@ class Program(Protocol):
     states: dict[str, str]
     tensors: dict[str, Any]
 
-    def compile(self, backend: str) -> Callable[..., Sequence[np.ndarray]]:
+    def compile(self, backend: str) -> Run:
         """Return the function from the inputs, in order, to the outputs, in order."""
 
     def zero_states(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:

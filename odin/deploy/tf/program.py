@@ -1,13 +1,13 @@
 """An imported graph behind the interface that `Model` runs."""
 
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from odin.deploy.program import Line, Spec
+from odin.deploy.program import Line, Run, Spec
 from odin.deploy.tf.graph import DTYPES, Graph, Node, decode, encode, has_shape, needed
 from odin.deploy.tf.interpreter import Runner, compile_graph
 from odin.graph.arrays import as_array
@@ -87,14 +87,14 @@ class ImportedProgram:
         }
         return document, arrays
 
-    def compile(self, backend: str) -> Callable[..., Sequence[np.ndarray]]:
+    def compile(self, backend: str) -> Run:
         if backend != "numpy":
             raise ValueError(
                 f"a model imported from TensorFlow runs only with backend='numpy', not {backend!r}."
             )
         runner = compile_graph(self.graph)
 
-        def run(*values: Any) -> list[np.ndarray]:
+        def run(values: Sequence[Any]) -> list[np.ndarray]:
             pairs = zip(self.inputs.items(), values, strict=True)
             return _run(runner, [_as_input(name, value, spec) for (name, spec), value in pairs])
 

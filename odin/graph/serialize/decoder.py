@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from odin.graph import walk
 from odin.graph.ops.creation import placeholder
 from odin.graph.primitive import DTYPES, PRIMITIVES, Requirement
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
-from odin.graph.primitives.leaves import ARGUMENT, NOISE, VARIABLE
+from odin.graph.primitives.leaves import ARGUMENT, NOISE, PLACEHOLDER, VARIABLE
 from odin.graph.primitives.loop import RESULT, SCAN, Loop
 from odin.graph.roles import Role, add_role
 from odin.graph.serialize import layout
@@ -30,8 +31,12 @@ def decode(data: Any, arrays: Mapping[str, np.ndarray]) -> tuple[list[Tensor], l
     entries = field(data, "placeholders", list, "the graph")
     inputs = [_placeholder(entry, f"placeholder {n}") for n, entry in enumerate(entries)]
     decoder = _Decoder(data, arrays, inputs)
-    nodes = decoder.scope(data, inputs, "the graph", depth=0)
-    return inputs, list(_values(nodes, data, "outputs", "the graph"))
+    for entry in field(data, "nodes", list, "the graph"):
+        decoder.add(entry)
+    outputs = _values(decoder.nodes, data, "outputs", "the graph")
+    if any(node.op is ARGUMENT for node in walk.toposort(outputs)):
+        raise ValueError("an output of the graph uses the argument of a loop outside that loop")
+    return inputs, list(outputs)
 
 
 def _placeholder(entry: Any, place: str) -> Tensor:
@@ -71,14 +76,26 @@ def _integer(value: Any, place: str) -> int:
     return number
 
 
+class _Body(NamedTuple):
+    """A loop's body, with those of the loops inside it."""
+
+    size: int
+    depth: int
+    arguments: set[Tensor]
+
+
 class _Decoder:
     def __init__(self, data: Any, arrays: Mapping[str, np.ndarray], inputs: list[Tensor]) -> None:
         self.arrays = arrays
         self.taken: set[str] = set()
+        self.nodes = inputs.copy()
+        self.bodies: dict[Loop, _Body] = {}
         self.count = 0
         self.sizes = SizeTable(field(data, "atoms", list, "the graph"), inputs)
+        for x in inputs:
+            self.sizes.check_shape(x.dims)
         noises = field(data, "noises", int, "the graph")
-        self.spend(max(noises, 0))
+        self.spend(len(inputs) + max(noises, 0))
         # New keys, in the old order, keep this graph's noise apart from that of other graphs.
         self.noise_keys = [next_serial() for _ in range(noises)]
 
@@ -87,34 +104,27 @@ class _Decoder:
         if self.count > layout.MAX_NODES:
             raise ValueError(f"the graph has more than {layout.MAX_NODES} nodes")
 
-    def scope(self, data: Any, leaves: list[Tensor], place: str, depth: int) -> list[Tensor]:
-        """`leaves`, then the nodes. Each sees only earlier ones, so no cycle can be written."""
-        entries, nodes = field(data, "nodes", list, place), leaves.copy()
-        self.spend(len(leaves) + len(entries))
-        for leaf in leaves:
-            self.sizes.check_shape(leaf.dims)
-        for entry in entries:
-            try:
-                nodes.append(_label(self.node(entry, nodes, depth), entry, "it"))
-            except (ValueError, TypeError, IndexError) as error:
-                raise ValueError(f"node {len(nodes)} of {place}: {error}") from None
-        return nodes
+    def add(self, entry: Any) -> None:
+        """Append a node. It sees only earlier ones, so no cycle can be written."""
+        try:
+            self.spend(1)
+            self.nodes.append(_label(self.node(entry), entry, "it"))
+        except (ValueError, TypeError, IndexError) as error:
+            raise ValueError(f"node {len(self.nodes)}: {error}") from None
 
-    def node(self, entry: Any, nodes: list[Tensor], depth: int) -> Tensor:
+    def node(self, entry: Any) -> Tensor:
         name = field(entry, "op", str, "it")
         if name not in layout.OPS:
             raise ValueError(f"the op {name[:40]!r} is unknown")
         op = PRIMITIVES[name]
-        if depth and op in (VARIABLE, NOISE):
-            raise ValueError(f"the body of a loop cannot hold a {name}")
         if op is RESULT:
-            inputs = [pick(nodes, n, "an input") for n in field(entry, "inputs", list, name)]
+            inputs = [pick(self.nodes, n, "an input") for n in field(entry, "inputs", list, name)]
         else:
-            inputs = list(_values(nodes, {"inputs": []} | entry, "inputs", name))
+            inputs = list(_values(self.nodes, {"inputs": []} | entry, "inputs", name))
         encoded = expect(entry.get("attrs", {}), dict, f"the attributes of {name}")
         if op is VARIABLE:
             return self.variable(encoded, inputs)
-        attrs = {key: self.attribute(key, value, depth) for key, value in encoded.items()}
+        attrs = {key: self.attribute(key, value) for key, value in encoded.items()}
         for x in inputs:
             self.sizes.charge(x.dims)
         node = op(*inputs, **attrs)
@@ -143,7 +153,7 @@ class _Decoder:
         view.flags.writeable = False
         return view
 
-    def attribute(self, key: str, value: Any, depth: int) -> Any:
+    def attribute(self, key: str, value: Any) -> Any:
         place = f"attribute {key[:40]!r}"
         match layout.ATTRIBUTES.get(key):
             case "integer":
@@ -165,30 +175,35 @@ class _Decoder:
             case "noise":
                 return pick(self.noise_keys, value, place)
             case "loop":
-                return self.loop(value, depth + 1)
+                return self.loop(value)
             case "requirements":
                 return tuple(map(self.requirement, expect(value, list, place)))
             case "array":
                 return self.array(value)
         raise ValueError(f"{place} is unknown")
 
-    def loop(self, data: Any, depth: int) -> Loop:
-        if depth > layout.MAX_LOOP_DEPTH:
-            raise ValueError(f"loops nest more than {layout.MAX_LOOP_DEPTH} deep")
+    def loop(self, data: Any) -> Loop:
         name = field(data, "name", str, "a loop")
         place = f"loop {name[:40]!r}"
-        parts: dict[str, Any] = {
-            part: tuple(self.argument(entry) for entry in field(data, part, list, place))
-            for part in layout.LOOP_ARGUMENTS
-        }
-        nodes = self.scope(data, [x for part in parts.values() for x in part], place, depth)
-        parts |= {part: _values(nodes, data, part, place) for part in layout.LOOP_RESULTS}
-        return Loop(**parts, reverse=field(data, "reverse", bool, place), name=name)
-
-    def argument(self, entry: Any) -> Tensor:
-        place = "an argument of a loop"
-        dims = self.sizes.shape(field(entry, "dims", list, place), place)
-        return _label(ARGUMENT(dims=dims, dtype=field(entry, "dtype", _DTYPE, place)), entry, place)
+        parts = {part: _values(self.nodes, data, part, place) for part in layout.LOOP_PARTS}
+        loop = Loop(**parts, reverse=field(data, "reverse", bool, place), name=name)
+        body = walk.body(loop)
+        leaves = {node for node in body if node.op in (ARGUMENT, PLACEHOLDER, VARIABLE, NOISE)}
+        arguments = {node for node in loop.arguments if node.op is ARGUMENT}
+        if leaves != arguments or len(arguments) != len(loop.arguments):
+            raise ValueError(f"the body of {place} must start from its own, distinct arguments")
+        inner = [self.bodies[node.attrs["loop"]] for node in body if node.op is SCAN]
+        # Loops may share bodies, so a short file could stand for a huge graph.
+        size = len(body) + sum(nested.size for nested in inner)
+        self.spend(size)
+        depth = 1 + max((nested.depth for nested in inner), default=0)
+        if depth > layout.MAX_LOOP_DEPTH:
+            raise ValueError(f"loops nest more than {layout.MAX_LOOP_DEPTH} deep")
+        taken = [argument for nested in inner for argument in nested.arguments]
+        if not arguments.isdisjoint(taken):
+            raise ValueError(f"{place} shares an argument with a loop inside it")
+        self.bodies[loop] = _Body(size, depth, arguments.union(taken))
+        return loop
 
     def requirement(self, data: Any) -> Requirement:
         place = "a requirement"

@@ -8,9 +8,8 @@ import numpy as np
 from odin.graph import sizes, walk
 from odin.graph.primitive import Requirement
 from odin.graph.primitives.leaves import NOISE
-from odin.graph.primitives.loop import Loop
 from odin.graph.roles import Role
-from odin.graph.serialize.layout import ATTRIBUTES, LOOP_ARGUMENTS, LOOP_RESULTS
+from odin.graph.serialize.layout import ATTRIBUTES, LOOP_PARTS
 from odin.graph.sizes import Atom, Dim, Symbol
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
@@ -23,15 +22,17 @@ def encode(
 
     `inputs` are distinct placeholders, among them all that `outputs` need.
     """
-    encoder = _Encoder(inputs, outputs)
+    # Bodies go in the same list, since the compiler merges loops by the nodes that they share.
+    order = list(dict.fromkeys([*inputs, *walk.with_bodies(walk.toposort(outputs))]))
+    encoder = _Encoder(inputs, order)
     placeholders = [{"shape": list(x.shape), "dtype": x.dtype, **_labels(x)} for x in inputs]
-    nodes, numbers = encoder.scope(inputs, outputs)
+    nodes = [encoder.node(node) for node in order[len(inputs) :]]
     data = {
         "placeholders": placeholders,
         "atoms": encoder.atoms,
         "noises": len(encoder.noise_keys),
         "nodes": nodes,
-        "outputs": [numbers[x] for x in outputs],
+        "outputs": [encoder.numbers[x] for x in outputs],
     }
     return data, encoder.arrays
 
@@ -46,35 +47,23 @@ def _lineage(role: Role | None) -> list[str]:
 
 
 class _Encoder:
-    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        self.inputs = {x: index for index, x in enumerate(inputs)}
+    def __init__(self, inputs: Sequence[Tensor], order: Sequence[Tensor]) -> None:
+        self.inputs = set(inputs)
+        self.numbers = {node: number for number, node in enumerate(order)}
         self.arrays: dict[str, np.ndarray] = {}
         self.scalars: dict[tuple[str, bytes], str] = {}
         self.atoms: list[dict[str, Any]] = []
         self.atom_numbers: dict[Atom, int] = {}
-        nodes = walk.with_bodies(walk.toposort(outputs))
-        keys = sorted({node.attrs["key"] for node in nodes if node.op is NOISE})
+        keys = sorted({node.attrs["key"] for node in order if node.op is NOISE})
         self.noise_keys = {key: rank for rank, key in enumerate(keys)}
 
-    def scope(
-        self, leaves: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> tuple[list[dict[str, Any]], dict[Tensor, int]]:
-        """The nodes after `leaves`, and the number of every node, counting `leaves` first."""
-        numbers = {x: index for index, x in enumerate(leaves)}
-        entries = []
-        for node in walk.toposort(outputs):
-            if node in numbers:
-                continue
-            numbers[node] = len(numbers)
-            if isinstance(node, Variable):
-                attrs = {"value": self.store(node.get_value(), node.name)}
-            else:
-                attrs = {key: self.attribute(key, value) for key, value in node.attrs.items()}
-            parts = {"inputs": [numbers[x] for x in node.inputs], "attrs": attrs}
-            entries.append(
-                {"op": node.op.name, **{k: v for k, v in parts.items() if v}, **_labels(node)}
-            )
-        return entries, numbers
+    def node(self, node: Tensor) -> dict[str, Any]:
+        if isinstance(node, Variable):
+            attrs = {"value": self.store(node.get_value(), node.name)}
+        else:
+            attrs = {key: self.attribute(key, value) for key, value in node.attrs.items()}
+        parts = {"inputs": [self.numbers[x] for x in node.inputs], "attrs": attrs}
+        return {"op": node.op.name, **{k: v for k, v in parts.items() if v}, **_labels(node)}
 
     def attribute(self, key: str, value: Any) -> Any:
         match ATTRIBUTES[key]:
@@ -89,7 +78,8 @@ class _Encoder:
             case "noise":
                 return self.noise_keys[value]
             case "loop":
-                return self.loop(value)
+                parts = {p: [self.numbers[x] for x in getattr(value, p)] for p in LOOP_PARTS}
+                return {"name": value.name, "reverse": value.reverse, **parts}
             case "requirements":
                 return [self.requirement(item) for item in value if self.can_check(item)]
             case "array":
@@ -108,17 +98,6 @@ class _Encoder:
         if content not in self.scalars:
             self.scalars[content] = self.store(array)
         return self.scalars[content]
-
-    def loop(self, loop: Loop) -> dict[str, Any]:
-        nodes, numbers = self.scope(loop.arguments, loop.results)
-        data: dict[str, Any] = {"name": loop.name, "reverse": loop.reverse}
-        for part in LOOP_ARGUMENTS:
-            data[part] = [
-                {"dims": self.attribute("dims", x.dims), "dtype": x.dtype, **_labels(x)}
-                for x in getattr(loop, part)
-            ]
-        data["nodes"] = nodes
-        return data | {part: [numbers[x] for x in getattr(loop, part)] for part in LOOP_RESULTS}
 
     def can_check(self, requirement: Requirement) -> bool:
         """False if it compares with a placeholder that is no input, which no call will give."""
@@ -154,7 +133,7 @@ class _Encoder:
         if atom not in self.atom_numbers:
             entry: dict[str, Any]
             if isinstance(atom, Symbol):
-                entry = {"placeholder": self.inputs[atom.source], "axis": atom.axis}
+                entry = {"placeholder": self.numbers[atom.source], "axis": atom.axis}
             else:
                 left, right = self.size(atom.left), self.size(atom.right)
                 entry = {"function": atom.function, "left": left, "right": right}

@@ -3,7 +3,7 @@
 # Listed by hand, since files keep these names for ever.
 OPS = frozenset(
     """
-    abs add and argmax argsort broadcast cast ceil check concatenate constant contract cos
+    abs add and argument argmax argsort broadcast cast ceil check concatenate constant contract cos
     cumsum divide dot equal erf exp expm1 flip floor floor_divide gather identity iota less
     less_equal log log1p matmul max maximum minimum mod multiply negative noise not or pad power
     prod reshape result round scan scatter_add sigmoid sign sin size slice sqrt stop_gradient
@@ -24,10 +24,9 @@ ATTRIBUTES = {
     "requirements": "requirements",
     "value": "array",
 }
-LOOP_ARGUMENTS = ("carries", "sequences", "invariants")
-LOOP_RESULTS = ("nexts", "outputs", "totals")
+LOOP_PARTS = ("carries", "sequences", "invariants", "nexts", "outputs", "totals")
 
-MAX_NODES = 200_000
+MAX_NODES = 500_000  # counting a body again for each loop that runs it
 MAX_RANK = 32
 MAX_ELEMENTS = 2**40  # in the fixed axes of one tensor; also bounds integer attributes
 MAX_LOOP_DEPTH = 8

@@ -1,0 +1,130 @@
+"""Latency of a streamed, exported LSTM at batch 1, beside ONNX Runtime's LSTM op.
+
+Both sides carry the state from call to call, have the same weights, and are timed in turns.
+"""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from odin import backend as K, deploy, nnet as N
+
+FEATURES, UNITS = 32, 128
+ROUNDS, SECONDS_A_ROUND, SETTLING_SECONDS = 15, 0.05, 0.1
+
+
+def lstm_weights() -> list[np.ndarray]:
+    """Input weights, recurrent weights and bias, with the gates in the order i, f, g, o."""
+    rng = np.random.default_rng(0)
+    shapes = [(FEATURES, 4 * UNITS), (UNITS, 4 * UNITS), (4 * UNITS,)]
+    return [rng.uniform(-0.1, 0.1, shape).astype("float32") for shape in shapes]
+
+
+def export_lstm(path: Path) -> None:
+    """Export an LSTM that is written as a user would write it."""
+    W, U, b = (K.variable(value, "float32") for value in lstm_weights())
+
+    @N.rnn_decorator(sequences="x", states=["h", "c"])
+    def step(x, h, c):
+        i, f, g, o = K.split(x @ W + h @ U + b, 4, axis=-1)
+        c = K.sigmoid(f) * c + K.sigmoid(i) * K.tanh(g)
+        return K.sigmoid(o) * K.tanh(c), c
+
+    inputs = {"x": K.placeholder((None, None, FEATURES), "float32")}
+    inputs |= {name: K.placeholder((None, UNITS), "float32") for name in "hc"}
+    run = step(**inputs)
+    outputs = {"y": run[0], "next_h": run.final[0], "next_c": run.final[1]}
+    deploy.export(path, inputs, outputs, states={"h": "next_h", "c": "next_c"})
+
+
+def onnx_stream(threads: int) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from (time, 1, features) to (time, 1, 1, units) that carries its state."""
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    def gates(array: np.ndarray) -> np.ndarray:
+        i, f, g, o = np.split(array, 4, axis=-1)
+        return np.concatenate([i, o, f, g], axis=-1).T[None]
+
+    def typed(**shapes: list) -> list:
+        return [helper.make_tensor_value_info(n, TensorProto.FLOAT, s) for n, s in shapes.items()]
+
+    W, U, b = map(gates, lstm_weights())
+    weights = {"W": W, "U": U, "b": np.concatenate([b, np.zeros_like(b)], axis=1)}
+    state = [1, 1, UNITS]
+    node = helper.make_node(
+        "LSTM", ["x", *weights, "", "h", "c"], ["y", "next_h", "next_c"], hidden_size=UNITS
+    )
+    graph = helper.make_graph(
+        [node],
+        "lstm",
+        typed(x=["time", 1, FEATURES], h=state, c=state),
+        typed(y=["time", *state], next_h=state, next_c=state),
+        [numpy_helper.from_array(value, name) for name, value in weights.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    h = c = np.zeros(state, "float32")
+
+    def call(x: np.ndarray) -> np.ndarray:
+        nonlocal h, c
+        y, h, c = session.run(None, {"x": x, "h": h, "c": c})
+        return y
+
+    return call
+
+
+def median_microseconds(calls: list[Callable[[], object]]) -> list[float]:
+    """The median time of each call, over rounds in which they take turns."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(ROUNDS):
+        for call, own in zip(calls, times, strict=True):
+            time.sleep(SETTLING_SECONDS)  # the other side's idle threads spin for a while
+            count, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < SECONDS_A_ROUND:
+                call()
+                count += 1
+            own.append(elapsed / count * 1e6)
+    return [statistics.median(own) for own in times]
+
+
+def compare(model: deploy.Model, steps: int) -> dict:
+    x = np.random.default_rng(1).standard_normal((1, steps, FEATURES), "float32")
+    time_major, stream = x.swapaxes(0, 1).copy(), model.stream()
+    # The peer gets the better of one thread and its own default.
+    peers = [lambda peer=onnx_stream(threads): peer(time_major) for threads in (1, 0)]  # noqa: B008
+    for _ in range(3):
+        ours = stream(x=x)["y"].ravel()
+        for peer in peers:
+            np.testing.assert_allclose(ours, peer().ravel(), atol=1e-5)
+    odin_time, *peer_times = median_microseconds([lambda: stream(x=x), *peers])
+    return {
+        "label": f"streamed LSTM {FEATURES} to {UNITS}, batch 1, steps a call: {steps}",
+        "odin": odin_time,
+        "peer": "ONNX Runtime",
+        "peer_value": min(peer_times),
+        "unit": "us",
+    }
+
+
+def measure() -> list[dict]:
+    """One row for one step a call, and one for 100."""
+    with tempfile.TemporaryDirectory() as folder:
+        export_lstm(Path(folder, "lstm"))
+        model = deploy.Model(Path(folder, "lstm"))
+    return [compare(model, steps) for steps in (1, 100)]
+
+
+def show(rows: list[dict]) -> None:
+    for row in rows:
+        print("{label}: ODIN {odin:.3g} {unit}, {peer} {peer_value:.3g} {unit}".format(**row))
+
+
+if __name__ == "__main__":
+    show(measure())
