@@ -1,0 +1,102 @@
+"""`N`: the recurrent decorator, layers, cells, activations, losses, roles and graph queries."""
+
+from odin.backend.cudnn import cudnn_available, cudnn_version
+from odin.graph import roles
+from odin.graph.query import ComputationGraph, add_auxiliary
+from odin.graph.rewrites import apply_dropout, apply_noise, collect_parameters
+from odin.graph.roles import add_role, get_roles, has_roles, remove_role
+from odin.nnet import init, losses
+from odin.nnet.activations import (
+    antirectify,
+    dropout,
+    elu,
+    gelu,
+    hard_sigmoid,
+    randrectify,
+    silu,
+    softsign,
+)
+from odin.nnet.attention import AttentionWrapper
+from odin.nnet.basic import (
+    Dense,
+    Dropout,
+    Embedding,
+    Flatten,
+    Noise,
+    ParametricRectifier,
+    RandomizedRectifier,
+    Reshape,
+)
+from odin.nnet.cells import Cell, GRUCell, LSTMCell, RNNCell
+from odin.nnet.containers import Merge, Sequence
+from odin.nnet.convolution import Conv, Pool
+from odin.nnet.decorator import rnn_decorator
+from odin.nnet.layer import Layer
+from odin.nnet.normalization import BatchNorm, LayerNorm
+from odin.nnet.recurrent import GRU, LSTM, RNN, Bidirectional
+from odin.nnet.seq2seq import Seq2Seq
+from odin.nnet.wrappers import (
+    DeviceWrapper,
+    DropoutWrapper,
+    EmbeddingWrapper,
+    MultiRNNCell,
+    OutputProjectionWrapper,
+    ResidualWrapper,
+)
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "AttentionWrapper",
+    "BatchNorm",
+    "Bidirectional",
+    "Cell",
+    "ComputationGraph",
+    "Conv",
+    "Dense",
+    "DeviceWrapper",
+    "Dropout",
+    "DropoutWrapper",
+    "Embedding",
+    "EmbeddingWrapper",
+    "Flatten",
+    "GRUCell",
+    "LSTMCell",
+    "Layer",
+    "LayerNorm",
+    "Merge",
+    "MultiRNNCell",
+    "Noise",
+    "OutputProjectionWrapper",
+    "ParametricRectifier",
+    "Pool",
+    "RNNCell",
+    "RandomizedRectifier",
+    "Reshape",
+    "ResidualWrapper",
+    "Seq2Seq",
+    "Sequence",
+    "add_auxiliary",
+    "add_role",
+    "antirectify",
+    "apply_dropout",
+    "apply_noise",
+    "collect_parameters",
+    "cudnn_available",
+    "cudnn_version",
+    "dropout",
+    "elu",
+    "gelu",
+    "get_roles",
+    "hard_sigmoid",
+    "has_roles",
+    "init",
+    "losses",
+    "randrectify",
+    "remove_role",
+    "rnn_decorator",
+    "roles",
+    "silu",
+    "softsign",
+]

@@ -1,0 +1,128 @@
+"""A layer's constructor arguments as plain data, and new layers made from them.
+
+A config is `{"class": name, argument: value, ...}`. Values that JSON lacks are dicts of one key:
+`tuple`, `dict`, `array`, `function` (a name), `partial`, and `layer` (the number of a layer that
+appeared earlier). Anything else, a lambda or a variable, stays as the object that it is.
+"""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from odin.nnet.layer import Layer
+from odin.utils import nest
+
+
+def encode(root: Layer) -> dict[str, Any]:
+    """The config of `root`."""
+    seen: list[Layer] = []
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, Layer):
+            if value in seen:
+                return {"layer": seen.index(value)}
+            arguments = {key: convert(item) for key, item in _arguments(value).items()}
+            seen.append(value)
+            return {"class": type(value).__name__, **arguments}
+        if isinstance(value, list | tuple):
+            items = [convert(item) for item in value]
+            return items if isinstance(value, list) else {"tuple": items}
+        if isinstance(value, dict):
+            return {"dict": [convert([key, item]) for key, item in value.items()]}
+        if isinstance(value, np.ndarray):
+            return {"array": [value.tolist(), value.dtype.name]}
+        if isinstance(value, functools.partial):
+            return {"partial": convert([value.func, list(value.args), value.keywords])}
+        if (inspect.isfunction(value) or inspect.isclass(value)) and value.__name__ != "<lambda>":
+            return {"function": value.__name__}
+        return value.item() if isinstance(value, np.generic) else value
+
+    config: dict[str, Any] = convert(root)
+    return config
+
+
+def decode(config: Mapping[str, Any], custom_objects: Mapping[str, Any]) -> Any:
+    """A new layer from its config. Names are looked up, never imported."""
+    made: list[Layer] = []
+
+    def convert(value: Any) -> Any:
+        match value:
+            case {"class": str(name), **arguments}:
+                cls = _named(name, custom_objects)
+                if not (inspect.isclass(cls) and issubclass(cls, Layer)):
+                    raise ValueError(f"the config's class {name!r} is not a layer")
+                made.append(_construct(cls, {str(k): convert(v) for k, v in arguments.items()}))
+                return made[-1]
+            case {"layer": int(number)}:
+                return made[number]
+            case {"tuple": items}:
+                return tuple(convert(items))
+            case {"dict": pairs}:
+                return dict(convert(pairs))
+            case {"array": [items, dtype]}:
+                return np.array(items, dtype)
+            case {"partial": [function, args, keywords]}:
+                return functools.partial(convert(function), *convert(args), **convert(keywords))
+            case {"function": str(name)}:
+                return _named(name, custom_objects)
+            case list():
+                return [convert(item) for item in value]
+        return value
+
+    return convert(config)
+
+
+def fresh_copy(root: Layer) -> Any:
+    """A layer like `root` that is not built yet, and shares no sublayer with it."""
+
+    @functools.cache
+    def copy(layer: Layer) -> Layer:
+        arguments = nest.map_leaves(
+            lambda value: copy(value) if isinstance(value, Layer) else value, _arguments(layer)
+        )
+        return _construct(type(layer), arguments)
+
+    return copy(root)
+
+
+def _parameters(cls: type[Layer]) -> list[inspect.Parameter]:
+    return list(inspect.signature(cls.__init__).parameters.values())[1:]
+
+
+def _arguments(layer: Layer) -> dict[str, Any]:
+    """What the constructor of `layer` was given, by name."""
+    args, kwargs = layer._given
+    parameters = _parameters(type(layer))
+    arguments = dict(inspect.Signature(parameters).bind(*args, **kwargs).arguments)
+    for parameter in parameters:
+        if parameter.kind is parameter.VAR_KEYWORD:
+            arguments.update(arguments.pop(parameter.name, {}))
+    return arguments
+
+
+def _construct(cls: type[Layer], arguments: dict[str, Any]) -> Layer:
+    """Undo `_arguments`. Parameters up to a `*args` that is in use must go by position."""
+    names: list[str] = []
+    for parameter in _parameters(cls):
+        if parameter.kind is parameter.VAR_POSITIONAL and parameter.name in arguments:
+            args = [*map(arguments.pop, names), *arguments.pop(parameter.name)]
+            return cls(*args, **arguments)
+        names.append(parameter.name)
+    return cls(**arguments)
+
+
+def _named(name: str, custom_objects: Mapping[str, Any]) -> Any:
+    from odin import backend, nnet
+
+    if name in custom_objects:
+        return custom_objects[name]
+    for module in (nnet, nnet.init, backend):
+        if name in module.__all__:
+            return getattr(module, name)
+    raise ValueError(
+        f"the config names {name!r}, which is not part of ODIN. "
+        f"Pass it in: from_config(config, custom_objects={{{name!r}: {name}}})."
+    )

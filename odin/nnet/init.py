@@ -1,0 +1,58 @@
+"""Initialisers: functions from a shape to a `floatx` array, drawn from ODIN's seeded stream.
+
+A weight's shape is `(*window, inputs, outputs)`. Set options with `functools.partial`.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from odin.graph import streams
+from odin.graph.arrays import floatx
+
+__all__ = ["glorot_uniform", "he_normal", "normal", "orthogonal", "uniform", "zeros"]
+
+
+def zeros(shape: Sequence[int]) -> np.ndarray:
+    """All zeros."""
+    return np.zeros(shape, floatx())
+
+
+def normal(shape: Sequence[int], mean: float = 0.0, std: float = 0.05) -> np.ndarray:
+    """Draws from N(mean, std²)."""
+    return streams.generator().normal(mean, std, shape).astype(floatx())
+
+
+def uniform(shape: Sequence[int], low: float = -0.05, high: float = 0.05) -> np.ndarray:
+    """Draws from U(low, high)."""
+    return streams.generator().uniform(low, high, shape).astype(floatx())
+
+
+def glorot_uniform(shape: Sequence[int], gain: float = 1.0) -> np.ndarray:
+    """Uniform, with variance `2 * gain² / (fan_in + fan_out)`."""
+    limit = gain * math.sqrt(6 / max(sum(_fans(shape)), 1))
+    return uniform(shape, -limit, limit)
+
+
+def he_normal(shape: Sequence[int], gain: float = 1.0) -> np.ndarray:
+    """Normal, with variance `2 * gain² / fan_in`: for rectifiers."""
+    return normal(shape, std=gain * math.sqrt(2 / max(_fans(shape)[0], 1)))
+
+
+def orthogonal(shape: Sequence[int], gain: float = 1.0) -> np.ndarray:
+    """`gain` times a matrix with orthonormal rows or columns; leading axes count as rows."""
+    if len(shape) < 2:
+        raise ValueError(f"orthogonal needs a shape with at least two axes, got {tuple(shape)}")
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    q, r = np.linalg.qr(streams.generator().normal(size=(max(rows, columns), min(rows, columns))))
+    q *= gain * np.sign(np.diagonal(r))  # without these signs the draw would not be uniform
+    return np.ascontiguousarray(q if rows >= columns else q.T, floatx()).reshape(shape)
+
+
+def _fans(shape: Sequence[int]) -> tuple[int, int]:
+    """How many inputs feed one output, and how many outputs one input feeds."""
+    if len(shape) < 2:
+        return math.prod(shape), math.prod(shape)
+    window = math.prod(shape[:-2])
+    return window * shape[-2], window * shape[-1]
