@@ -27,20 +27,26 @@ def as_dtype(dtype: Any) -> str:
     return name
 
 
+def real_array(value: Any, what: str) -> np.ndarray:
+    """`value` as NumPy reads it, which must be as booleans, integers or floats."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{what} is not a rectangular array; pad it, and use a mask") from error
+    if array.dtype.kind not in "biuf":
+        given = type(value).__name__ if array.ndim == 0 else f"an array of {array.dtype}"
+        raise TypeError(f"{what} must hold real numbers or booleans, got {given}")
+    return array
+
+
 def as_array(value: Any, dtype: str | None = None, what: str = "the value") -> np.ndarray:
     """Return `value` as an array of `dtype`; by default `floatx`, int32, int64 or bool.
 
     Floats never become integers, and a value that the dtype cannot hold raises. The result may
     share memory with `value`. `what` names the value in errors.
     """
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{what} is not a rectangular array; pad it, and use a mask") from error
+    array = real_array(value, what)
     kind = array.dtype.kind
-    if kind not in "biuf":
-        given = type(value).__name__ if array.ndim == 0 else f"an array of {array.dtype}"
-        raise TypeError(f"{what} must hold real numbers or booleans, got {given}")
     if dtype is None:
         kept = array.dtype.name if array.dtype.name in DTYPES else "int64"
         dtype = floatx() if kind == "f" else kept

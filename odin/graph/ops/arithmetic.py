@@ -6,7 +6,7 @@ import numpy as np
 
 from odin.graph import sizes
 from odin.graph.arrays import as_dtype
-from odin.graph.ops.coerce import as_tensor, broadcast_together, known_value, op, promote, size_of
+from odin.graph.ops.coerce import as_tensor, broadcast_together, literal, op, promote, size_of
 from odin.graph.primitive import FLOATS, Primitive
 from odin.graph.primitives import elementwise as p
 from odin.graph.primitives.leaves import size_tensor
@@ -49,7 +49,7 @@ def divide(a: Any, b: Any) -> Tensor:
 
 def _may_trap(divisor: Tensor) -> bool:
     """Whether `divisor` is an integer that may be zero, on which the engines disagree."""
-    value = known_value(divisor)
+    value = literal(divisor)
     return divisor.dtype not in FLOATS and (value is None or not value.all())
 
 
@@ -86,7 +86,7 @@ _NEGATIVE_POWER = "power: an integer cannot be raised to a negative integer; cas
 def power(a: Any, b: Any) -> Tensor:
     """`a ** b`. An integer to a negative integer power raises."""
     a, b = promote(a, b, at_least="int")
-    exponent = known_value(b)
+    exponent = literal(b)
     if exponent is not None and exponent.ndim == 0:
         if exponent in (2, 3):
             return a * a if exponent == 2 else a * a * a

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from odin.graph import sizes, walk
-from odin.graph.arrays import as_array, floatx, frozen_copy
+from odin.graph.arrays import as_array, floatx, frozen_copy, real_array
 from odin.graph.primitive import FLOATS, INTEGERS
 from odin.graph.primitives import elementwise, leaves
 from odin.graph.primitives.elementwise import cast
@@ -20,6 +20,7 @@ from odin.graph.tensor import Tensor
 from odin.utils import nest
 
 Arguments = ParamSpec("Arguments")
+DECLARED = "declared"  # the tag of the constants that users make
 _eager = ContextVar("eager", default=False)
 
 
@@ -82,6 +83,14 @@ def known_value(x: Tensor) -> np.ndarray | None:
     return x.attrs["value"] if x.op is leaves.CONSTANT else None
 
 
+def literal(x: Tensor) -> np.ndarray | None:
+    """The array that `x` holds if it was written as an array or a number, so an op may fold it.
+
+    A `K.constant` stays in the graph: its owner may differentiate for it, feed it or replace it.
+    """
+    return None if DECLARED in x.tags else known_value(x)
+
+
 def as_float(value: Any) -> Tensor:
     """`value` as a float tensor: integers and booleans become `floatx`."""
     return promote(value, at_least="float")[0]
@@ -103,13 +112,12 @@ def promote(*values: Any, at_least: str = "bool") -> list[Tensor]:
         elif type(value) in (bool, int, float):
             dtype = type(value).__name__
         else:
-            array = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else None
-            is_float = array is not None and array.dtype.kind == "f"
-            dtype = "float" if is_float else as_array(value, what="an operand").dtype.name
-            if _keeps_width(value) and array is not None and array.ndim:
+            array = real_array(value, "an operand")
+            dtype = {"b": "bool", "f": "float"}.get(array.dtype.kind, "int")
+            if array.ndim and _keeps_width(value):
                 widths.add(array.dtype.name)
-            elif dtype in INTEGERS and np.ndim(value):
-                widths.add(dtype)
+            elif array.ndim and dtype == "int":
+                widths.add("int32" if array.dtype == "int32" else "int64")
         kinds.add(dtype.rstrip("2346"))
     if "float" in kinds:
         scalars = [value.dtype.name for value in operands if _keeps_width(value)]

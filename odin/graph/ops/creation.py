@@ -8,7 +8,7 @@ import numpy as np
 
 from odin.graph import sizes
 from odin.graph.arrays import as_array, as_dtype, floatx
-from odin.graph.ops.coerce import as_dims, as_size, as_tensor, broadcast_operand
+from odin.graph.ops.coerce import DECLARED, as_dims, as_size, as_tensor, broadcast_operand
 from odin.graph.primitives import leaves
 from odin.graph.primitives.elementwise import EQUAL, cast
 from odin.graph.primitives.layout import broadcast, reshape
@@ -64,7 +64,7 @@ def constant(value: Any, dtype: Any = None, name: str | None = None) -> Tensor:
     """A tensor that holds a copy of `value`. Floats default to `floatx`."""
     array = _initial(value, dtype, "a constant")
     node = as_tensor(array, array.dtype.name)
-    node.name = name
+    node.name, node.tags[DECLARED] = name, True
     return node
 
 

@@ -13,7 +13,7 @@ from odin.graph.ops.coerce import (
     as_tensor,
     broadcast_operand,
     broadcast_together,
-    known_value,
+    literal,
     op,
     promote,
 )
@@ -35,7 +35,7 @@ def as_indices(name: str, value: Any, size: Dim, wrap: bool = True) -> Tensor:
         raise TypeError(f"{name}: indices must be integers, got {indices.dtype}. Use K.cast.")
     if indices.op is IOTA and indices.dims == (size,):
         return indices
-    known = known_value(indices)
+    known = literal(indices)
     if known is None or not isinstance(size, int):
         message = name + ": an index is out of range for an axis of size {}"
         return checked_indices(indices, size, message, wrap)

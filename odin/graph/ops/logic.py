@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from odin.graph.ops.arithmetic import apply
-from odin.graph.ops.coerce import as_tensor, broadcast_together, known_value, op, promote
+from odin.graph.ops.coerce import as_tensor, broadcast_together, literal, op, promote
 from odin.graph.primitive import FLOATS
 from odin.graph.primitives import elementwise as p
 from odin.graph.primitives.layout import filled
@@ -140,7 +140,7 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
     ]
     x, *bounds = promote(x, *(bound for bound, _ in given), at_least="int")
     for bound, (_, beyond) in zip(bounds, given, strict=True):
-        replaced, value = beyond(x, bound), known_value(bound)
+        replaced, value = beyond(x, bound), literal(bound)
         if x.dtype in FLOATS and (value is None or np.isnan(value).any()):
             replaced = replaced | isnan(bound)
         x = where(replaced, bound, x)

@@ -16,6 +16,7 @@ from odin.graph.ops.coerce import (
     as_tensor,
     broadcast_operand,
     known_value,
+    literal,
     promote,
 )
 from odin.graph.ops.reductions import argmax
@@ -50,7 +51,7 @@ def _check_range(name: str, what: str, x: Tensor, low: float, high: float) -> No
 
 
 def _is(x: Tensor, number: float) -> bool:
-    value = known_value(x)
+    value = literal(x)
     return value is not None and not value.ndim and value == number
 
 
@@ -64,7 +65,7 @@ def _scaled(name: str, kind: str, shape: Any, offset: Tensor, scale: Tensor) -> 
 def random_uniform(shape: Any, low: Any = 0, high: Any = 1, dtype: Any = None) -> Tensor:
     """Floats drawn evenly between `low` and `high`, which receive gradients."""
     low, high = _parameters("random_uniform", dtype, low, high)
-    first, last = known_value(low), known_value(high)
+    first, last = literal(low), literal(high)
     width = high - low if first is None or last is None else as_tensor(last - first, low.dtype)
     _check_range("random_uniform", "high - low", width, 0, math.inf)
     return _scaled("random_uniform", "uniform", shape, low, width)

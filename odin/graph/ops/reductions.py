@@ -53,6 +53,8 @@ def _count(name: str, x: Tensor, axis: Any) -> Dim:
 
 
 def _divide(total: Tensor, count: Dim) -> Tensor:
+    if count == 1:
+        return total
     return total / (count if isinstance(count, int) else size_tensor(count))
 
 

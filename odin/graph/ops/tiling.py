@@ -17,7 +17,6 @@ from odin.graph.ops.coerce import (
     broadcast_operand,
     is_several,
     op,
-    promote,
     size_of,
 )
 from odin.graph.ops.gathering import gather
@@ -131,10 +130,9 @@ def extend(x: Tensor, axis: int, before: Dim, after: Dim, values: tuple[Any, ...
         return x
     if all(isinstance(value, int | float) and value == 0 for value in values):
         return PAD(x, axis=axis, start=before, step=1, size=before + x.dims[axis] + after)
-    x, *ends = promote(x, *values)
     head, tail = (
-        broadcast_operand("pad", end, resized(x.dims, axis, size))
-        for end, size in zip(ends, (before, after), strict=True)
+        broadcast_operand("pad", as_tensor(end, x.dtype), resized(x.dims, axis, size))
+        for end, size in zip(values, (before, after), strict=True)
     )
     return concatenate([part for part in (head, x, tail) if part.dims[axis] != 0], axis)
 

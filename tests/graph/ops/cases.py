@@ -203,6 +203,7 @@ for mode in ("constant", "edge", "reflect", "symmetric", "wrap"):
     same("pad", X[:1], args=[((1, 0), (7, 2)), mode])
 same("pad", X, args=[1], constant_values=(3, -1))
 same("pad", FLAGS, args=[(0, 2)])
+same("pad", FLAGS, args=[1], constant_values=1)
 same("take", X, np.array(2, "int32"), axis=1)
 same("take", X, args=[[2, -3]], axis=1)
 for table, picks, axis in [

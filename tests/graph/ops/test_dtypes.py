@@ -55,6 +55,10 @@ def test_arrays_keep_their_precision_when_computed_at_once():
     assert K.cast(2.0**24 + 1, "int64") == 2**24 + 1
 
 
+def test_python_floats_reach_a_float64_tensor_unrounded():
+    check(*[lambda x: [x * 0.1, x * [0.1, 1e300]]] * 2, normal(2), order=0)
+
+
 def test_a_result_computed_at_once_is_the_callers_own():
     x = np.zeros(3)
     for y in (K.reshape(x, 3), K.broadcast_to(x, (2, 3)), K.flip(x), K.split(x, 1)[0]):

@@ -59,6 +59,13 @@ def test_gradients_at_kinks_and_infinities():
     check_all(_known(rows))
 
 
+def test_a_declared_constant_is_never_folded_away():
+    two, zero, index = K.constant(2.0), K.constant(0.0), K.constant([0])
+    loss = K.constant(3.0) ** two + K.random_normal((), mean=zero)
+    np.testing.assert_allclose(K.eval(K.gradients(loss, [two, zero])), [9 * np.log(3), 1], 1e-6)
+    assert K.constant([5, 6])[index].eval({index: [-1]}).tolist() == [6]
+
+
 def test_empty_axes():
     assert np.isnan(K.mean(np.zeros(0)))
     assert K.logsumexp(np.zeros(0)) == -INF

@@ -44,8 +44,19 @@ def test_on_arrays_and_tensors(name):
 
 def test_composed_ops_on_every_engine(engine):
     chosen = {
-        "softmax": 0, "logsumexp": 4, "top_k": 0, "std": 1, "einsum": 10, "pad": 2, "mod": 3,
-        "floor_divide": 3, "roll": 0, "scatter_add": 1, "conv": 8, "pool": 16, "min": 7,
+        "softmax": 0,
+        "logsumexp": 4,
+        "top_k": 0,
+        "std": 1,
+        "einsum": 10,
+        "pad": 2,
+        "mod": 3,
+        "floor_divide": 3,
+        "roll": 0,
+        "scatter_add": 1,
+        "conv": 8,
+        "pool": 16,
+        "min": 7,
     }
     check_all(
         [replace(CASES[name][i], order=min(CASES[name][i].order, 1)) for name, i in chosen.items()]
