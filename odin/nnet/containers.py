@@ -23,7 +23,7 @@ _PAIRWISE: dict[str, Part] = {
 class Sequence(Layer):
     """Layers and plain functions, applied in order.
 
-    `mask` goes to each that takes one, and the others get zeros for padding. It changes with each
+    Each gets zeros for padding, and `mask` too if it takes one. The mask changes with each
     layer's `output_mask`, and ends where a part removes the time axis, as `x[:, -1]` does.
     """
 
@@ -102,9 +102,11 @@ def _checked_parts(place: str, parts: Any) -> list[Part]:
 
 
 def _apply(part: Part, x: Any, mask: Any) -> Any:
-    if mask is not None and accepts_mask(part):
-        return part(x, mask=mask)
-    return part(clear(x, mask, f"the input of {part!r}") if isinstance(x, Tensor) else x)
+    if mask is None:
+        return part(x)
+    if isinstance(x, Tensor):
+        x = clear(x, mask, f"the input of {part!r}")
+    return part(x, mask=mask) if accepts_mask(part) else part(x)
 
 
 def _output_mask(part: Part, mask: Any) -> Any:
