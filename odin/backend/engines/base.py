@@ -49,6 +49,9 @@ class Segment:
 class Engine(ABC):
     """A library that runs segments."""
 
+    on_host = False
+    """Whether its arrays are NumPy's and it has no compiler, so that kernels may serve any op."""
+
     @abstractmethod
     def compile(self, segment: Segment, device: str) -> Binder:
         """Translate `segment` for `device`: "cpu", or one of `gpus()`.
@@ -56,7 +59,8 @@ class Engine(ABC):
         The result is called once per shape signature, with the value of each of `segment.sizes`,
         and gives a function from the inputs to a list of the outputs. An input is an array of any
         engine, perhaps a read-only or strided NumPy array, and must not be changed. An output
-        has exactly the dtype and shape of its node, and nothing changes it afterwards.
+        has exactly the dtype and shape of its node, and nothing changes it afterwards. Only a
+        view or a loop's result may share an input's memory, and no input is read after the return.
         """
 
     def fetch(self, value: Any) -> np.ndarray:
@@ -66,6 +70,12 @@ class Engine(ABC):
     def gpus(self) -> list[str]:
         """The GPUs that this engine can use, as "gpu:N"."""
         return []
+
+
+def pick_device(device: str, devices: Callable[[str], Sequence[Any]]) -> Any:
+    """A library's own form of "cpu" or "gpu:N", given its list of the `devices` of a kind."""
+    kind, _, index = device.partition(":")
+    return devices(kind)[int(index or 0)]
 
 
 def translate(

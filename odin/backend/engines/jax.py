@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator
+from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator, pick_device
 from odin.backend.engines.division import Division
 from odin.graph.primitive import Primitive
 from odin.graph.primitives import elementwise, indexing, layout, leaves, products, reductions
@@ -166,8 +166,7 @@ class JaxEngine(Engine):
     """Runs segments with `jax.jit`, and loops with `lax.scan`."""
 
     def compile(self, segment: Segment, device: str) -> Binder:
-        platform, _, index = device.partition(":")
-        place = jax.sharding.make_single_device_sharding(_devices(platform)[int(index or 0)])
+        place = jax.sharding.make_single_device_sharding(pick_device(device, _devices))
 
         def outputs(sizes: tuple[int, ...], *inputs: Any) -> list[Any]:
             return _Translator(segment, sizes).outputs(inputs)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator
+from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator, pick_device
 from odin.backend.engines.division import Division
 from odin.graph.primitive import Primitive
 from odin.graph.primitives import elementwise, indexing, layout, leaves, products, reductions
@@ -171,6 +171,15 @@ def _dot(x: Any, matrix: Any) -> Any:
     return result if x.shape.rank == 2 else _reshape(result, [*_shape(x)[:-1], _shape(result)[1]])
 
 
+def _copy(x: Any) -> Any:
+    """An op with nothing to do passes its input on, which may be the caller's own memory."""
+    return tf.raw_ops.DeepCopy(x=x)
+
+
+def _reduction(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, *, axes: _copy(reduce(x, axes, keepdims=True))
+
+
 def _bitwise(on_booleans: Callable[..., Any], on_integers: Callable[..., Any]) -> Any:
     return lambda *xs: (on_booleans if xs[0].dtype == tf.bool else on_integers)(*xs)
 
@@ -213,17 +222,17 @@ class _Translator(Translator):
         elementwise.XOR: _bitwise(tf.not_equal, tf.bitwise.bitwise_xor),
         elementwise.NOT: _bitwise(tf.logical_not, tf.bitwise.invert),
         elementwise.WHERE: tf.where,
-        elementwise.CAST: tf.cast,
+        elementwise.CAST: lambda x, *, dtype: _copy(x) if x.dtype == dtype else tf.cast(x, dtype),
         layout.BROADCAST: _broadcast,
         layout.RESHAPE: _reshape,
         layout.TRANSPOSE: lambda x, *, order: tf.transpose(x, order),
         layout.SLICE: _any_rank(_slice),
         layout.PAD: _any_rank(_pad),
         layout.FLIP: _any_rank(lambda x, *, axis: tf.reverse(x, [axis])),
-        layout.CONCAT: lambda *xs, axis: tf.concat(xs, axis),
-        reductions.SUM: lambda x, *, axes: tf.reduce_sum(x, axes, keepdims=True),
-        reductions.PROD: lambda x, *, axes: tf.reduce_prod(x, axes, keepdims=True),
-        reductions.MAX: lambda x, *, axes: tf.reduce_max(x, axes, keepdims=True),
+        layout.CONCAT: lambda *xs, axis: tf.concat(xs, axis) if len(xs) > 1 else _copy(*xs),
+        reductions.SUM: _reduction(tf.reduce_sum),
+        reductions.PROD: _reduction(tf.reduce_prod),
+        reductions.MAX: _reduction(tf.reduce_max),
         reductions.ARGMAX: _any_rank(_argmax),
         reductions.CUMSUM: tf.cumsum,
         reductions.ARGSORT: _any_rank(_argsort),
@@ -289,11 +298,15 @@ def _call_options() -> bytes:
     return serialized
 
 
+def _devices(kind: str) -> list[str]:
+    return [device.name for device in tf.config.list_logical_devices(kind.upper())]
+
+
 class TensorFlowEngine(Engine):
     """Runs segments with `tf.function`, and loops with `tf.while_loop`."""
 
     def compile(self, segment: Segment, device: str) -> Binder:
-        place = "/device:CPU:0" if device == "cpu" else f"/device:{device.upper()}"
+        place = pick_device(device, _devices)
 
         def outputs(sizes: Any, *inputs: Any) -> list[Any]:
             with tf.device(place):
@@ -311,7 +324,7 @@ class TensorFlowEngine(Engine):
         )
 
         def bind(values: Mapping[Size, int]) -> Runner:
-            with tf.device("/device:CPU:0"):
+            with tf.device(pick_device("cpu", _devices)):
                 sizes = tf.constant([values[size] for size in segment.sizes], tf.int64)
 
             def run(*inputs: Any) -> Any:
@@ -324,7 +337,7 @@ class TensorFlowEngine(Engine):
         return bind
 
     def gpus(self) -> list[str]:
-        return [f"gpu:{index}" for index in range(len(tf.config.list_logical_devices("GPU")))]
+        return [f"gpu:{index}" for index in range(len(_devices("gpu")))]
 
 
 ENGINE = TensorFlowEngine()

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pytensor
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Apply, Constant
@@ -18,6 +19,7 @@ from pytensor.graph.rewriting.basic import SequentialGraphRewriter
 from pytensor.graph.traversal import toposort
 from pytensor.link.vm import VMLinker
 from pytensor.scan.op import Scan, ScanInfo
+from pytensor.tensor.elemwise import Elemwise
 
 from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator
 from odin.graph.primitive import Primitive
@@ -29,6 +31,48 @@ from odin.graph.tensor import Tensor
 # Collecting garbage also keeps an op from writing into the array that it returned last time.
 _MODE = Mode(VMLinker(allow_gc=True, use_cloop=False, c_thunks=False), SequentialGraphRewriter())
 _MAX_DEPTH = 100  # PyTensor recurses along a chain of ops, in up to three frames for each
+_SCALAR_OPS = {
+    elementwise.ADD: ps.add,
+    elementwise.SUBTRACT: ps.sub,
+    elementwise.MULTIPLY: ps.mul,
+    elementwise.DIVIDE: ps.true_div,
+    elementwise.FLOOR_DIVIDE: ps.int_div,
+    elementwise.MOD: ps.mod,
+    elementwise.POWER: ps.pow,
+    elementwise.MAXIMUM: ps.maximum,
+    elementwise.MINIMUM: ps.minimum,
+    elementwise.NEGATIVE: ps.neg,
+    elementwise.SIGN: ps.sign,
+    elementwise.ABS: ps.abs,
+    elementwise.EXP: ps.exp,
+    elementwise.EXPM1: ps.expm1,
+    elementwise.LOG: ps.log,
+    elementwise.LOG1P: ps.log1p,
+    elementwise.SQRT: ps.sqrt,
+    elementwise.SIN: ps.sin,
+    elementwise.COS: ps.cos,
+    elementwise.TANH: ps.tanh,
+    elementwise.SIGMOID: ps.sigmoid,
+    elementwise.ERF: ps.erf,
+    elementwise.FLOOR: ps.floor,
+    elementwise.CEIL: ps.ceil,
+    elementwise.ROUND: ps.round_half_to_even,
+    elementwise.LESS: ps.lt,
+    elementwise.LESS_EQUAL: ps.le,
+    elementwise.EQUAL: ps.eq,
+    elementwise.AND: ps.and_,
+    elementwise.OR: ps.or_,
+    elementwise.XOR: ps.xor,
+    elementwise.NOT: ps.invert,
+    elementwise.WHERE: ps.switch,
+}
+
+
+class _Elemwise(Elemwise):
+    """PyTensor's element-wise op, less checks that cost five times the work of a small step."""
+
+    def perform(self, node: Any, inputs: Sequence[Any], outputs: Sequence[list[Any]]) -> None:
+        outputs[0][0] = np.asarray(self.nfunc(*inputs))
 
 
 class _ArrayOp(Op):
@@ -167,6 +211,11 @@ def _cast(x: Any, *, dtype: str) -> Any:
     return _ArrayOp(lambda array: array.astype(dtype), dtype, x.type.shape)(x)
 
 
+def _concatenate(*xs: Any, axis: int) -> Any:
+    """PyTensor would pass a single input on, which may be the caller's own memory."""
+    return pt.concatenate(xs, axis) if len(xs) > 1 else _cast(xs[0], dtype=xs[0].dtype)
+
+
 def _cumsum(x: Any, *, axis: int) -> Any:
     sums = pt.cumsum(x, axis)  # without C, it gives int64 where it promises int32
     return _cast(sums, dtype=x.dtype) if x.dtype == "int32" else sums
@@ -177,39 +226,7 @@ class _Translator(Translator):
         leaves.CONSTANT: lambda *, value: pt.constant(value, dtype=value.dtype),
         leaves.SIZE: lambda *, size: pt.as_tensor(size, dtype="int64"),
         leaves.IOTA: lambda *, size: pt.arange(size, dtype="int64"),
-        elementwise.ADD: pt.add,
-        elementwise.SUBTRACT: pt.sub,
-        elementwise.MULTIPLY: pt.mul,
-        elementwise.DIVIDE: pt.true_div,
-        elementwise.FLOOR_DIVIDE: pt.int_div,
-        elementwise.MOD: pt.mod,
-        elementwise.POWER: pt.pow,
-        elementwise.MAXIMUM: pt.maximum,
-        elementwise.MINIMUM: pt.minimum,
-        elementwise.NEGATIVE: pt.neg,
-        elementwise.SIGN: pt.sign,
-        elementwise.ABS: pt.abs,
-        elementwise.EXP: pt.exp,
-        elementwise.EXPM1: pt.expm1,
-        elementwise.LOG: pt.log,
-        elementwise.LOG1P: pt.log1p,
-        elementwise.SQRT: pt.sqrt,
-        elementwise.SIN: pt.sin,
-        elementwise.COS: pt.cos,
-        elementwise.TANH: pt.tanh,
-        elementwise.SIGMOID: pt.sigmoid,
-        elementwise.ERF: pt.erf,
-        elementwise.FLOOR: pt.floor,
-        elementwise.CEIL: pt.ceil,
-        elementwise.ROUND: pt.round_half_to_even,
-        elementwise.LESS: pt.lt,
-        elementwise.LESS_EQUAL: pt.le,
-        elementwise.EQUAL: pt.eq,
-        elementwise.AND: pt.and_,
-        elementwise.OR: pt.or_,
-        elementwise.XOR: pt.xor,
-        elementwise.NOT: pt.invert,
-        elementwise.WHERE: pt.switch,
+        **{primitive: _Elemwise(scalar) for primitive, scalar in _SCALAR_OPS.items()},
         elementwise.CAST: _cast,
         layout.BROADCAST: lambda x, *, dims: pt.alloc(x, *dims),
         layout.RESHAPE: lambda x, *, dims: x.reshape(dims),
@@ -217,7 +234,7 @@ class _Translator(Translator):
         layout.SLICE: lambda x, *, axis, start, step, size: x[_window(axis, start, step, size)],
         layout.PAD: _pad,
         layout.FLIP: pt.flip,
-        layout.CONCAT: lambda *xs, axis: pt.concatenate(xs, axis),
+        layout.CONCAT: _concatenate,
         reductions.SUM: _accumulating(pt.sum),
         reductions.PROD: _accumulating(pt.prod),
         reductions.MAX: lambda x, *, axes: pt.max(x, axes, keepdims=True),
