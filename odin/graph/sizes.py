@@ -6,7 +6,6 @@ Arithmetic keeps a normal form, so `2 * n - n == n`, and a constant result is a 
 from __future__ import annotations
 
 import math
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -166,7 +165,7 @@ FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
 }
 
 
-def substitute(size: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+def substitute(size: Dim, values: Mapping[Any, Dim]) -> Dim:
     """Put `values` in place of symbols. With every symbol given as an int, the result is an int."""
     if not isinstance(size, Size):
         return size
@@ -174,7 +173,7 @@ def substitute(size: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     for monomial, coefficient in size.terms.items():
         term: Dim = coefficient
         for atom, power in monomial:
-            if isinstance(atom, Call):
+            if isinstance(atom, Call) and atom not in values:
                 operands = substitute(atom.left, values), substitute(atom.right, values)
                 value = FUNCTIONS[atom.function](*operands)
             else:
@@ -186,7 +185,9 @@ def substitute(size: Dim, values: Mapping[Symbol, Dim]) -> Dim:
 
 def evaluate(size: Dim, values: Mapping[Symbol, int]) -> int:
     """The value of `size`, given all of its symbols."""
-    return operator.index(substitute(size, values))  # type: ignore[arg-type]
+    value = substitute(size, values)
+    assert isinstance(value, int)
+    return value
 
 
 def symbols(size: Dim) -> set[Symbol]:

@@ -1,7 +1,7 @@
 """The loop primitive. A `SCAN` node has no value of its own: `RESULT` nodes select from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from odin.graph.primitive import NUMBERS, Primitive, Rule, Type
 from odin.graph.sizes import Dim
@@ -43,6 +43,12 @@ class Loop:
     def results(self) -> tuple[Tensor, ...]:
         """Nexts, outputs and totals."""
         return self.nexts + self.outputs + self.totals
+
+    def with_results(self, results: Sequence[Tensor]) -> "Loop":
+        """The loop that has `results` in place of its own, one for one."""
+        a, b = len(self.nexts), len(self.nexts) + len(self.outputs)
+        new = tuple(results)
+        return replace(self, nexts=new[:a], outputs=new[a:b], totals=new[b:])
 
 
 def _infer_scan(rule: Rule, *inputs: Tensor, loop: Loop, length: Dim) -> Type:

@@ -1,0 +1,92 @@
+"""Close a traced step: whatever does not change from step to step becomes an input of the loop."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from odin.graph import walk
+from odin.graph.primitives.elementwise import ADD, IDENTITY
+from odin.graph.primitives.layout import BROADCAST, CONCAT, narrow
+from odin.graph.primitives.leaves import CONSTANT, NOISE, argument
+from odin.graph.primitives.loop import Loop
+from odin.graph.primitives.products import DOT
+from odin.graph.sizes import Dim
+from odin.graph.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class MadeBefore:
+    """The set of nodes that were made before the serial number `serial` was taken."""
+
+    serial: int
+
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Tensor) and node.serial < self.serial
+
+
+def close(
+    loop: Loop, inputs: Sequence[Tensor], length: Dim, outer: MadeBefore
+) -> tuple[Loop, list[Tensor]]:
+    """Close `loop`, whose results may read any tensor and which has no invariants yet.
+
+    Returns the closed loop and its inputs. Noise made by the step becomes a sequence.
+    """
+    results = _split_products(loop, outer)
+    order = walk.toposort(results, outer)
+    noise = [x for x in order if x.op is NOISE and x.attrs["each_step"] and x not in outer]
+    known = {x: argument(x.dims, x.dtype) for x in noise}
+    varying = walk.dependents(order, [*loop.arguments, *noise])
+    captured: dict[Tensor, Tensor] = {}
+
+    def inside(x: Tensor) -> Tensor:
+        if x in varying:
+            return known.get(x, x)
+        # Scalars and broadcasts stay inside, so that a bias is still seen to be shared by all rows.
+        if x not in outer and x.op is CONSTANT and not x.dims:
+            return x
+        if x not in outer and x.op is BROADCAST:
+            return walk.remake(x, [inside(x.inputs[0])])
+        if x not in captured:
+            captured[x] = argument(x.dims, x.dtype)
+        return captured[x]
+
+    for node in order:
+        if node in varying and node.inputs:
+            known[node] = walk.remake(node, [inside(x) for x in node.inputs])
+    closed = loop.with_results([inside(x) for x in results])
+    closed = replace(
+        closed,
+        sequences=(*loop.sequences, *(known[x] for x in noise)),
+        invariants=tuple(captured.values()),
+    )
+    drawn = [NOISE(**x.attrs | {"dims": (length, *x.dims)}) for x in noise]
+    return closed, [*inputs, *drawn, *captured]
+
+
+def _split_products(loop: Loop, outer: MadeBefore) -> list[Tensor]:
+    """Rewrite `concatenate([x, h]) @ W` as `x @ W[:n] + h @ W[n:]`, whose first half can leave."""
+    order = walk.toposort(loop.results, outer)
+    stateful = walk.dependents(order, loop.carries)
+    varying = walk.dependents(order, loop.arguments)
+    known = {node: node for node in order if node not in stateful}
+
+    def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        joined = node.inputs[0] if node.op is DOT and node.inputs[1] not in varying else None
+        while joined is not None and joined.op is IDENTITY and not joined.attrs:
+            joined = joined.inputs[0]
+        if joined is None or joined.op is not CONCAT or joined.attrs["axis"] != joined.ndim - 1:
+            return walk.remake(node, inputs)
+        if joined.dims[-1] != inputs[1].dims[0]:  # the product must stay, to compare the sizes
+            return walk.remake(node, inputs)
+        total = None
+        start: Dim = 0
+        for _, group in itertools.groupby(joined.inputs, stateful.__contains__):
+            parts = [known[x] for x in group]
+            part = CONCAT(*parts, **joined.attrs) if len(parts) > 1 else parts[0]
+            product = DOT(part, narrow(inputs[1], 0, start, part.dims[-1]))
+            total = product if total is None else ADD(total, product)
+            start = start + part.dims[-1]
+        assert total is not None
+        return total if total.shape == node.shape else walk.remake(node, inputs)
+
+    return walk.transform(loop.results, visit, known)

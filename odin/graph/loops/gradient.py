@@ -1,0 +1,114 @@
+"""The gradient of a loop: an ordinary loop that runs the other way."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from odin.graph import walk
+from odin.graph.autodiff import backpropagate, carries_gradient
+from odin.graph.loops.closure import MadeBefore, close
+from odin.graph.loops.residuals import choose_saved
+from odin.graph.primitives.elementwise import ADD
+from odin.graph.primitives.layout import RESHAPE, filled
+from odin.graph.primitives.leaves import argument
+from odin.graph.primitives.loop import Loop, run_loop
+from odin.graph.tensor import Tensor, next_serial
+
+
+def loop_gradient(
+    scan: Tensor, cotangents: Mapping[int, Tensor], wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """The cotangents of the `wanted` inputs of `scan`, from those of its results (by index)."""
+    loop: Loop = scan.attrs["loop"]
+    length, outer = scan.attrs["length"], MadeBefore(next_serial())
+    given = dict(zip(loop.arguments, scan.inputs, strict=True))
+    asked = [x for x, want in zip(loop.arguments, wanted, strict=True) if want]
+
+    live = _live_states(loop, cotangents)
+    states = [loop.carries[i] for i in live]
+    carries = tuple(argument(x.dims, x.dtype) for x in states)
+    initial = [
+        cotangents[i] if i in cotangents else filled(0, x.dims, x.dtype)
+        for i, x in zip(live, states, strict=True)
+    ]
+    seeds = [(loop.nexts[i], carry) for i, carry in zip(live, carries, strict=True)]
+    sequences: dict[Tensor, Tensor] = {}  # of the backward loop: argument -> input
+
+    def element_of(sequence: Tensor) -> Tensor:
+        element = argument(sequence.dims[1:], sequence.dtype)
+        sequences[element] = sequence
+        return element
+
+    for index, g in cotangents.items():
+        if index >= len(loop.nexts):
+            is_total = index >= len(loop.nexts) + len(loop.outputs)
+            seeds.append((loop.results[index], g if is_total else element_of(g)))
+
+    targets = [*states, *(x for x in asked if x not in loop.carries)]
+    found = dict(zip(targets, backpropagate(seeds, targets), strict=True))
+    nexts = tuple(filled(0, x.dims, x.dtype) if (g := found[x]) is None else g for x in states)
+    stacked = {x: g for x in loop.sequences if (g := found.get(x)) is not None}
+    summed = {x: g for x in loop.invariants if (g := found.get(x)) is not None}
+    terms = _terms(summed.values(), outer)
+    results = [*nexts, *stacked.values(), *terms]
+
+    # So far the results read values of the forward step. Save some, and recompute the others.
+    forward = set(walk.body(loop))
+    reached = walk.toposort(results, outer)
+    saved = choose_saved(loop, [node for node in reached if node in forward])
+    histories = run_loop(replace(loop, outputs=tuple(saved), totals=()), scan.inputs, length)
+    known = {x: x for x in reached if x in outer and x not in forward}
+    known |= {x: given[x] for x in loop.invariants}
+    known |= {x: element_of(given[x]) for x in loop.sequences}
+    known |= {x: element_of(h) for x, h in zip(saved, histories[len(loop.nexts) :], strict=True)}
+
+    def copy(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        return node.op(*inputs, **node.attrs) if node in forward else walk.remake(node, inputs)
+
+    backward = Loop(
+        carries,
+        tuple(sequences),
+        (),
+        nexts,
+        tuple(stacked.values()),
+        tuple(terms),
+        not loop.reverse,
+        f"gradient of {loop.name}",
+    ).with_results(walk.transform(results, copy, known))
+    backward, inputs = close(backward, [*initial, *sequences.values()], length, outer)
+    values = run_loop(backward, inputs, length)
+
+    per_step = len(states) + len(stacked)
+    answers = dict(zip([*states, *stacked], values[:per_step], strict=True))
+    sums = dict(zip(terms, values[per_step:], strict=True))
+    answers |= zip(summed, walk.transform(list(summed.values()), known=sums), strict=True)
+    return [answers.get(x) if x in asked else None for x in loop.arguments]
+
+
+def _live_states(loop: Loop, cotangents: Mapping[int, Tensor]) -> list[int]:
+    """The states that a cotangent reaches. Others get none, not even a zero to turn into NaN."""
+    position = {carry: i for i, carry in enumerate(loop.carries)}
+    live = {index for index in cotangents if index < len(loop.carries)}
+    pending, seen = [loop.results[index] for index in cotangents], set()
+    while pending:
+        node = pending.pop()
+        if node not in seen and carries_gradient(node):
+            seen.add(node)
+            pending += node.inputs
+            if node in position:
+                live.add(position[node])
+                pending.append(loop.nexts[position[node]])
+    return sorted(live)
+
+
+def _terms(sums: Iterable[Tensor], outer: MadeBefore) -> list[Tensor]:
+    """The terms of `sums`. Totalled one by one, a weight's terms can each be one large product."""
+    pending, terms = list(sums), {}
+    seen: set[Tensor] = set()
+    while pending:
+        node = pending.pop()
+        if node.op not in (ADD, RESHAPE) or node in outer:
+            terms[node] = None
+        elif node not in seen:
+            seen.add(node)
+            pending += node.inputs
+    return list(terms)

@@ -1,0 +1,70 @@
+"""Make masked steps leave no trace, in values or in gradients, whatever their padding holds.
+
+Selecting the old state is not enough: a masked row may compute `log(0)`, and an infinite
+derivative times a zero cotangent is NaN. So every path from a row back to an input of the loop,
+or to a value that all rows share, passes through a `where`, whose gradient selects too.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from odin.graph import walk
+from odin.graph.loops.rows import row_axes
+from odin.graph.primitive import FLOATS
+from odin.graph.primitives.elementwise import CHECK, select
+from odin.graph.primitives.layout import broadcast, reshape, unbroadcast
+from odin.graph.primitives.leaves import CONSTANT, argument
+from odin.graph.primitives.loop import SCAN, Loop
+from odin.graph.tensor import Tensor
+
+
+def per_row(flags: Tensor, like: Tensor, axis: int = 0) -> Tensor:
+    """One flag per row, spread over the shape of `like`, whose batch axis is `axis`."""
+    dims = (flags.dims[0], *[1] * (like.ndim - axis - 1))
+    return broadcast(reshape(flags, dims), like.dims)
+
+
+def guard(loop: Loop, mask: Tensor, per_row_arguments: Sequence[Tensor]) -> Loop:
+    """Apply `mask`, a boolean sequence argument of `loop` with one flag per row.
+
+    Axis 0 is the batch in the results and in `per_row_arguments`. If the step mixes rows, only
+    its sequences are zeroed: anything more would change what the valid rows compute.
+    """
+    rows = row_axes(loop, [mask, *per_row_arguments, *loop.results])
+    if rows is None:
+        zeroed = (x for x in per_row_arguments if x in loop.sequences)
+        known = {x: select(per_row(mask, x), x, 0) for x in zeroed}
+        results = walk.transform(loop.results, known=known)
+    else:
+        results = _guarded(loop, mask, rows)
+    loop = loop.with_results(results)
+    pairs = zip(loop.nexts, loop.carries, strict=True)
+    return replace(
+        loop,
+        nexts=tuple(select(per_row(mask, new), new, old) for new, old in pairs),
+        outputs=tuple(select(per_row(mask, y), y, 0) for y in loop.outputs),
+    )
+
+
+def _guarded(loop: Loop, mask: Tensor, rows: Mapping[Tensor, int]) -> list[Tensor]:
+    def zeroed(old: Tensor, new: Tensor) -> Tensor:
+        if old not in rows or old.dtype not in FLOATS:
+            return new
+        return select(per_row(mask, new, rows[old]), new, 0)
+
+    def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        if node.op is SCAN:
+            inner, flags = node.attrs["loop"], argument(mask.dims, "bool")
+            inner = inner.with_results(_guarded(inner, flags, rows))
+            inner = replace(inner, invariants=(*inner.invariants, flags))
+            return SCAN(*inputs, mask, **node.attrs | {"loop": inner})
+        if node not in rows:
+            return walk.remake(node, inputs)
+        if node.op is CHECK:
+            inputs[1] = inputs[1] | ~per_row(mask, node, rows[node])
+        shared = (x for x in node.inputs if x not in rows and x.dtype in FLOATS)
+        if node.inputs and all(unbroadcast(x).op is CONSTANT for x in shared):
+            return walk.remake(node, inputs)
+        return zeroed(node, walk.remake(node, list(map(zeroed, node.inputs, inputs))))
+
+    return walk.transform(loop.results, visit)

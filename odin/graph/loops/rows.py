@@ -1,0 +1,85 @@
+"""Prove that the rows of a batch are independent, by following the position of the batch axis."""
+
+from collections.abc import Container, Iterable
+
+from odin.graph import walk
+from odin.graph.primitives.layout import BROADCAST
+from odin.graph.primitives.loop import RESULT, SCAN, Loop
+from odin.graph.primitives.products import CONTRACT
+from odin.graph.tensor import Tensor
+
+Axis = tuple[Tensor, int]
+
+
+class _Axes:
+    """Classes of axes that run side by side, and the axes along which elements interact."""
+
+    def __init__(self) -> None:
+        self.parent: dict[Axis, Axis] = {}
+        self.mixed: list[Axis] = []
+
+    def find(self, axis: Axis) -> Axis:
+        while (parent := self.parent.setdefault(axis, axis)) != axis:
+            self.parent[axis] = self.parent[parent]
+            axis = self.parent[parent]
+        return axis
+
+    def tie(self, a: Axis, b: Axis) -> None:
+        self.parent[self.find(a)] = self.find(b)
+
+    def tie_all(self, value: Tensor, element: Tensor) -> None:
+        """Tie a value to one of the same shape, or to its stack along time."""
+        stacked = value.ndim - element.ndim
+        self.mixed += [(value, 0)] * stacked
+        for axis in range(element.ndim):
+            self.tie((value, axis + stacked), (element, axis))
+
+    def add_loop(self, loop: Loop, over_rows: Container[Tensor] = ()) -> None:
+        for carry, new in zip(loop.carries, loop.nexts, strict=True):
+            self.tie_all(new, carry)
+        for node in walk.body(loop):
+            if node.op is SCAN:
+                inner = node.attrs["loop"]
+                self.add_loop(inner)
+                for x, element in zip(node.inputs, inner.arguments, strict=True):
+                    self.tie_all(x, element)
+            elif node.op is RESULT:
+                self.tie_all(node, node.inputs[0].attrs["loop"].results[node.attrs["index"]])
+            elif node.op.ties is not None:
+                self._add_node(node, node in over_rows)
+
+    def _add_node(self, node: Tensor, over_rows: bool) -> None:
+        assert node.op.ties is not None
+        created = set(range(node.ndim))
+        for x, ties in zip(node.inputs, node.op.ties(node), strict=True):
+            for axis, target in enumerate(ties):
+                if target is not None:
+                    self.tie((x, axis), (node, target))
+                    created.discard(target)
+                elif not over_rows:
+                    self.mixed.append((x, axis))
+                elif node.op is CONTRACT:
+                    self.tie((x, axis), (node.inputs[0], axis))
+        if node.op is not BROADCAST:
+            self.mixed += [(node, axis) for axis in created]
+
+
+def row_axes(
+    loop: Loop, seeds: Iterable[Tensor], over_rows: Container[Tensor] = ()
+) -> dict[Tensor, int] | None:
+    """The batch axis of each value in `loop` that has one, or None if rows interact.
+
+    Axis 0 of each of `seeds` is the batch axis. Values that are left out are shared by all rows.
+    The sums and contractions in `over_rows` may run over the batch.
+    """
+    axes = _Axes()
+    axes.add_loop(loop, over_rows)
+    first, *rest = [(seed, 0) for seed in seeds]
+    for seed in rest:
+        axes.tie(seed, first)
+    root = axes.find(first)
+    if any(axes.find(axis) == root for axis in axes.mixed):
+        return None
+    members = [axis for axis in list(axes.parent) if axes.find(axis) == root]
+    found = dict(members)
+    return found if len(found) == len(members) else None

@@ -1,0 +1,151 @@
+"""Trace a step into a loop. `scan` is the plain form; `rnn_decorator` builds on `trace` too."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from odin.graph.loops.closure import MadeBefore, close
+from odin.graph.loops.guard import guard
+from odin.graph.ops.coerce import as_size, as_tensor
+from odin.graph.primitive import FLOATS, Requirement
+from odin.graph.primitives.elementwise import cast
+from odin.graph.primitives.layout import filled
+from odin.graph.primitives.leaves import argument
+from odin.graph.primitives.loop import Loop, run_loop
+from odin.graph.sizes import Dim
+from odin.graph.state import inside_step
+from odin.graph.tensor import Tensor, next_serial, require
+from odin.utils import nest
+
+Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
+
+
+@dataclass(frozen=True)
+class State:
+    """An initial value, with its name and any advice for an error about its shape."""
+
+    value: Tensor
+    label: str
+    advice: str = ""
+
+
+def trace(
+    step: Step,
+    states: Sequence[State],
+    sequences: Sequence[Tensor],
+    length: Dim,
+    *,
+    name: str,
+    reverse: bool,
+    mask: Tensor | None = None,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Run `step(states, elements) -> (new states, outputs)` along axis 0 of `sequences`.
+
+    Returns the last values and the histories, each of the states and then of the outputs. `mask`
+    is `(time, batch)`; with it, every state, element and output has the batch on axis 0.
+    """
+    initial = [state.value for state in states]
+    while True:
+        outer = MadeBefore(next_serial())
+        carries = [argument(x.dims, x.dtype) for x in initial]
+        elements = [argument(x.dims[1:], x.dtype) for x in sequences]
+        with inside_step(name):
+            nexts, outputs = step(carries, elements)
+        nexts = [_fitted(name, *triple) for triple in zip(states, carries, nexts, strict=True)]
+        if all(new.dtype == old.dtype for new, old in zip(nexts, carries, strict=True)):
+            break
+        initial = [cast(x, new.dtype) for x, new in zip(initial, nexts, strict=True)]
+
+    # The last value of an output is a state that the step never reads.
+    carries += [argument(y.dims, y.dtype) for y in outputs]
+    initial += [filled(0, y.dims, y.dtype) for y in outputs]
+    masks = [] if mask is None else [mask]
+    flags = [argument(x.dims[1:], "bool") for x in masks]
+    arguments = tuple(carries), (*elements, *flags), ()
+    loop = Loop(*arguments, (*nexts, *outputs), tuple(outputs), reverse=reverse, name=name)
+    loop, inputs = close(loop, [*initial, *sequences, *masks], length, outer)
+    if flags:
+        loop = guard(loop, flags[0], [*carries, *elements])
+    loop = replace(loop, outputs=loop.nexts[: len(states)] + loop.outputs)
+    results = run_loop(loop, inputs, length)
+    return results[: len(carries)], results[len(carries) :]
+
+
+def _fitted(name: str, state: State, old: Tensor, new: Tensor) -> Tensor:
+    """`new` as the next value of a state. Only a wider float keeps its own dtype."""
+    place = f"step {name!r} returned state {state.label!r}"
+    if new.dtype.rstrip("2346") != old.dtype.rstrip("2346"):
+        raise TypeError(
+            f"{place} as {new.dtype}, but it started as {old.dtype}. A state keeps its kind of "
+            f"dtype: start it as {new.dtype}, or use K.cast."
+        )
+    message = (
+        f"{place} with shape {{}}, but it started as {{}}. "
+        f"A state keeps its shape from step to step.{state.advice}"
+    )
+    pairs = [(new.ndim, old.ndim), *zip(new.dims, old.dims, strict=False)]
+    new = require(new, *[Requirement(a, b, True, message, (new.dims, old.dims)) for a, b in pairs])
+    return new if new.dtype == FLOATS[-1] else cast(new, old.dtype)
+
+
+def as_tensors(value: Any) -> Any:
+    """A nest with a tensor for each array or number. A list of plain numbers is one array."""
+    if isinstance(value, dict):
+        return {key: as_tensors(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not _is_array(value):
+        items = [as_tensors(item) for item in value]
+        return (
+            nest.unflatten(value, nest.flatten(items))
+            if hasattr(value, "_fields")
+            else (items if isinstance(value, list) else tuple(items))
+        )
+    return None if value is None else as_tensor(value)
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(map(_is_array, value))
+    return isinstance(value, int | float)
+
+
+def scan(
+    fn: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: Any = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Run `fn(carry, x) -> (carry, y)` along axis 0 of `xs`, and return `(carry, ys)`.
+
+    `init`, `xs` and `y` are tensors or nested tuples, lists or dicts of them. `ys` is stacked on
+    axis 0 in input order, with `reverse` too. Without `xs`, `length` gives the number of steps.
+    """
+    name = getattr(fn, "__name__", "scan")
+    init, xs = as_tensors(init), as_tensors(xs)
+    sequences = nest.flatten(xs)
+    if any(x.ndim == 0 for x in sequences):
+        raise ValueError(f"scan of {name!r}: xs needs an axis to run along, but holds a scalar")
+    if length is None and not sequences:
+        raise ValueError(f"scan of {name!r} needs xs or length")
+    steps = sequences[0].dims[0] if length is None else as_size(length)
+    message = f"scan of {name!r}: the lengths {{}} and {{}} differ; xs and length must agree"
+    sequences = [
+        require(x, Requirement(steps, x.dims[0], True, message, (steps, x.dims[0])))
+        for x in sequences
+    ]
+    ys = None
+
+    def step(carries: list[Tensor], elements: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        nonlocal ys
+        result = fn(nest.unflatten(init, carries), nest.unflatten(xs, elements))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise ValueError(f"step {name!r} must return (carry, y), got {nest.describe(result)}")
+        carry, ys = map(as_tensors, result)
+        try:
+            return nest.flatten_like(init, carry), nest.flatten(ys)
+        except ValueError as error:
+            raise ValueError(f"step {name!r} changed the structure of its carry: {error}") from None
+
+    states = [State(x, "carry") for x in nest.flatten(init)]
+    last, stacked = trace(step, states, sequences, steps, name=name, reverse=bool(reverse))
+    return nest.unflatten(init, last), nest.unflatten(ys, stacked[len(states) :])

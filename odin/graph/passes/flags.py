@@ -1,0 +1,44 @@
+"""Turn checks on values into extra outputs, so that compiled code stays pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from odin.graph import walk
+from odin.graph.passes.prune import map_loops
+from odin.graph.primitives.elementwise import CHECK, NOT, cast
+from odin.graph.primitives.loop import run_loop
+from odin.graph.primitives.reductions import SUM
+from odin.graph.sizes import Dim
+from odin.graph.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Flag:
+    """`failures` holds one number, which is not zero if the check with this `message` failed."""
+
+    failures: Tensor
+    message: str
+    size: Dim
+
+
+def extract_flags(outputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Flag]]:
+    """The graph without its `CHECK` nodes, and a flag for each, in the order that they run."""
+    flags: list[Flag] = []
+
+    def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        if node.op is not CHECK:
+            return walk.remake(node, inputs)
+        failed = cast(NOT(inputs[1]), "float32")  # a count in floats cannot wrap round to zero
+        flags.append(Flag(SUM(failed, axes=tuple(range(node.ndim))), **node.attrs))
+        return inputs[0]
+
+    def rewrite(scan: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+        loop = scan.attrs["loop"]
+        results, inner = extract_flags(loop.results)
+        counted = loop.with_results([*results, *(flag.failures for flag in inner)])
+        values = run_loop(counted, inputs, scan.attrs["length"])
+        totals = zip(inner, values[len(results) :], strict=True)
+        flags.extend(replace(flag, failures=total) for flag, total in totals)
+        return values
+
+    return map_loops(outputs, rewrite, visit), flags

@@ -1,0 +1,120 @@
+"""Run each loop once, and keep only the results, states and inputs of it that are used."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+
+from odin.graph import walk
+from odin.graph.primitives.loop import RESULT, SCAN, Loop, run_loop
+from odin.graph.tensor import Tensor
+
+Results = Sequence[Tensor] | Mapping[int, Tensor]
+
+
+def map_loops(
+    outputs: Sequence[Tensor],
+    rewrite: Callable[[Tensor, list[Tensor]], Results],
+    visit: Callable[[Tensor, list[Tensor]], Tensor] = walk.remake,
+) -> list[Tensor]:
+    """Copy a graph, with `rewrite(scan, its new inputs)` giving each loop's results by index."""
+    results: dict[Tensor, Results] = {}
+
+    def visit_any(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        if node.op is SCAN:
+            results[node] = rewrite(node, inputs)
+            return node
+        if node.op is RESULT:
+            return results[node.inputs[0]][node.attrs["index"]]
+        return visit(node, inputs)
+
+    return walk.transform(outputs, visit_any)
+
+
+def _by_old_index(old: Loop, new: Loop, values: Sequence[Tensor]) -> dict[int, Tensor]:
+    """Match the results of `new` with those of `old`, whose body it shares."""
+
+    def keys(loop: Loop) -> list[tuple[int, Tensor]]:
+        parts = loop.carries, loop.outputs, loop.totals
+        return [(kind, node) for kind, part in enumerate(parts) for node in part]
+
+    available = dict(zip(keys(new), values, strict=True))
+    return {index: available[key] for index, key in enumerate(keys(old)) if key in available}
+
+
+def merge_loops(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Join loops that differ only in what they keep, such as one that saves for a gradient."""
+
+    def identity(scan: Tensor) -> tuple[object, ...]:
+        loop = scan.attrs["loop"]
+        return scan.inputs, loop.arguments, loop.nexts, loop.reverse, scan.attrs["length"]
+
+    groups: dict[tuple[object, ...], list[Loop]] = defaultdict(list)
+    for node in walk.toposort(outputs):
+        if node.op is SCAN:
+            groups[identity(node)].append(node.attrs["loop"])
+    built: dict[tuple[object, ...], tuple[Loop, list[Tensor]]] = {}
+
+    def rewrite(scan: Tensor, inputs: list[Tensor]) -> Results:
+        key = identity(scan)
+        if key not in built:
+            loops = groups[key]
+            kept = tuple(dict.fromkeys(y for loop in loops for y in loop.outputs))
+            totals = tuple(dict.fromkeys(y for loop in loops for y in loop.totals))
+            merged = replace(loops[0], outputs=kept, totals=totals)
+            built[key] = merged, run_loop(merged, inputs, scan.attrs["length"])
+        return _by_old_index(scan.attrs["loop"], *built[key])
+
+    return map_loops(outputs, rewrite)
+
+
+def prune(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Drop from every loop whatever `outputs` do not need."""
+    used: dict[Tensor, set[int]] = defaultdict(set)
+    smaller: dict[Tensor, Loop] = {}
+    live = set(outputs)
+    order = walk.toposort(outputs)
+    for node in reversed(order):
+        if node in live and node.op is SCAN:
+            loop = smaller[node] = _needed_part(node.attrs["loop"], used[node])
+            given = dict(zip(node.attrs["loop"].arguments, node.inputs, strict=True))
+            live.update(given[x] for x in loop.arguments)
+        elif node in live:
+            live.update(node.inputs)
+            if node.op is RESULT:
+                used[node.inputs[0]].add(node.attrs["index"])
+
+    def rewrite(scan: Tensor, inputs: list[Tensor]) -> Results:
+        old, new = scan.attrs["loop"], smaller.get(scan)
+        results = {}
+        if new is not None:
+            given = dict(zip(old.arguments, inputs, strict=True))
+            pruned = new.with_results(prune(new.results))
+            values = run_loop(pruned, [given[x] for x in new.arguments], scan.attrs["length"])
+            results = _by_old_index(old, new, values)
+        return defaultdict(lambda: scan, results)  # only nodes that are dropped read the others
+
+    return map_loops(
+        outputs, rewrite, lambda node, inputs: walk.remake(node, inputs) if node in live else node
+    )
+
+
+def _needed_part(loop: Loop, used: Collection[int]) -> Loop:
+    states, first_total = len(loop.carries), len(loop.nexts) + len(loop.outputs)
+    outputs = {y: None for i, y in enumerate(loop.outputs, states) if i in used}
+    totals = {y: None for i, y in enumerate(loop.totals, first_total) if i in used}
+    following = dict(zip(loop.carries, loop.nexts, strict=True))
+    needed: set[Tensor] = set()
+    pending = [*outputs, *totals, *(loop.carries[i] for i in used if i < states)]
+    while pending:
+        node = pending.pop()
+        if node not in needed:
+            needed.add(node)
+            pending += [following[node]] if node in following else node.inputs
+    carries, sequences, invariants = (
+        tuple(x for x in part if x in needed)
+        for part in (loop.carries, loop.sequences, loop.invariants)
+    )
+    nexts = tuple(following[x] for x in carries)
+    return Loop(
+        carries, sequences, invariants, nexts, (*outputs,), (*totals,), loop.reverse, loop.name
+    )

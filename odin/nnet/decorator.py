@@ -1,0 +1,211 @@
+"""`rnn_decorator`: turn a step function into a loop over time, by the names of its arguments."""
+
+import difflib
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from odin.graph import walk
+from odin.graph.loops.closure import MadeBefore
+from odin.graph.loops.scan import as_tensors
+from odin.graph.primitives.leaves import CONSTANT, VARIABLE
+from odin.graph.tensor import Tensor, next_serial
+from odin.nnet.recurrence import Options, Recurrence
+from odin.utils import nest
+
+_OPTIONS = tuple(field.name for field in fields(Options))
+_CALL_KEYWORDS = ("iterate", *_OPTIONS)
+
+
+def rnn_decorator(
+    step: Callable[..., Any] | None = None,
+    *,
+    sequences: str | Sequence[str] = (),
+    states: str | Sequence[str] = (),
+    strict: bool = False,
+) -> Any:
+    """Make a function or method that computes one step run over `(batch, time, ...)` sequences.
+
+    Args:
+        step: takes one element of each sequence and the states, and returns one value per state.
+        sequences: the arguments that are fed step by step.
+        states: the names of the results, in order. One with an initial value is fed back; one
+            without is an output, and is only collected.
+        strict: raise TypeError if the step closes over anything but variables and constants.
+
+    Each name takes the call's argument, else the step's default, else that attribute of `self`.
+    The call returns one `(batch, time, ...)` history per state, in a list whose `.final` holds
+    their last values. It also takes the keywords `iterate`, `backwards`, `n_steps`,
+    `batch_size`, `repeat_states`, `mask`, `reset`, `reset_to` and `name`.
+    """
+    if step is None:
+        return functools.partial(rnn_decorator, sequences=sequences, states=states, strict=strict)
+    if not callable(step):
+        raise TypeError(
+            f"rnn_decorator takes a step function, got {step!r}. "
+            "Give the names by keyword: @rnn_decorator(sequences='x', states='h')."
+        )
+    decorated = _Step(step, _names(sequences, "sequences"), _names(states, "states"), strict)
+
+    @functools.wraps(step)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return decorated.call(args, kwargs)
+
+    return call
+
+
+def _names(names: str | Sequence[str] | None, what: str) -> tuple[str, ...]:
+    listed = [names] if isinstance(names, str) else [] if names is None else names
+    if not isinstance(listed, list | tuple) or not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"{what} must be a name or a list of names, got {names!r}")
+    return tuple(listed)
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+class _Step:
+    """A step function, and the way from a call's arguments to its own."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        sequences: tuple[str, ...],
+        states: tuple[str, ...],
+        strict: bool,
+    ) -> None:
+        self.function, self.sequences, self.states, self.strict = (
+            function,
+            sequences,
+            states,
+            strict,
+        )
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self.signature = inspect.signature(function)
+        parameters = self.signature.parameters.values()
+        self.named = {
+            p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        }
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.own = {"mask", "reset"}.intersection(sequences)
+        listed = sequences + states
+        for name in listed:
+            if listed.count(name) > 1:
+                raise ValueError(f"step {self.name!r}: {name!r} is listed twice")
+        for name in sequences:
+            if name not in self.named and not self.takes_any:
+                raise ValueError(
+                    f"step {self.name!r} has no argument {name!r}, which is listed in sequences. "
+                    f"Its arguments are {', '.join(self.named)}.{_suggestion(name, self.named)}"
+                )
+        for name in (*self.named, *listed):
+            if name in _CALL_KEYWORDS and name not in self.own:
+                way = "List it in sequences, or rename" if name in ("mask", "reset") else "Rename"
+                raise ValueError(
+                    f"step {self.name!r} has an argument {name!r}, which is a keyword of the "
+                    f"decorated call. {way} it."
+                )
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        iterate = kwargs.pop("iterate", True)
+        given = {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs and key not in self.own}
+        options = Options(**given)
+        name = self.name if options.name is None else options.name
+        positional, others = self._bind(name, args, kwargs)
+        owner = getattr(self.function, "__self__", others.get("self"))
+
+        if prepare := getattr(owner, "_prepare_step", None):
+            self._build(prepare, owner, others, iterate)
+        values = {key: self._value(key, others, owner) for key in self.sequences + self.states}
+        for key, parameter in self.named.items():
+            if parameter.default is parameter.empty:
+                self._require(name, key, values, others)
+        others = {key: value for key, value in others.items() if key not in values}
+
+        def run(current: dict[str, Any]) -> Any:
+            passed = {key: x for key, x in current.items() if key in self.named or self.takes_any}
+            arguments = others | passed
+            leading = [arguments.pop(key, self.named[key].default) for key in positional[0]]
+            outer = MadeBefore(next_serial())
+            result = self.function(*leading, *positional[1], **arguments)
+            if self.strict:
+                _refuse_captures(name, result, outer, nest.flatten([others, passed, positional]))
+            return result
+
+        recurrence = Recurrence(
+            name,
+            {key: values[key] for key in self.sequences},
+            {key: values[key] for key in self.states},
+            options,
+        )
+        return recurrence.iterate(run) if iterate else recurrence.once(run)
+
+    def _bind(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[list[str], tuple[Any, ...]], dict[str, Any]]:
+        """The names and extra values that must be passed by position, and the values by name."""
+        known = [*self.named, *self.states, *_CALL_KEYWORDS]
+        for key in kwargs:
+            if key not in known and not self.takes_any:
+                raise TypeError(f"step {name!r} has no argument {key!r}.{_suggestion(key, known)}")
+        try:
+            self.signature.bind_partial(
+                *args, **{k: v for k, v in kwargs.items() if k in self.named}
+            )
+        except TypeError as error:
+            raise TypeError(f"step {name!r}: {error}") from None
+        places = [key for key, p in self.named.items() if p.kind is not p.KEYWORD_ONLY]
+        return (places, args[len(places) :]), dict(zip(places, args, strict=False)) | kwargs
+
+    def _value(self, key: str, given: dict[str, Any], owner: Any) -> Any:
+        value = given.get(key)
+        if value is None and key in self.named:
+            value = self.named[key].default
+        if value is None or value is inspect.Parameter.empty:
+            value = getattr(owner, key, None)
+            if not all(isinstance(x, Tensor | np.ndarray) for x in nest.flatten(value)):
+                value = None
+        try:
+            return as_tensors(value)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"step {self.name!r}, argument {key!r}: {error}") from None
+
+    def _build(self, prepare: Any, owner: Any, given: dict[str, Any], iterate: bool) -> None:
+        """Let a layer make its parameters first, since they may be its initial states."""
+        for key in self.sequences + self.states:
+            for x in nest.flatten(self._value(key, given, owner)):
+                over_time = iterate and key in self.sequences
+                prepare(x.shape[:1] + x.shape[2:] if over_time else x.shape)
+                return
+        prepare(None)
+
+    def _require(self, name: str, key: str, values: dict[str, Any], others: dict[str, Any]) -> None:
+        if key in self.states and values[key] is None:
+            raise ValueError(
+                f"step {name!r} needs an initial value for its state {key!r}. "
+                f"Pass one, such as {key}=K.zeros((units,)) with repeat_states=True."
+            )
+        if key in self.sequences and values[key] is None:
+            raise ValueError(f"step {name!r} needs its sequence {key!r}, as (batch, time, ...)")
+        if key not in values and key not in others:
+            raise TypeError(
+                f"step {name!r} needs its argument {key!r}. Pass it, and if it is a state, "
+                f"list it in states={list(self.states)}.{_suggestion(key, self.states)}"
+            )
+
+
+def _refuse_captures(name: str, result: Any, outer: MadeBefore, passed: Sequence[Any]) -> None:
+    allowed = {x for x in passed if isinstance(x, Tensor)}
+    for node in walk.toposort((y for y in nest.flatten(result) if isinstance(y, Tensor)), outer):
+        if node in outer and node not in allowed and node.op is not VARIABLE:
+            leaves = (x for x in walk.toposort([node]) if not x.inputs)
+            if any(x.op is not CONSTANT for x in leaves):
+                raise TypeError(
+                    f"step {name!r} is strict, but closes over {node!r}. Pass it as an argument."
+                )
