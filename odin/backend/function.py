@@ -1,0 +1,226 @@
+"""`function`: call a graph with arrays. This is the driver, the only place with side effects."""
+
+import collections
+import dataclasses
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from odin import config
+from odin.backend.devices import choose_device
+from odin.backend.engines import load_engine
+from odin.backend.program import Program
+from odin.backend.shapes import resolve
+from odin.graph import sizes, streams, walk
+from odin.graph.arrays import as_array, frozen_copy
+from odin.graph.ops.coerce import as_tensor
+from odin.graph.primitive import FLOATS, Requirement
+from odin.graph.primitives.elementwise import out_of_range
+from odin.graph.primitives.leaves import ARGUMENT, NOISE, PLACEHOLDER, draw
+from odin.graph.tensor import Tensor, require
+from odin.graph.variable import Variable
+from odin.utils import nest
+from odin.utils.locks import ForkSafeLock
+
+Updates = Iterable[tuple[Variable, Any]] | Mapping[Variable, Any]
+
+_SIGNATURES_KEPT = 256
+_storage = operator.attrgetter("storage")
+
+
+def function(
+    inputs: Sequence[Tensor] | Tensor,
+    outputs: Any,
+    updates: Updates | None = None,
+    backend: str | None = None,
+) -> "Function":
+    """Compile a function from arrays for `inputs` to arrays in the structure of `outputs`.
+
+    `updates` are `(variable, new value)` pairs, applied all at once or, if the call fails, not at
+    all. An input need not be a placeholder: its array then stands in for that tensor. The
+    function keeps the settings in force now, with `backend` in place of the configured one.
+    """
+    return Function(inputs, outputs, updates, backend)
+
+
+class Function:
+    """A compiled graph; see `function`. It may be called from several threads."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Tensor] | Tensor,
+        outputs: Any,
+        updates: Updates | None = None,
+        backend: str | None = None,
+    ) -> None:
+        settings = config.current()
+        if backend is not None:
+            settings = dataclasses.replace(settings, backend=config.parse("backend", backend))
+        self._settings, self._engine = settings, load_engine(settings.backend)
+        given = _checked_inputs(inputs)
+        self._names = [x.name for x in given]
+        self._labels = [f"input {i if x.name is None else x.name!r}" for i, x in enumerate(given)]
+        self._dtypes = [np.dtype(x.dtype) for x in given]
+        cuts = {
+            x: PLACEHOLDER(dims=x.dims, dtype=x.dtype) for x in given if x.op is not PLACEHOLDER
+        }
+        self._inputs = [cuts.get(x, x) for x in given]
+        self._sizes = [i for i, x in enumerate(self._inputs) if "symbol" in x.tags]
+
+        self._structure = nest.map_leaves(lambda _: 0, outputs)
+        returned = [as_tensor(x) for x in nest.flatten(outputs)]
+        changes = _checked_updates(updates)
+        self._updated = list(changes)
+        results = walk.transform([*changes.values(), *returned], known=cuts)
+        order = walk.toposort(results)
+        if any(node.op is ARGUMENT for node in order):
+            raise ValueError(
+                "a tensor that was computed inside a step has no value outside it. "
+                "Return it from the step as an output to get its history."
+            )
+        nodes = list(walk.with_bodies(order))
+        self._requirements = list(dict.fromkeys(r for node in nodes for r in node.requirements))
+        self._noise_keys = sorted({node.attrs["key"] for node in nodes if node.op is NOISE})
+        self._device = choose_device(nodes, settings, self._engine)
+        self._program = Program(self._inputs, results, settings, self._engine, self._device)
+        self._refuse_missing_inputs()
+
+        # A new array goes to the first update or output that has it; the others get copies.
+        owners = self._program.owners[: len(results)]
+        first = {owner: i for i, owner in reversed(list(enumerate(owners)))}
+        shared = [owner is None or first[owner] != i for i, owner in enumerate(owners)]
+        self._copy_updates = shared[: len(changes)]
+        self._copy_outputs = shared[len(changes) :]
+        self._bound: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self._lock = ForkSafeLock()
+
+    def _refuse_missing_inputs(self) -> None:
+        known = {s.source for x in self._inputs for size in x.dims for s in sizes.symbols(size)}
+        known.update(self._inputs)
+        by_shape = [x for x in walk.placeholders(self._program.nodes) if x not in known]
+        if missing := self._program.missing or by_shape:
+            raise ValueError(
+                f"the outputs need {' and '.join(map(repr, missing))}, but it is missing from the "
+                "inputs. Add it to the function's inputs, or to the feed of eval()."
+            )
+
+    def explain(self) -> str:
+        """Say which engine runs this function, and how each of its loops runs."""
+        return "\n".join(
+            [f"engine: {self._settings.backend} on {self._device}", *self._program.report]
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run with one array per input, by position or by the input's name."""
+        arrays = list(args)
+        if kwargs:
+            arrays += [kwargs.pop(name) for name in self._names[len(args) :] if name in kwargs]
+        if kwargs:
+            raise TypeError(
+                f"unexpected or repeated input {next(iter(kwargs))!r}; the inputs are {self._names}"
+            )
+        results = self.run(arrays)
+        return results[0] if self._structure == 0 else nest.unflatten(self._structure, results)
+
+    def run(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+        """Run with the inputs in order, and return the outputs as a flat list."""
+        if len(arrays) != len(self._dtypes):
+            raise TypeError(
+                f"the function takes {len(self._dtypes)} input(s) ({', '.join(self._labels)}), "
+                f"but got {len(arrays)}"
+            )
+        arrays = [
+            x
+            if type(x) is np.ndarray and x.dtype is dtype and x.flags.aligned
+            else as_array(x, dtype.name, label)
+            for x, dtype, label in zip(arrays, self._dtypes, self._labels)  # noqa: B905
+        ]
+        signature: tuple[Any, ...] = tuple([x.shape for x in arrays])
+        if self._sizes:
+            signature += tuple(arrays[i].tobytes() for i in self._sizes)
+        bound = self._bound.get(signature) or self._bind(signature, arrays)
+        if not self._updated:
+            return self._execute(arrays, *bound)
+        with self._lock:  # each call must see the updates of the one before
+            return self._execute(arrays, *bound)
+
+    def _bind(self, signature: tuple[Any, ...], arrays: Sequence[np.ndarray]) -> tuple[Any, ...]:
+        size_of = resolve(self._inputs, self._labels, arrays, self._requirements)
+        noises = [
+            (node, tuple(map(size_of, node.dims)), self._noise_keys.index(node.attrs["key"]))
+            for node in self._program.noises
+        ]
+        errors = [(flag.message, size_of(flag.size)) for flag in self._program.flags]
+        if len(self._bound) >= _SIGNATURES_KEPT:
+            self._bound = dict(list(self._bound.items())[_SIGNATURES_KEPT // 2 :])
+        bound = self._bound[signature] = self._program.bind(size_of), noises, errors
+        return bound
+
+    def _execute(
+        self,
+        arrays: Sequence[np.ndarray],
+        run: Callable[..., list[Any]],
+        noises: Sequence[tuple[Tensor, tuple[int, ...], int]],
+        errors: Sequence[tuple[str, int]],
+    ) -> list[np.ndarray]:
+        fetch = self._engine.fetch
+        drawn: Sequence[np.ndarray] = ()
+        if self._noise_keys:
+            key = streams.current().advance()
+            drawn = [draw(node, shape, (*key, rank)) for node, shape, rank in noises]
+        # Variables are read, and below written, in one call into C: no thread or signal cuts in.
+        stored = list(map(_storage, self._program.variables))
+        values = run(*arrays, *stored, *drawn)
+        if errors:
+            for error, failures in zip(errors, values[-len(errors) :], strict=True):
+                if fetch(failures).any():
+                    raise out_of_range(*error)
+        outputs = []
+        for value, copy in zip(values[len(self._updated) :], self._copy_outputs):  # noqa: B905
+            if type(value) is not np.ndarray:
+                value, copy = fetch(value), True
+            outputs.append(value.copy() if copy or not value.flags.carray else value)
+        if self._updated:
+            pairs = zip(values, self._copy_updates, strict=False)
+            new = [frozen_copy(fetch(value)) if copy else value for value, copy in pairs]
+            stored += map(_storage, self._updated)  # freeing an old value could switch threads
+            collections.deque(map(setattr, self._updated, itertools.repeat("storage"), new), 0)
+        return outputs
+
+
+def _checked_inputs(inputs: Sequence[Tensor] | Tensor) -> list[Tensor]:
+    listed = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    for x in listed:
+        if not isinstance(x, Tensor):
+            raise TypeError(
+                f"a function's inputs are tensors, such as K.placeholder(...), but one is a "
+                f"{type(x).__name__}. Pass the arrays when you call the function."
+            )
+        if listed.count(x) > 1:
+            raise ValueError(f"{x!r} is listed twice among the inputs")
+    return listed
+
+
+def _checked_updates(updates: Updates | None) -> dict[Variable, Tensor]:
+    changes: dict[Variable, Tensor] = {}
+    pairs = updates.items() if isinstance(updates, Mapping) else () if updates is None else updates
+    for pair in pairs:
+        if not (
+            isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Variable)
+        ):
+            raise TypeError(f"updates are (variable, new value) pairs, but one is {pair!r}")
+        variable, value = pair
+        if variable in changes:
+            raise ValueError(f"{variable!r} is updated twice; combine the two updates")
+        if isinstance(value, Tensor) and value.dtype in FLOATS and variable.dtype not in FLOATS:
+            raise TypeError(f"cannot update {variable!r} with {value.dtype} values; use K.cast")
+        new = as_tensor(value, variable.dtype)
+        message = f"cannot update {variable!r} with a value of shape {{}}"
+        sides = [(new.ndim, variable.ndim), *zip(new.dims, variable.dims, strict=False)]
+        changes[variable] = require(
+            new, *[Requirement(*s, True, message, (new.dims,)) for s in sides]
+        )
+    return changes

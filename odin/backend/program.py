@@ -1,0 +1,70 @@
+"""A graph compiled for one engine and device: pure, from the values of its sources to outputs."""
+
+from collections.abc import Sequence
+
+from odin.backend.engines.base import Engine, Segment
+from odin.backend.fusion import fused_step
+from odin.backend.lowering import lower
+from odin.backend.regions import Regions, viewed
+from odin.backend.schedule import Step, schedule
+from odin.config import Settings
+from odin.graph import walk
+from odin.graph.primitives.leaves import NOISE, PLACEHOLDER, VARIABLE
+from odin.graph.primitives.loop import RESULT
+from odin.graph.tensor import Tensor
+from odin.native.compiler import BuildError
+from odin.native.runtime import Resources
+
+
+class Program:
+    """`bind(size_of)` gives a function of `inputs`, `variables` and `noises`, in that order.
+
+    It returns the outputs, then the failure count of each of `flags`.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        settings: Settings,
+        engine: Engine,
+        device: str,
+    ) -> None:
+        resources = Resources(settings.threads)
+        no_kernels = None
+        if not settings.fusion:
+            no_kernels = "fusion is off"
+        elif device != "cpu":
+            no_kernels = "it runs on a GPU"
+        lowered = lower(outputs, no_kernels)
+        try:
+            resources.load(list(lowered.kernels.values()))
+        except BuildError as error:
+            no_kernels = str(error)
+            lowered = lower(outputs, no_kernels)
+
+        order = walk.toposort(lowered.outputs)
+        self.nodes, self.flags, self.report = order, lowered.flags, lowered.report
+        self.variables = [x for x in order if x.op is VARIABLE]
+        self.noises = [x for x in order if x.op is NOISE]
+        self.missing = [x for x in order if x.op is PLACEHOLDER and x not in inputs]
+        sources = [*inputs, *self.variables, *self.noises, *self.missing]
+
+        def run_segment(segment: Segment) -> Step:
+            if engine.on_host and no_kernels is None:
+                return fused_step(segment, resources)
+            binder = engine.compile(segment, device)
+            return Step(
+                lambda size_of: binder({size: size_of(size) for size in segment.sizes}),
+                segment.inputs,
+                segment.outputs,
+            )
+
+        regions = Regions(lowered, sources, engine, resources, run_segment)
+        self.bind = schedule(regions.steps, sources, regions.outputs)
+
+        # For each output: the node whose new memory holds it, or None if it may be an input's.
+        self.owners: list[Tensor | None] = []
+        for source in map(viewed, lowered.outputs):
+            passed_on = source.op is RESULT and source.inputs[0] not in lowered.kernels
+            self.owners.append(source if source.inputs and not passed_on else None)

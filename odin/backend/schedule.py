@@ -1,0 +1,75 @@
+"""Run a list of steps in order, with as little Python between them as possible."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from odin.graph import walk
+from odin.graph.sizes import Dim
+from odin.graph.tensor import Tensor
+
+SizeOf: TypeAlias = Callable[[Dim], int]
+Bind: TypeAlias = Callable[[SizeOf], Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call. `bind` gives its function for one shape signature.
+
+    The function returns a sequence of `outputs`; if `single`, just the one. A step that is
+    `cheap` holds no memory to speak of, so it runs once per signature if its inputs are fixed.
+    """
+
+    bind: Bind
+    inputs: Sequence[Hashable]
+    outputs: Sequence[Hashable]
+    single: bool = False
+    cheap: bool = False
+
+
+def numpy_step(node: Tensor, inputs: Sequence[Hashable], output: Hashable) -> Step:
+    """The step that computes `node` with its NumPy implementation."""
+    compute = node.op.compute
+    assert compute is not None
+
+    def bind(size_of: SizeOf) -> Callable[..., Any]:
+        if not node.attrs:
+            return compute
+        return functools.partial(compute, **walk.map_sizes(node.attrs, size_of))
+
+    return Step(bind, inputs, [output], single=True, cheap=node.op.view or not node.inputs)
+
+
+def schedule(
+    steps: Sequence[Step], inputs: Sequence[Hashable], outputs: Sequence[Hashable]
+) -> Bind:
+    """Join `steps` into one function from `inputs` to the list of `outputs`.
+
+    It is straight-line Python over numbered names, which frees each value after its last use.
+    """
+    names = {key: f"v{i}" for i, key in enumerate(inputs)}
+    parameters = ", ".join(f"v{i}" for i in range(len(inputs)))
+    last_use = {key: i for i, step in enumerate(steps) for key in (*step.outputs, *step.inputs)}
+    last_use |= dict.fromkeys(outputs, len(steps))
+    fixed: set[Hashable] = set()
+    once, each_call = [], []
+    for i, step in enumerate(steps):
+        call = f"f[{i}]({', '.join(names[key] for key in step.inputs)})"
+        names |= {key: f"v{i}_{j}" for j, key in enumerate(step.outputs)}
+        targets = ", ".join(names[key] for key in step.outputs)
+        line = f"{targets} = {call}" if step.single else f"[{targets}] = {call}"
+        if step.cheap and fixed.issuperset(step.inputs):
+            fixed.update(step.outputs)
+            once.append(line)
+            continue
+        each_call.append(line)
+        used = dict.fromkeys((*step.inputs, *step.outputs))
+        if dead := [names[key] for key in used if last_use[key] == i and key not in fixed]:
+            each_call.append(f"del {', '.join(dead)}")
+    each_call.append(f"return [{', '.join(names[key] for key in outputs)}]")
+    inner = [f"def run({parameters}):", *(f" {line}" for line in each_call)]
+    source = "\n ".join(["def bind(f):", *once, *inner, "return run"])
+    namespace: dict[str, Any] = {}
+    exec(compile(source, "<odin schedule>", "exec"), namespace)
+    return lambda size_of: namespace["bind"]([step.bind(size_of) for step in steps])

@@ -1,0 +1,69 @@
+"""Find the free sizes of a graph from the arrays of a call, and check what it requires of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from odin.backend.schedule import SizeOf
+from odin.graph import sizes
+from odin.graph.primitive import Requirement
+from odin.graph.sizes import Dim
+from odin.graph.tensor import Tensor
+
+
+def resolve(
+    inputs: Sequence[Tensor],
+    labels: Sequence[str],
+    arrays: Sequence[np.ndarray],
+    requirements: Sequence[Requirement],
+) -> SizeOf:
+    """The value of every size, for these arrays. Raises if they break a requirement."""
+    values: dict[Any, int] = {}
+    for x, label, array in zip(inputs, labels, arrays, strict=True):
+        if array.ndim != x.ndim or any(
+            size not in (None, given) for size, given in zip(x.shape, array.shape, strict=True)
+        ):
+            raise ValueError(f"{label} must have shape {x.shape}, but got {array.shape}")
+        if "symbol" in x.tags:
+            if array < 0:
+                raise ValueError(f"{label} is used as a size, so it cannot be negative: {array}")
+            values[x.tags["symbol"]] = int(array)
+    axes = [
+        (size, given, label, array.shape)
+        for x, label, array in zip(inputs, labels, arrays, strict=True)
+        for size, given in zip(x.dims, array.shape, strict=True)
+    ]
+    # Plain symbols first: an inner tensor's size must then agree with the sizes that it follows.
+    for size, given, label, shape in sorted(axes, key=lambda axis: not _is_symbol(axis[0])):
+        _solve(sizes.substitute(size, values), given, values)
+        if isinstance(known := sizes.substitute(size, values), int) and known != given:
+            raise ValueError(
+                f"{label} has shape {shape}, but the other inputs make its size {given} a {known}"
+            )
+    for requirement in requirements:
+        requirement.substitute(values).settled()
+
+    def size_of(size: Dim) -> int:
+        value = sizes.substitute(size, values)
+        if not isinstance(value, int):
+            source = next(iter(sizes.symbols(value))).source
+            raise ValueError(f"the function needs the shape of {source!r}; make it an input")
+        return value
+
+    return size_of
+
+
+def _is_symbol(size: Dim) -> bool:
+    return any(size == sizes.of_atom(symbol) for symbol in sizes.symbols(size))
+
+
+def _solve(size: Dim, given: int, values: dict[Any, int]) -> None:
+    """If `size` is `a * unknown + b`, record the unknown that makes it `given`."""
+    terms = dict(sizes.terms_of(size))
+    rest = given - terms.pop(frozenset(), 0)
+    if len(terms) == 1:
+        ((monomial, factor),) = terms.items()
+        (atom, power), *others = monomial
+        if power == 1 and not others and rest // factor >= 0:
+            values[atom] = rest // factor

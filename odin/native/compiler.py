@@ -1,0 +1,157 @@
+"""Find the C compiler, and build libraries through a cache that several processes may share."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from odin.utils.files import atomic_write
+
+# No -ffast-math: NaN and infinity propagate, and sums keep their order.
+_FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-shared", "-pthread", "-pipe", "-w", "-Wno-psabi")
+_SEMANTICS = ("-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
+_TIMEOUT = 300
+_DIGEST = hashlib.sha256().digest_size
+_loaded: dict[str, ctypes.CDLL] = {}
+
+
+class BuildError(RuntimeError):
+    """No library could be made. The message says why, as a clause."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """A C compiler, as the words that start it."""
+
+    command: tuple[str, ...]
+
+    @functools.cached_property
+    def version(self) -> str:
+        """The first line of its `--version`."""
+        try:
+            lines = _run([*self.command, "--version"]).splitlines()
+        except BuildError as error:
+            return str(error)
+        return lines[0] if lines else "unknown"
+
+    def identity(self) -> str:
+        """Changes when the compiler does, and costs no process to find out."""
+        status = Path(self.command[0]).stat()
+        return f"{self.command} {status.st_size} {status.st_mtime_ns}"
+
+
+def find_compiler() -> Compiler | None:
+    """The compiler named by `CC` (which may carry flags), else the first usual one on the path."""
+    named = os.environ.get("CC", "").strip()
+    if os.name != "posix":
+        return None
+    for words in [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]:
+        if path := shutil.which(words[0]):
+            return Compiler((path, *words[1:]))
+    return None
+
+
+def cache_folder() -> Path:
+    """Where builds are kept: `ODIN_CACHE`, else the user's cache folder."""
+    if folder := os.environ.get("ODIN_CACHE"):
+        return Path(folder).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("odin") / "kernels"
+
+
+@functools.cache
+def _processor() -> str:
+    """Tells apart machines that share a cache folder but not an instruction set."""
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith(("flags", "Features")):
+                return " ".join(sorted(line.split()))
+    return f"{platform.machine()} {platform.node()}"
+
+
+def _command(compiler: Compiler) -> list[str]:
+    """Flags given in `CC` come last, so that they win."""
+    program, *own = compiler.command
+    target = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else None
+    chosen = target is None or any(word.startswith("-march=") for word in own)
+    is_wrapper = bool(own) and not own[0].startswith("-")  # as in "ccache cc"
+    start, own = ([program, own[0]], own[1:]) if is_wrapper else ([program], own)
+    return [*start, *_FLAGS, *_SEMANTICS, *([] if chosen else [str(target)]), *own]
+
+
+def _run(command: Sequence[str]) -> str:
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BuildError(f"the C compiler did not run ({error})") from None
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        first = next((line for line in lines if "error" in line), lines[0])
+        raise BuildError(f"the C compiler {command[0]} failed ({first.strip()[:300]})")
+    return done.stdout
+
+
+def build(sources: Sequence[str]) -> list[ctypes.CDLL]:
+    """Load the library of each C source, compiling in parallel those that are not in the cache."""
+    compiler = find_compiler()
+    if compiler is None:
+        raise BuildError("no C compiler was found (install gcc or clang, or set CC)")
+    command, folder = _command(compiler), cache_folder()
+    context = f"{compiler.identity()} {command} {_processor()}\n"
+    names = [hashlib.sha256((context + source).encode()).hexdigest()[:32] for source in sources]
+    paths = [folder / f"{name}.so" for name in names]
+    missing = {p: source for p, source in zip(paths, sources, strict=True) if not _load_cached(p)}
+    if missing:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(functools.partial(_compile, command), missing, missing.values()))
+    return [_loaded[str(path)] for path in paths]
+
+
+def _load_cached(path: Path) -> bool:
+    """A library is stored with its digest at the end, since loading a damaged one can crash."""
+    if str(path) not in _loaded:
+        with contextlib.suppress(OSError):
+            content = path.read_bytes()
+            if hashlib.sha256(content[:-_DIGEST]).digest() == content[-_DIGEST:]:
+                _loaded[str(path)] = ctypes.CDLL(str(path))
+    return str(path) in _loaded
+
+
+def _compile(command: Sequence[str], path: Path, source: str) -> None:
+    try:
+        with tempfile.TemporaryDirectory(prefix="odin-") as folder:
+            code, library = Path(folder, "kernel.c"), Path(folder, path.name)
+            code.write_text(source)
+            _run([*command, str(code), "-o", str(library), "-lm"])
+            content = library.read_bytes()
+            with contextlib.suppress(OSError):  # a read-only or full cache only costs time
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                with atomic_write(path) as file:
+                    file.write(content + hashlib.sha256(content).digest())
+                path.with_suffix(".c").write_text(source)  # for people to read
+            if not _load_cached(path):
+                _loaded[str(path)] = ctypes.CDLL(str(library))
+    except OSError as error:
+        raise BuildError(
+            f"the C compiler's library could not be made or loaded ({error})"
+        ) from None
