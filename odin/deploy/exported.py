@@ -1,5 +1,6 @@
 """An ODIN graph behind the interface that `Model` runs."""
 
+import functools
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -16,6 +17,8 @@ from odin.graph.primitives.loop import SCAN
 from odin.graph.serialize.schema import field
 from odin.graph.tensor import Tensor
 
+Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+
 
 class ExportedProgram:
     """Named input placeholders and output tensors. `states` maps input names to output names."""
@@ -31,6 +34,7 @@ class ExportedProgram:
         self._nodes = walk.toposort([*inputs.values(), *outputs.values()])
         inner = [(node.name, node) for node in self._nodes if node.name and node.op is not SCAN]
         self.tensors = _by_distinct_names([*inputs.items(), *outputs.items(), *inner])
+        self._cached_state_shapes = functools.lru_cache(self._state_shapes)
 
     @classmethod
     def decode(cls, document: dict[str, Any], arrays: dict[str, np.ndarray]) -> "ExportedProgram":
@@ -56,9 +60,16 @@ class ExportedProgram:
         return function([*self._inputs.values()], [*self._outputs.values()], backend=backend).run
 
     def zero_states(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        known = self._solve_sizes(given)
-        zeros = {}
-        for name in self.states.keys() - given.keys():
+        shapes = tuple(
+            (name, as_array(value, self.inputs[name].dtype, f"input {name!r}").shape)
+            for name, value in given.items()
+        )
+        missing = self._cached_state_shapes(shapes)
+        return {name: np.zeros(shape, self.inputs[name].dtype) for name, shape in missing}
+
+    def _state_shapes(self, given: Shapes) -> Shapes:
+        known, shapes = self._solve_sizes(given), []
+        for name in sorted(self.states.keys() - dict(given).keys()):
             state = self._inputs[name]
             shape: list[Any] = [sizes.substitute(size, known) for size in state.dims]
             if not all(isinstance(size, int) for size in shape):
@@ -66,19 +77,16 @@ class ExportedProgram:
                     f"state {name!r} has shape {state.shape}, and the other inputs do not settle "
                     f"its free axes. Give its first value, as in model.stream({name}=...)."
                 )
-            zeros[name] = np.zeros(shape, state.dtype)
-        return zeros
+            shapes.append((name, tuple(shape)))
+        return tuple(shapes)
 
-    def _solve_sizes(self, given: Mapping[str, Any]) -> dict[sizes.Symbol, int]:
+    def _solve_sizes(self, given: Shapes) -> dict[sizes.Symbol, int]:
         """The sizes of the `given` inputs, and those that the graph requires to equal them."""
         equal: list[tuple[sizes.Dim, sizes.Dim]] = []
-        for name, value in given.items():
+        for name, shape in given:
             x = self._inputs[name]
-            shape = as_array(value, x.dtype, f"input {name!r}").shape
             if len(shape) != x.ndim:
-                raise ValueError(
-                    f"input {name!r} has shape {shape}, but the model takes {x.shape}."
-                )
+                raise ValueError(f"input {name!r} must have shape {x.shape}, but got {shape}")
             equal += zip(x.dims, shape, strict=True)
         nodes = walk.with_bodies(self._nodes)
         equal += [(r.left, r.right) for node in nodes for r in node.requirements if r.exact]

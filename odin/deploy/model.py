@@ -40,7 +40,14 @@ class Model(NamedTensors):
         self.states, self.metadata = dict(program.states), metadata
         self._program, self._tensors = program, program.tensors
         self._input_names, self._output_names = tuple(program.inputs), tuple(program.outputs)
-        self._function = program.compile(backend)
+        self._function, self._backend = program.compile(backend), backend
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._program.encode(), self.metadata, self._backend
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        encoded, metadata, backend = state
+        self._start(storage.decode(*encoded), metadata, backend)
 
     def __call__(self, /, **arrays: Any) -> dict[str, np.ndarray]:
         return self._run(arrays)
@@ -83,11 +90,11 @@ class Stream:
     """
 
     def __init__(self, model: Model, states: Mapping[str, Any]) -> None:
-        self._run, self._feeds = model._run, tuple(model._program.states.items())
+        self._model, self._feeds = model, tuple(model._program.states.items())
         self.states = {name: np.array(value) for name, value in states.items()}
 
     def __call__(self, /, **arrays: Any) -> dict[str, np.ndarray]:
-        results = self._run(self.states | arrays)
+        results = self._model._run(self.states | arrays)
         # Copies, because the results are the caller's to change.
         self.states = {name: results[output].copy() for name, output in self._feeds}
         return results

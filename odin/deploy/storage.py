@@ -1,6 +1,5 @@
 """Model files: a program and its metadata in ODIN's container. See docs/formats.md."""
 
-import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -19,9 +18,9 @@ KIND, VERSION = "model", 1
 def save(path: str | os.PathLike[str], program: Program, metadata: Mapping[str, Any]) -> None:
     """Write a model file, unless `load` would refuse it."""
     document, arrays = program.encode()
-    document = json.loads(json.dumps(document)) | {"metadata": _plain(metadata)}
+    document["metadata"] = _plain(metadata)
     try:
-        _decode(document, arrays)
+        decode(document, arrays)
     except ValueError as error:
         raise ValueError(f"cannot write {os.fspath(path)}: {error}.") from None
     tensorfile.write(path, KIND, VERSION, document, arrays)
@@ -31,12 +30,13 @@ def load(path: str | os.PathLike[str]) -> tuple[Program, dict[str, Any]]:
     """Return the validated program of a model file, and its metadata."""
     document, arrays = tensorfile.read(path, KIND, VERSION)
     try:
-        return _decode(document, arrays), field(document, "metadata", dict, "the model")
+        return decode(document, arrays), field(document, "metadata", dict, "the model")
     except ValueError as error:
         raise tensorfile.FormatError(f"{os.fspath(path)} is not a valid model: {error}.") from None
 
 
-def _decode(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Program:
+def decode(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Program:
+    """Rebuild a program of either sort from what its `encode` gave."""
     if "tensorflow" in document:
         return ImportedProgram.decode(document, arrays)
     return ExportedProgram.decode(document, arrays)

@@ -1,6 +1,7 @@
 """Exporting a graph, and running, streaming, inspecting and training the file."""
 
 import os
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -43,6 +44,15 @@ def test_a_streams_state_is_safe_from_the_caller_and_from_failed_calls(accumulat
     assert stream.states["h"].tolist() == [[1]]
 
 
+def test_models_and_streams_can_be_sent_to_other_processes(accumulator):
+    stream = deploy.Model(accumulator()).stream()
+    stream(x=steps(1))
+    imported = deploy.Model(FIXTURES / "imported_v1.safetensors")
+    twin, imported = pickle.loads(pickle.dumps([stream, imported]))
+    assert [s(x=steps(2))["y"].item() for s in (twin, stream)] == [3, 3]
+    assert imported(x=[1])["sums"].tolist() == [2]
+
+
 def test_streams_run_in_threads(accumulator):
     model = deploy.Model(accumulator())
 
@@ -66,7 +76,7 @@ def test_zero_states_take_their_sizes_from_the_graph(tmp_path):
     stream = model.stream(past=[])
     results = [stream(x=np.ones((5, 3))) for _ in range(2)][-1]
     assert (results["h"].tolist(), results["past"].shape) == ([[10] * 3] * 2, (10,))
-    with pytest.raises(ValueError, match="input 'x' has shape"):
+    with pytest.raises(ValueError, match="input 'x' must have shape"):
         model(x=[1], past=[])
 
 

@@ -130,7 +130,10 @@ def _encode_attr(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return value
     # safetensors holds neither strings nor complex128.
     if value.dtype == object:
-        return {"strings": [item.decode("latin-1") for item in value.flat], "shape": value.shape}
+        return {
+            "strings": [item.decode("latin-1") for item in value.flat],
+            "shape": list(value.shape),
+        }
     key = str(len(arrays))
     if value.dtype == np.complex128:
         arrays[key] = np.stack([value.real, value.imag], axis=-1)

@@ -81,7 +81,10 @@ class ImportedProgram:
     def encode(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         arrays: dict[str, np.ndarray] = {}
         document = {
-            "inputs": {name: spec._asdict() for name, spec in self.inputs.items()},
+            "inputs": {
+                name: {"shape": None if shape is None else list(shape), "dtype": dtype}
+                for name, (shape, dtype) in self.inputs.items()
+            },
             "outputs": list(self.outputs),
             "tensorflow": encode(self.graph, arrays),
         }
