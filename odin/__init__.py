@@ -1,6 +1,26 @@
 """ODIN: write one recurrent step in Python, and run it fast on any of four engines."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from odin import config
 
+if TYPE_CHECKING:
+    from odin import backend, deploy, nnet, training, utils
+    from odin.nnet.weights import load, save
+
 __version__ = "0.1.0"
-__all__ = ["config"]
+__all__ = ["backend", "config", "deploy", "load", "nnet", "save", "training", "utils"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import each part on first use, so that `import odin` stays quick."""
+    if name in ("load", "save"):
+        return getattr(importlib.import_module("odin.nnet.weights"), name)
+    if name in __all__:
+        return importlib.import_module(f"odin.{name}")
+    raise AttributeError(f"module 'odin' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

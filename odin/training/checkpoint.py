@@ -1,0 +1,106 @@
+"""The checkpoint file: all that a run needs to go on, replaced as a whole."""
+
+import dataclasses
+import json
+import os
+import typing
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from odin.nnet import weights
+from odin.utils import tensorfile
+from odin.utils.tensorfile import FormatError
+
+KIND, VERSION = "checkpoint", 1
+FILE_NAME = "checkpoint.safetensors"
+
+
+@dataclasses.dataclass
+class Snapshot:
+    """The content of a checkpoint. docs/training.md describes each field."""
+
+    layers: dict[str, str]
+    optimizer: str
+    key: list[int]
+    epoch: int
+    step: int
+    batch: int
+    plan: dict[str, Any]
+    sums: dict[str, float]
+    weight: float
+    history: dict[str, list[float]]
+    callbacks: dict[str, dict[str, Any]]
+    arrays: dict[str, np.ndarray]
+
+    def section(self, prefix: str) -> dict[str, np.ndarray]:
+        """The arrays under `prefix/`, by the rest of their names."""
+        start = f"{prefix}/"
+        return {k.removeprefix(start): v for k, v in self.arrays.items() if k.startswith(start)}
+
+
+def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The inverse of `Snapshot.section`."""
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def prepare(folder: str | os.PathLike[str]) -> Path:
+    """Make `folder`, clear what a killed save left there, and return the checkpoint's path."""
+    folder = Path(folder).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"checkpoint must be a folder, but {folder} is a file")
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(f"cannot write checkpoints in {folder}: permission denied")
+    for leftover in folder.glob(f".{FILE_NAME}.*.tmp"):
+        leftover.unlink(missing_ok=True)
+    return folder / FILE_NAME
+
+
+def write(path: Path, snapshot: Snapshot) -> None:
+    """Replace the checkpoint. If that fails, the earlier one is still there."""
+    document = {name: value for name, value in vars(snapshot).items() if name != "arrays"}
+    document["checksums"] = weights.checksums(snapshot.arrays)
+    try:
+        tensorfile.write(path, KIND, VERSION, document | {"crc": _crc(document)}, snapshot.arrays)
+    except OSError as error:
+        error.add_note(f"The checkpoint {path} was not saved. An earlier one is still usable.")
+        raise
+
+
+def read(path: Path) -> Snapshot | None:
+    """The checkpoint, or None if there is none yet. A damaged one raises FormatError."""
+    if not path.exists():
+        return None
+    document, arrays = tensorfile.read(path, KIND, VERSION)
+    content = {k: v for k, v in document.items() if k not in ("kind", "version", "crc")}
+    if document.get("crc") != _crc(content):
+        raise FormatError(f"{path} is damaged: its document has changed since it was written.")
+    listed = content.get("checksums")
+    weights.verify(path, listed, arrays)
+    if odd := sorted(arrays.keys() ^ typing.cast(dict[str, int], listed).keys()):
+        raise FormatError(f"{path} is damaged: array {odd[0]!r} is missing or was added.")
+    fields = {field.name: field.type for field in dataclasses.fields(Snapshot)[:-1]}
+    for name, kind in fields.items():
+        if not _is_a(content.get(name), kind):
+            raise FormatError(f"{path} is damaged: {name!r} is {content.get(name)!r:.60}.")
+    if {len(values) for values in content["history"].values()} - {content["epoch"]}:
+        raise FormatError(f"{path} is damaged: its history does not have one value per epoch.")
+    return Snapshot(**{name: content[name] for name in fields}, arrays=arrays)
+
+
+def _crc(document: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(document, separators=(",", ":")).encode())
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    """Whether a value from JSON has the type `kind`. Integers may not be negative."""
+    if (container := typing.get_origin(kind)) is None:
+        return kind is Any or (type(value) is kind and (kind is not int or value >= 0))
+    if not isinstance(value, container):
+        return False
+    items = value.values() if container is dict else value
+    return all(_is_a(item, typing.get_args(kind)[-1]) for item in items)

@@ -1,0 +1,42 @@
+"""The figures of each epoch."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+
+class History(dict[str, list[float]]):
+    """One value per finished epoch for "loss" and each metric, and for "val_loss" and so on."""
+
+    def __missing__(self, name: str) -> list[float]:
+        raise KeyError(f"the history has no {name!r}; it has {', '.join(map(repr, self))}")
+
+    def _add(self, logs: Mapping[str, float]) -> None:
+        """Append an epoch. A figure that some epoch lacks, as after a changed resume, is NaN."""
+        before = len(self.get("loss", ()))
+        for name in {**self, **logs}:
+            values = self.setdefault(name, [])
+            values += [float("nan")] * (before - len(values)) + [logs.get(name, float("nan"))]
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Return a Matplotlib figure with one panel per name, and save it if `path` is given."""
+        try:
+            from matplotlib.figure import Figure
+            from matplotlib.ticker import MaxNLocator
+        except ImportError as error:
+            raise ImportError("plotting needs Matplotlib: pip install 'odin-nn[plot]'") from error
+        if not self.get("loss"):
+            raise ValueError("there is nothing to plot: no epoch has finished")
+        names = [name for name in self if not name.startswith("val_")]
+        figure = Figure(figsize=(5 * len(names), 3.6), layout="constrained")
+        for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
+            for key, label in ((name, "training"), (f"val_{name}", "validation")):
+                if key in self:
+                    axes.plot(range(1, len(self[key]) + 1), self[key], marker=".", label=label)
+            axes.set(xlabel="epoch", ylabel=name)
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            axes.grid(alpha=0.3)
+            axes.legend()
+        if path is not None:
+            figure.savefig(os.path.expanduser(path), dpi=120)
+        return figure

@@ -1,0 +1,138 @@
+"""The processes that train together: this one alone, or the ranks of an MPI job."""
+
+import atexit
+import functools
+import os
+import sys
+import zlib
+from typing import Any, TypeVar
+
+import numpy as np
+
+from odin import config
+
+Value = TypeVar("Value")
+
+# What MPICH and Intel MPI, Open MPI, and MVAPICH tell the processes that they start.
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+_LEAVING = 0
+
+
+class Group:
+    """One process. All members must make the same calls in order; `what` names each call."""
+
+    rank = 0
+    size = 1
+
+    def largest(self, what: str, *values: int) -> tuple[int, ...]:
+        """For each of up to three integers, the largest that any member gives."""
+        return values
+
+    def sum(self, what: str, array: np.ndarray) -> np.ndarray:
+        """The sum of the members' arrays."""
+        return array
+
+    def first(self, what: str, value: Value) -> Value:
+        """The value that rank 0 gives."""
+        return value
+
+    def each(self, what: str, value: Value) -> list[Value]:
+        """The value that each member gives."""
+        return [value]
+
+
+class MPIGroup(Group):
+    """Every rank of the job.
+
+    Each exchange begins with a roll call, which a rank also answers as it exits. So one that has
+    left, or has gone another way, makes the rest raise instead of wait for ever.
+    """
+
+    def __init__(self, MPI: Any) -> None:
+        self._MPI, self._world = MPI, MPI.COMM_WORLD.Dup()
+        self.rank, self.size = self._world.rank, self._world.size
+        self._broken = False
+        atexit.register(self._leave)
+        sys.excepthook = functools.partial(self._abort, sys.excepthook)
+        host = self._world.Split_type(MPI.COMM_TYPE_SHARED)
+        if config.source("threads") == "default":
+            share = max((os.cpu_count() or 1) // host.size, 1)
+            usable = config.get("threads")
+            # A launcher that binds ranks to cores has divided them already.
+            if len(set(host.allgather(_cores()))) == 1:
+                share = max(usable // host.size, 1)
+            config.update(threads=min(share, usable))
+        host.Free()
+
+    def largest(self, what: str, *values: int) -> tuple[int, ...]:
+        if self._broken:
+            raise RuntimeError("the MPI ranks went different ways earlier, and cannot go on")
+        lowest, highest, *found = self._roll_call(zlib.crc32(what.encode()) + 1, values)
+        if lowest != highest:
+            cause = "has exited" if lowest == _LEAVING else "is doing something else"
+            raise RuntimeError(
+                f"MPI rank {self.rank} is waiting for {what}, but another rank {cause}. Every rank "
+                "must call fit with the same model, options and data: it takes its own share."
+            )
+        return tuple(found[: len(values)])
+
+    def sum(self, what: str, array: np.ndarray) -> np.ndarray:
+        self.largest(f"{what} ({array.size} values)")
+        total = np.empty_like(array)
+        self._world.Allreduce(np.ascontiguousarray(array), total)
+        return total
+
+    def first(self, what: str, value: Value) -> Value:
+        self.largest(what)
+        result: Value = self._world.bcast(value)
+        return result
+
+    def each(self, what: str, value: Value) -> list[Value]:
+        self.largest(what)
+        return list(self._world.allgather(value))
+
+    def _roll_call(self, tag: int, values: tuple[int, ...] = ()) -> list[int]:
+        answer = np.array([-tag, tag, *values, 0, 0, 0][:5], np.int64)
+        self._world.Allreduce(self._MPI.IN_PLACE, answer, self._MPI.MAX)
+        answer[0] *= -1  # now the lowest tag, beside the highest
+        self._broken = bool(answer[0] != answer[1])
+        return list(map(int, answer))
+
+    def _leave(self) -> None:
+        if not self._broken and not self._MPI.Is_finalized():
+            self._roll_call(_LEAVING)
+
+    def _abort(self, report: Any, *exception: Any) -> None:
+        """An uncaught exception ends the whole job at once, whatever the other ranks are doing."""
+        try:
+            report(*exception)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            self._MPI.COMM_WORLD.Abort(1)
+
+
+def _cores() -> frozenset[int]:
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ())
+
+
+@functools.cache
+def current_group() -> Group:
+    """The ranks of the job if an MPI launcher started several, and else this process alone."""
+    sizes = [os.environ[name] for name in _SIZE_VARIABLES if name in os.environ]
+    launched = int(sizes[0]) if sizes and sizes[0].isdigit() else None
+    if launched == 1 or (launched is None and "PMIX_RANK" not in os.environ):
+        return Group()
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ImportError(
+            "this process was started by an MPI launcher, but mpi4py cannot be loaded, so each "
+            f"rank would train alone ({error}). Install it: pip install 'odin-nn[mpi]'"
+        ) from error
+    if launched not in (None, MPI.COMM_WORLD.size):
+        raise RuntimeError(
+            f"the launcher started {launched} processes, but mpi4py sees {MPI.COMM_WORLD.size}. "
+            "Use the mpiexec of the MPI library that mpi4py loads."
+        )
+    return MPIGroup(MPI) if MPI.COMM_WORLD.size > 1 else Group()

@@ -1,0 +1,262 @@
+"""`Trainer`: fit, evaluate and predict."""
+
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from odin import backend as K, config, nnet as N
+from odin.graph import streams
+from odin.training import checkpoint as checkpoints, checks
+from odin.training.batches import Dataset, Signature, Source, Stream, Table, is_stream
+from odin.training.callbacks import Callback, Run
+from odin.training.fitting import Fitting
+from odin.training.history import History
+from odin.training.objective import Metrics, Objective, Score, Transform
+from odin.training.optimizer import Optimizer, Parameters
+from odin.training.parallel import Group, current_group
+from odin.training.prediction import Predictor, join
+from odin.training.progress import wanted
+from odin.training.state import Means, State
+from odin.training.steps import Programs, SharedStep, Step
+
+
+class Trainer:
+    """Trains `model` to lower `loss(output, target, mask)`. MPI ranks share each batch.
+
+    Args:
+        metrics: functions like the loss, to report: a list, or a dict that names them.
+        parameters: the variables to train; by default every `PARAMETER` under the loss.
+        transform: maps the training `ComputationGraph`, whose one output is the loss, to another.
+
+    `x` is an array, a memory map, a DataFrame, a list of sequences of unequal length, or a tuple or
+    dict of those, and `y` likewise. Without `y`, `x` gives batches `(x, y)` or `(x, y, mask)`.
+    """
+
+    def __init__(
+        self,
+        model: N.Layer,
+        loss: Score,
+        optimizer: Optimizer,
+        metrics: Metrics = (),
+        parameters: Parameters = None,
+        transform: Transform | None = None,
+    ) -> None:
+        if not isinstance(model, N.Layer):
+            raise TypeError(f"model must be an N.Layer, such as N.Sequence([...]); got {model!r}")
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must be an optimizer, such as T.Adam(); got {optimizer!r}")
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function of a graph, got {transform!r}")
+        self._objective = Objective(model, loss, metrics, parameters, transform)
+        self._optimizer, self._group = optimizer, current_group()
+        self._steps = Programs(self._compile_step)
+        self._evaluations = Programs(self._compile_evaluation)
+        self._predictors = Programs(functools.partial(Predictor, model))
+        self._labels: dict[str, Sequence[Any]] = {}
+
+    @property
+    def model(self) -> N.Layer:
+        """The model."""
+        return self._objective.model
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The optimizer."""
+        return self._optimizer
+
+    @property
+    def rank(self) -> int:
+        """This process's rank under MPI, and else 0. Print and save where it is 0."""
+        return self._group.rank
+
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        epochs: int = 1,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        validation: Any = None,
+        callbacks: Iterable[Callback] = (),
+        checkpoint: str | os.PathLike[str] | None = None,
+        *,
+        checkpoint_seconds: float = 60,
+        truncate: int | None = None,
+        progress: bool | None = None,
+    ) -> History:
+        """Train, and return the figures of each epoch.
+
+        Args:
+            validation: `(x, y)` or batches, evaluated after each epoch.
+            checkpoint: a folder, saved to after each epoch, every `checkpoint_seconds`, and on
+                Ctrl-C or SIGTERM. If it holds a checkpoint the run goes on from there, and
+                `epochs` is the total.
+            truncate: update after every so many time steps, carrying the loops' states on.
+            progress: whether to show a bar; by default, on a terminal.
+
+        Raises:
+            FloatingPointError: before an update whose loss or gradient is not finite.
+        """
+        epochs, seconds = checks.count("epochs", epochs, 0), None
+        truncate = None if truncate is None else checks.count("truncate", truncate)
+        callbacks, shuffle = _as_callbacks(callbacks), bool(shuffle)
+        source = self._source("x", x, y, batch_size, truncate, remember=True)
+        held_out = None if validation is None else self._held_out(validation, batch_size)
+        for stream in (source, held_out):
+            if epochs > 1 and isinstance(stream, Stream):
+                stream.require_repeatable()
+        group, settings, path = self._group, config.current(), None
+        if checkpoint is not None:
+            seconds = checks.number("checkpoint_seconds", checkpoint_seconds)
+            path = checkpoints.prepare(checkpoint) if group.rank == 0 else None
+        saved = group.first("the checkpoint", checkpoints.read(path) if path else None)
+
+        def step_for(data: Dataset, start: int) -> Step | SharedStep:
+            return self._steps.get(data.signature, settings, truncate and start > 0)
+
+        # The first graph builds the model and the optimizer's state, which a checkpoint then fills.
+        parameters = step_for(source.sample(saved.epoch if saved else 0), 0).parameters
+        if isinstance(held_out, Table):
+            self._evaluations.get(held_out.data.signature, settings)
+        names = list(self._objective.scores)
+        reported = names + [f"val_{name}" for name in names if held_out is not None]
+        run = Run(self.model, self.optimizer, History({name: [] for name in reported}), group.rank)
+        plan = {"truncate": truncate, "processes": group.size if truncate else None}
+        if isinstance(source, Table):
+            plan |= {"rows": source.data.rows, "batch_size": source.batch_size, "shuffle": shuffle}
+        paths = self._objective.paths(parameters)
+        state = State(run, names, paths, callbacks, plan, streams.current().advance())
+        self._begin(state, saved, path, callbacks)
+        Fitting(
+            state=state,
+            group=group,
+            source=source,
+            step_for=step_for,
+            validate=None if held_out is None else lambda: self._measure(held_out, group),
+            callbacks=callbacks,
+            epochs=epochs,
+            shuffle=shuffle,
+            path=path,
+            save_seconds=seconds,
+            progress=group.rank == 0 and wanted(progress),
+        ).run()
+        return run.history
+
+    def evaluate(self, x: Any, y: Any = None, *, batch_size: int = 32) -> dict[str, float]:
+        """The loss and each metric by name, outside training, as means over unmasked targets."""
+        return self._measure(self._source("x", x, y, batch_size), Group())
+
+    def predict(self, x: Any, *, batch_size: int = 32) -> Any:
+        """The model's output for each row of `x`, in order, outside training.
+
+        It is an array or, for sequences of unequal length, a list of arrays without padding.
+        `x` may also be an iterator of batches of inputs.
+        """
+        settings, source = config.current(), self._source("x", x, None, batch_size, targets=False)
+        return join(
+            (piece, self._predictors.get(piece.data.signature, settings))
+            for piece in source.pieces(0, by_length=True)[0]
+        )
+
+    def _begin(
+        self,
+        state: State,
+        saved: checkpoints.Snapshot | None,
+        path: Path | None,
+        callbacks: Sequence[Callback],
+    ) -> None:
+        """Bring every rank to the same state: the checkpoint's, or else that of rank 0."""
+        group = self._group
+        plans = group.each("the options of fit", state.plan)
+        if any(plan != plans[0] for plan in plans):
+            raise ValueError(
+                "every MPI rank must give fit the same data and options, and takes its own share "
+                f"of each batch; they gave {plans}"
+            )
+        if saved is not None:
+            state.restore(saved, str(path or "the checkpoint"))
+        elif group.size > 1:
+            own = state.snapshot(group, with_callbacks=False)
+            state.restore(group.first("the first weights", own), "MPI rank 0")
+        for callback in callbacks:
+            callback.on_fit_begin(state.run)
+        if saved is not None:
+            state.restore_callbacks(saved)
+
+    def _source(
+        self,
+        name: str,
+        x: Any,
+        y: Any,
+        batch_size: int,
+        truncate: int | None = None,
+        targets: bool = True,
+        remember: bool = False,
+    ) -> Source:
+        batch_size = checks.count("batch_size", batch_size)
+        if y is None and (targets or is_stream(x)):
+            return Stream(name, x, truncate, targets)
+        if is_stream(x):
+            raise TypeError(
+                f"with y, x must hold rows, but it is a {type(x).__name__}. Make it a list or an "
+                "array, or leave y out and let x give (x, y) batches."
+            )
+        data = Dataset(x, y, truncate=truncate)
+        labels = {c.name: c.labels for c in data.columns if c.labels is not None}
+        self._labels = labels if remember else self._labels
+        for key, given in labels.items():
+            if (known := self._labels.get(key, given)) != given and set(known) & set(given):
+                raise ValueError(
+                    f"{key} has the columns {given}, but the model was fitted on {known}. "
+                    "Select those, in that order."
+                )
+        return Table(data, batch_size)
+
+    def _held_out(self, validation: Any, batch_size: int) -> Source:
+        if isinstance(validation, tuple) and len(validation) == 2:
+            try:
+                return self._source("validation", *validation, batch_size)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"validation: {error}") from None
+        if isinstance(validation, list) or is_stream(validation):
+            return Stream("validation", validation)
+        raise TypeError(
+            f"validation must be a tuple (x, y) or an iterable of batches, got {validation!r:.60}"
+        )
+
+    def _measure(self, source: Source, group: Group) -> dict[str, float]:
+        means, settings = Means(list(self._objective.scores)), config.current()
+        for piece in source.pieces(0, by_length=True)[0]:
+            arrays = piece.arrays(group.rank, group.size)
+            if len(arrays[0]):
+                function = self._evaluations.get(piece.data.signature, settings)
+                *figures, weight = map(float, function.run(arrays))
+                means.add(figures, weight)
+        *sums, weight = group.sum("validation", np.array([*means.sums.values(), means.weight]))
+        if not weight:
+            raise ValueError("there is nothing to evaluate: every target is masked")
+        return {name: float(total / weight) for name, total in zip(means.sums, sums, strict=True)}
+
+    def _compile_step(self, signature: Signature, continued: bool | None) -> Step | SharedStep:
+        descent = self._objective.descent(signature, self.optimizer, continued)
+        if self._group.size == 1:
+            return Step(descent, self.optimizer)
+        return SharedStep(descent, self.optimizer, self._group)
+
+    def _compile_evaluation(self, signature: Signature) -> Any:
+        inputs, figures, weight = self._objective.evaluation(signature)
+        return K.function(inputs, [*figures, weight])
+
+
+def _as_callbacks(callbacks: Any) -> list[Callback]:
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    for callback in listed:
+        if not isinstance(callback, Callback):
+            raise TypeError(
+                f"a callback must be an instance of a subclass of T.Callback, got {callback!r}"
+            )
+    return listed
