@@ -42,7 +42,7 @@ def add_update(tensor: Tensor, variable: Variable, value: Tensor) -> None:
     tensor.tags[_UPDATES] = (*tensor.tags.get(_UPDATES, ()), (variable, value))
 
 
-def as_tensors(tensors: Tensor | Iterable[Tensor], what: str) -> list[Tensor]:
+def tensor_list(tensors: Tensor | Iterable[Tensor], what: str) -> list[Tensor]:
     """One tensor or several, as a list. `what` names them in the error."""
     several = isinstance(tensors, Iterable) and not isinstance(tensors, Tensor | str | Mapping)
     listed: list[Any] = list(tensors) if several else [tensors]
@@ -60,7 +60,7 @@ class ComputationGraph:
     """
 
     def __init__(self, outputs: Tensor | Iterable[Tensor]) -> None:
-        self.outputs = as_tensors(outputs, "the outputs of a ComputationGraph")
+        self.outputs = tensor_list(outputs, "the outputs of a ComputationGraph")
         # Rewritten versions of tensors that hang from nodes which a rewrite did not copy.
         self._stand_ins: dict[Tensor, Tensor] = {}
 

@@ -15,7 +15,7 @@ from odin.graph.ops.logic import where
 from odin.graph.ops.random import noise, random_normal
 from odin.graph.primitive import FLOATS
 from odin.graph.primitives.elementwise import IDENTITY
-from odin.graph.query import ComputationGraph, as_tensors
+from odin.graph.query import ComputationGraph, tensor_list
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
@@ -57,7 +57,7 @@ def apply_noise(
 
 
 def _float_targets(name: str, tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    targets = list(dict.fromkeys(as_tensors(tensors, f"the targets of {name}")))
+    targets = list(dict.fromkeys(tensor_list(tensors, f"the targets of {name}")))
     for x in targets:
         if x.dtype not in FLOATS:
             raise TypeError(f"{name} takes float tensors; leave {x!r} out of its targets")

@@ -8,13 +8,14 @@ import numpy as np
 
 from odin import backend as K
 from odin.graph import roles
+from odin.graph.loops.scan import as_tensors
 from odin.graph.primitive import FLOATS
 from odin.graph.tensor import Tensor
 from odin.nnet import init
 from odin.nnet.activations import Activation, as_activation
 from odin.nnet.arguments import Initializer, Shape, initial_value, positive
 from odin.nnet.basic import with_features
-from odin.nnet.layer import Layer, as_inputs
+from odin.nnet.layer import Layer
 from odin.nnet.normalization import standardized
 from odin.utils import nest
 
@@ -44,10 +45,10 @@ class Cell(Layer):
         """The state before the first step. `batch` is an integer, or an entry of `K.shape(x)`."""
         return K.zeros((batch, self.units if hasattr(self, "units") else self.output_size))
 
-    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if "state" in kwargs and not args:  # by position, since `call` may name it otherwise
-            args = (kwargs.pop("state"),)
-        return super().__call__(x, *map(as_inputs, args[:1]), *args[1:], **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # These go by position, since `call` may name them otherwise.
+        args += tuple(kwargs.pop(key) for key in ("x", "state")[len(args) :] if key in kwargs)
+        return super().__call__(*map(as_tensors, args[:2]), *args[2:], **kwargs)
 
     def _map_hidden(self, function: Callable[[Tensor], Tensor], state: Any) -> Any:
         """`state`, with `function` applied to the parts of it that dropout may touch."""

@@ -14,7 +14,7 @@ from typing import Any, Self, SupportsIndex
 import numpy as np
 
 from odin.graph import roles
-from odin.graph.ops.coerce import as_tensor
+from odin.graph.loops.scan import as_tensors
 from odin.graph.ops.creation import variable
 from odin.graph.primitives.elementwise import IDENTITY
 from odin.graph.query import LAYER
@@ -66,9 +66,14 @@ class Layer:
         """The mask of the output, given that of the input; None if the time axis is gone."""
         return mask
 
-    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        """Build if need be, then `call`. Copies of `x` and the result get `INPUT` and `OUTPUT`."""
-        x = as_inputs(x)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Build if need be, then `call`. Copies of the first input and the result get roles."""
+        if not args:
+            first = next(iter(inspect.signature(self.call).parameters), "x")
+            if first not in kwargs:
+                raise TypeError(f"{self!r} needs its input, {first!r}")
+            args = (kwargs.pop(first),)
+        x, args = as_tensors(args[0]), args[1:]
         self._build_once(next((leaf.shape for leaf in nest.flatten(x)), ()))
         result = self.call(self._labelled(x, roles.INPUT), *args, **kwargs)
         return self._labelled(result, roles.OUTPUT)
@@ -252,14 +257,6 @@ class Layer:
             value[:] = nest.map_leaves(label, value)
             return value
         return nest.map_leaves(label, value)
-
-
-def as_inputs(value: Any) -> Any:
-    """`value` with tensors for its arrays. Nested lists of numbers count as one array."""
-    leaves = nest.flatten(value)
-    if leaves and not isinstance(value, dict) and all(isinstance(x, int | float) for x in leaves):
-        return as_tensor(value)
-    return nest.map_leaves(as_tensor, value)
 
 
 def _count(variables: Iterable[Variable]) -> int:

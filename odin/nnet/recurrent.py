@@ -3,11 +3,12 @@
 from typing import Any
 
 from odin import backend as K
+from odin.graph.loops.scan import as_tensors
 from odin.graph.tensor import Tensor
 from odin.nnet.cells import Cell, GRUCell, LSTMCell
 from odin.nnet.configs import fresh_copy
 from odin.nnet.decorator import rnn_decorator
-from odin.nnet.layer import Layer, as_inputs
+from odin.nnet.layer import Layer
 from odin.nnet.wrappers import checked_cell
 from odin.utils import nest
 
@@ -40,18 +41,22 @@ class RNN(Layer):
         `mask` and `reset` are `(batch, time)`. `reset` marks the first step of each segment, where
         a row returns to the cell's `initial_state`, never to `state`.
         """
-        x = as_inputs(x)
+        x = as_tensors(x)
         first: Tensor = nest.flatten(x)[0]
         if first.ndim < 2:
             raise ValueError(f"{self!r} takes (batch, time, ...), got shape {first.shape}")
         batch = K.shape(first)[0]
         self.cell._build_once(first.shape[:1] + first.shape[2:])
         start = self.cell.initial_state(batch) if state is None or reset is not None else None
-        # Carried as a state, the output survives the masked steps that follow it.
-        last = None if self.return_sequences else K.zeros((batch, self.cell.output_size))
+        state, last = start if state is None else state, None
+        if mask is not None and not self.return_sequences:
+            # Carried as a state, the output survives the masked steps that follow it. This
+            # trial step gives only its shape, and is never computed.
+            one = nest.map_leaves(lambda s: K.zeros(s.dims[:1] + s.dims[2:], s.dtype), x)
+            last = nest.map_leaves(K.zeros_like, self._step(one, state, iterate=False)[0])
         histories = self._step(
             x,
-            start if state is None else state,
+            state,
             last,
             mask=mask,
             reset=reset,

@@ -213,6 +213,13 @@ def test_reset_returns_to_the_initial_state_and_not_to_the_carried_one(backwards
     assert N.RNN(Accumulator(1), backwards, return_sequences=False)(x, **options).eval() == last
 
 
+def test_the_last_output_may_have_any_shape():
+    rnn = N.RNN(Accumulator(), return_sequences=False)
+    x, state = X.reshape(3, 5, 2, 2), np.zeros((3, 2, 2))
+    assert_allclose(rnn(x=x, state=state).eval(), x.sum(1), atol=1e-6)
+    assert_allclose(rnn(x, MASK, state).eval(), np.einsum("bt,btij->bij", MASK, x), atol=1e-6)
+
+
 def test_bidirectional_adds_a_fresh_backward_copy():
     rnn = N.LSTM(2, peepholes=True)
     ahead = rnn(X, mask=MASK)
