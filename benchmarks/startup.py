@@ -54,7 +54,7 @@ def write_models(folder: Path) -> None:
 def first_prediction(predict: str, folder: Path, cache: str) -> tuple[float, float, list[float]]:
     """Seconds, megabytes and the prediction, from a new process whose kernel cache is `cache`."""
     script = SCRIPT.format(features=FEATURES, predict=predict)
-    environment = os.environ | {"XDG_CACHE_HOME": str(folder / cache)}
+    environment = os.environ | {"ODIN_CACHE": str(folder / cache)}
     start = time.time()
     process = subprocess.run(
         [sys.executable, "-c", script], cwd=folder, env=environment, capture_output=True, text=True

@@ -73,9 +73,9 @@ def mutants(name, path, seeds):
 
 @pytest.fixture(autouse=True)
 def bounded_loops(monkeypatch):
-    """A valid While may never end, so every hundredth condition is made false."""
+    """A valid While may never end, so one condition in 101 is made false."""
     calls, is_true = itertools.count(1), control._is_true
-    monkeypatch.setattr(control, "_is_true", lambda x: is_true(x) and next(calls) % 100 > 0)
+    monkeypatch.setattr(control, "_is_true", lambda x: is_true(x) and next(calls) % 101 > 0)
 
 
 @pytest.mark.parametrize(

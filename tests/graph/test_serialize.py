@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from odin import backend as K
-from odin.graph import roles, serialize, walk
+from odin.graph import roles, serialize
 from odin.graph.primitive import PRIMITIVES
-from odin.graph.primitives.elementwise import CHECK
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.serialize import layout
 
@@ -115,25 +114,17 @@ def test_a_long_chain_needs_no_recursion():
     assert K.eval([new_y, K.gradients(new_y, new_x)], {new_x: 1}) == [5001, 5001]
 
 
-@pytest.mark.parametrize("bad", [3, -1, 2**40])
-def test_unchecked_indices_get_a_check(bad):
-    table, i = K.placeholder((None, 2)), K.placeholder((None,), "int64")
-    for raw in (GATHER(table, i, batch=0), SCATTER_ADD(table, i, batch=0, size=3)):
-        function = K.function(*reloaded([table, i], [raw]))
-        assert function(np.eye(3, 2), [1, 0, 2])[0].tolist() == [[0, 1], [1, 0], [0, 0]]
-        with pytest.raises(IndexError):
-            function(np.eye(3, 2), [1, 0, bad])
+def test_a_kernel_stays_in_bounds_when_a_file_leaves_indices_unchecked():
+    """The ops check every index, but a file can hold the bare primitives."""
 
+    def step(rows, i):
+        return SCATTER_ADD(GATHER(rows, i, batch=0), i, batch=0, size=3), None
 
-def test_checked_indices_are_left_alone_but_only_for_their_own_axis():
-    def checks(*outputs):
-        return sum(node.op is CHECK for node in walk.toposort(outputs))
-
-    table, i = K.placeholder((None, 2)), K.placeholder((None,), "int32")
-    rows = table[i]
-    assert checks(*reloaded([table, i], [rows])[1]) == checks(rows) == 1
-    (indices,) = [node.inputs[1] for node in walk.toposort([rows]) if node.op is GATHER]
-    assert checks(*reloaded([table, i], [GATHER(K.ones((2, 2)), indices, batch=0)])[1]) == 2
+    table, indices = K.placeholder((3, 2)), K.placeholder((None, 3), "int64")
+    function = K.function(*reloaded([table, indices], [K.scan(step, table, indices)[0]]))
+    assert "native kernel" in function.explain()
+    (result,) = function([[1, 2], [3, 4], [5, 6]], [[2**40, -(2**40), 2]])
+    assert result.tolist() == [[2, 4], [0, 0], [5, 6]]
 
 
 def node(op, *inputs, **attrs):

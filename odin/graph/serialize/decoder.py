@@ -9,12 +9,10 @@ import numpy as np
 from odin.graph import walk
 from odin.graph.ops.creation import placeholder
 from odin.graph.primitive import DTYPES, PRIMITIVES, Requirement
-from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.leaves import ARGUMENT, NOISE, PLACEHOLDER, VARIABLE
 from odin.graph.primitives.loop import RESULT, SCAN, Loop
 from odin.graph.roles import Role, add_role
 from odin.graph.serialize import layout
-from odin.graph.serialize.indices import safe_indices
 from odin.graph.serialize.schema import expect, field, pick
 from odin.graph.serialize.size_table import SizeTable
 from odin.graph.tensor import Tensor, next_serial
@@ -129,10 +127,6 @@ class _Decoder:
             self.sizes.charge(x.dims)
         node = op(*inputs, **attrs)
         self.sizes.check_shape(node.dims)
-        if op in (GATHER, SCATTER_ADD):
-            size = inputs[0].dims[attrs["batch"]] if op is GATHER else attrs["size"]
-            if (indices := safe_indices(inputs[1], size)) is not inputs[1]:
-                return op(inputs[0], indices, **attrs)
         return node
 
     def variable(self, attrs: dict[str, Any], inputs: list[Tensor]) -> Variable:
