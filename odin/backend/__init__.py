@@ -7,6 +7,7 @@ returns an array; given any tensor, it returns a tensor.
 from odin.backend.cudnn import cudnn_available, cudnn_version
 from odin.backend.evaluate import eval
 from odin.backend.function import Function, function
+from odin.backend.fuse import fuse
 from odin.backend.signature import signature
 from odin.graph.autodiff import gradients
 from odin.graph.loops.scan import scan
@@ -156,6 +157,7 @@ __all__ = [
     "floor_divide",
     "full",
     "function",
+    "fuse",
     "gradients",
     "greater",
     "greater_equal",

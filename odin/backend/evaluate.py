@@ -9,7 +9,7 @@ from odin.graph.tensor import Tensor
 from odin.utils import nest
 
 
-def eval(tensors: Any, feed: Mapping[Any, Any] | None = None) -> Any:  # noqa: A001
+def eval(tensors: Any, feed: Mapping[Any, Any] | None = None) -> Any:
     """Compute a tensor, or a nest of them. It compiles each time: for repeated use see `function`.
 
     `feed` maps tensors (inner ones too), or the names of placeholders, to their arrays.

@@ -47,7 +47,14 @@ def schedule(
     """Join `steps` into one function from `inputs` to the list of `outputs`.
 
     It is straight-line Python over numbered names, which frees each value after its last use.
+    Steps that nothing needs are left out.
     """
+    needed, kept = set(outputs), []
+    for step in reversed(steps):
+        if not needed.isdisjoint(step.outputs):
+            needed.update(step.inputs)
+            kept.append(step)
+    steps = kept[::-1]
     names = {key: f"v{i}" for i, key in enumerate(inputs)}
     parameters = ", ".join(f"v{i}" for i in range(len(inputs)))
     last_use = {key: i for i, step in enumerate(steps) for key in (*step.outputs, *step.inputs)}

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from odin.backend.engines.base import Binder, Engine, Runner, Segment, translate
+from odin.backend.engines.base import Binder, Engine, Runner, Segment
 from odin.backend.schedule import Bind, SizeOf, Step, numpy_step, schedule
+from odin.graph import walk
+from odin.graph.primitives.layout import without_broadcasts
 from odin.graph.primitives.loop import RESULT, SCAN
 from odin.graph.sizes import Size
 from odin.graph.tensor import Tensor
@@ -23,13 +25,9 @@ def node_step(node: Tensor, operands: Sequence[Tensor]) -> Step:
 
 
 def _program(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Bind:
-    steps: list[Step] = []
-
-    def rule(node: Tensor, operands: list[Tensor]) -> Tensor:
-        steps.append(node_step(node, operands))
-        return node
-
-    translate(outputs, {x: x for x in inputs}, rule)
+    given = set(inputs)
+    nodes = (node for node in walk.toposort(outputs, given) if node not in given)
+    steps = [node_step(node, without_broadcasts(node, given)) for node in nodes]
     return schedule(steps, inputs, outputs)
 
 

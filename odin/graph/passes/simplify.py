@@ -10,8 +10,15 @@ from odin.graph.ops.coerce import broadcast_dims
 from odin.graph.passes.prune import map_loops
 from odin.graph.primitive import Primitive, resized
 from odin.graph.primitives import elementwise as e
-from odin.graph.primitives.layout import BROADCAST, CONCAT, RESHAPE, SLICE, TRANSPOSE, offsets
-from odin.graph.primitives.layout import unbroadcast as bare
+from odin.graph.primitives.layout import (
+    BROADCAST,
+    CONCAT,
+    RESHAPE,
+    SLICE,
+    TRANSPOSE,
+    offsets,
+    unbroadcast as bare,
+)
 from odin.graph.primitives.leaves import CONSTANT, IOTA, SIZE, argument, scalar
 from odin.graph.primitives.loop import Loop, run_loop
 from odin.graph.sizes import Dim, Dims

@@ -1,0 +1,139 @@
+"""Prepare the body of a loop for C: its batch axis, its packed products, and when each part runs.
+
+A kernel takes time in chunks of a few steps. For each chunk it runs the products that do not need
+the state (`BEFORE`), then the steps one by one (`STEP`), then the products that the state does not
+need, weight gradients among them (`AFTER`). So products are large, yet what they exchange with the
+steps stays in the cache and needs no memory that grows with the length.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from odin.graph import walk
+from odin.graph.loops.rows import row_axes
+from odin.graph.primitives.elementwise import IDENTITY, MULTIPLY
+from odin.graph.primitives.layout import RESHAPE, broadcast, reshape
+from odin.graph.primitives.leaves import ARGUMENT
+from odin.graph.primitives.loop import Loop
+from odin.graph.primitives.products import CONTRACT, DOT, MATMUL
+from odin.graph.primitives.reductions import SUM
+from odin.graph.sizes import Dims
+from odin.graph.tensor import Tensor
+
+START, BEFORE, STEP, AFTER, END = range(5)
+
+
+class Body:
+    """A loop in which `DOT` has packed weights, `CONTRACT` is a total, and `MATMUL` is gone.
+
+    Attributes:
+        rows: the batch axis of each value that has one. Empty if the rows cannot be split, in
+            which case the whole loop counts as one row.
+        sunk: the totals that are added up where they are computed, over rows as well as steps.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        loop = _with_plain_products(loop, _rows(loop))
+        loop = _with_copies(loop)
+        self.loop, self.order, self.rows = loop, walk.body(loop), _rows(loop)
+        self.sunk = {y for y in _final_sums(loop) if y not in self.rows}
+        self.phase = _phases(loop)
+
+    def local(self, node: Tensor) -> Dims:
+        """The shape of one row of `node`: its batch axis has size 1."""
+        row = self.rows.get(node)
+        return tuple(1 if axis == row else size for axis, size in enumerate(node.dims))
+
+
+def _final_sums(loop: Loop) -> set[Tensor]:
+    """The totals that are themselves sums, and that nothing else reads."""
+    read = {x for node in walk.body(loop) for x in node.inputs}.union(loop.nexts, loop.outputs)
+    return {y for y in loop.totals if y.op in (SUM, CONTRACT) and y not in read}
+
+
+def _rows(loop: Loop) -> dict[Tensor, int]:
+    sums = _final_sums(loop)
+    totals = [y.inputs[0] if y in sums else y for y in loop.totals]
+    split = [*loop.carries, *loop.outputs, *totals]
+    if not all(x.dims for x in split):
+        return {}
+    for candidates in (split, loop.carries):
+        # Values that never meet may be split together only if their first axes are one size.
+        seeds = [x for x in candidates if x.dims[0] == split[0].dims[0]]
+        rows = row_axes(loop, seeds, sums) if seeds else None
+        if rows and all(x in rows for x in split):
+            summed = (y for y in sums if y not in rows)
+            if all(_sums_over(y, rows[y.inputs[0]]) for y in summed):
+                return rows
+    return {}
+
+
+def _sums_over(total: Tensor, axis: int) -> bool:
+    return axis in total.attrs["axes"] if total.op is SUM else axis < total.inputs[0].ndim - 1
+
+
+def _with_plain_products(loop: Loop, rows: Mapping[Tensor, int]) -> Loop:
+    """Write as multiply-and-sum every product that has no shared matrix, or only a thin one."""
+    sums = _final_sums(loop)
+
+    def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        if node.op not in (DOT, CONTRACT, MATMUL):
+            return walk.remake(node, inputs)
+        a, b = inputs
+        if node.op is DOT:
+            if b in loop.invariants and b not in rows and 1 not in b.dims:
+                return DOT(a, b)
+            return _summed_product(
+                node, _with_axis(a, a.ndim), b, a.dims + b.dims[1:], (a.ndim - 1,)
+            )
+        if node.op is CONTRACT:
+            if node in sums and node not in rows and 1 not in node.dims:
+                return CONTRACT(a, b)
+            operands = _with_axis(a, a.ndim), _with_axis(b, b.ndim - 1)
+            return _summed_product(node, *operands, a.dims + b.dims[-1:], tuple(range(a.ndim - 1)))
+        operands = _with_axis(a, a.ndim), _with_axis(b, b.ndim - 2)
+        return _summed_product(node, *operands, a.dims + b.dims[-1:], (a.ndim - 1,))
+
+    new = loop.with_results(walk.transform(loop.results, visit))
+    # A total that all rows share is copied out flat, so its sum need not be reshaped.
+    totals = (
+        y.inputs[0] if old in sums and old not in rows and y.op is RESHAPE else y
+        for old, y in zip(loop.totals, new.totals, strict=True)
+    )
+    return replace(new, totals=tuple(totals))
+
+
+def _with_axis(x: Tensor, axis: int) -> Tensor:
+    return reshape(x, (*x.dims[:axis], 1, *x.dims[axis:]))
+
+
+def _summed_product(
+    node: Tensor, a: Tensor, b: Tensor, dims: Dims, axes: tuple[int, ...]
+) -> Tensor:
+    terms = MULTIPLY(broadcast(a, dims), broadcast(b, dims))
+    needs_sum = node.op is CONTRACT or any(dims[axis] != 1 for axis in axes)
+    return reshape(SUM(terms, axes=axes) if needs_sum else terms, node.dims)
+
+
+def _phases(loop: Loop) -> dict[Tensor, int]:
+    order = walk.body(loop)
+    stateful, recurrent = walk.dependents(order, loop.carries), set(walk.toposort(loop.nexts))
+    products = [node for node in order if node.op in (DOT, CONTRACT)]
+    early = set(walk.toposort(x for x in products if x.op is DOT and x not in stateful))
+    late = walk.dependents(order, (x for x in products if x not in early and x not in recurrent))
+    return {node: AFTER if node in late else BEFORE if node in early else STEP for node in order}
+
+
+def _with_copies(loop: Loop) -> Loop:
+    """Copy the arguments that a product cannot read in place, and states that `AFTER` reads."""
+    phase = _phases(loop)
+    copies = {x: IDENTITY(x) for x in loop.arguments}
+
+    def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        operands = {DOT: 1, CONTRACT: 2}.get(node.op, 0)
+        for i, x in enumerate(inputs):
+            if x.op is ARGUMENT and (phase[node] == AFTER if x in loop.carries else i < operands):
+                inputs[i] = copies[x]
+        return walk.remake(node, inputs)
+
+    return loop.with_results(walk.transform(loop.results, visit))

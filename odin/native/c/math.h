@@ -1,0 +1,161 @@
+/* Functions of floats, within a few ulp, with NaN and infinity as in IEEE 754.
+ * This text is included once for each float type, whose width is MATH_BYTES. */
+#if MATH_BYTES == 4
+#define T f32
+#define V f32v
+#define Bits i32v
+#define F(name) name##_f32
+#define LIBM(name) __builtin_##name##f
+#define PACKED(instruction) instruction "ps"
+#define MANTISSA 23
+#define BIAS 127
+#define EXP_LIMIT 104.0
+#define EXP_TERMS 7
+#define LOG_TERMS 5
+#define LN2_HIGH 0x1.62e4p-1
+#define LN2_LOW 0x1.7f7d1cp-20
+#else
+#define T f64
+#define V f64v
+#define Bits i64v
+#define F(name) name##_f64
+#define LIBM(name) __builtin_##name
+#define PACKED(instruction) instruction "pd"
+#define MANTISSA 52
+#define BIAS 1023
+#define EXP_LIMIT 746.0
+#define EXP_TERMS 13
+#define LOG_TERMS 11
+#define LN2_HIGH 0x1.62e42feep-1
+#define LN2_LOW 0x1.a39ef35793c76p-33
+#endif
+#define ONE_REGISTER (VECTOR_BYTES >= 32 && MATH_BYTES == REAL_BYTES)
+#define CHOOSE(condition, a, b) F(select)(truth(condition), a, b)
+#define ALL(x) F(splat)((T)(x))
+/* Adding this rounds a small float to an integer, which then stands in the low bits. */
+#define ROUNDER ((T)(3ull << (MANTISSA - 1)))
+
+INLINE V F(abs)(V x) { return (V)((Bits)x & ~(Bits)ALL(-0.0)); }
+
+/* x within [-limit, limit]. NaN stays NaN. */
+INLINE V F(clamp)(V x, T limit) {
+#if ONE_REGISTER
+    __asm__(PACKED("vmin") " %1, %2, %0" : "=v"(x) : "v"(x), "v"(ALL(limit)));
+    __asm__(PACKED("vmax") " %1, %2, %0" : "=v"(x) : "v"(x), "v"(ALL(-limit)));
+    return x;
+#else
+    return CHOOSE(x > limit, ALL(limit), CHOOSE(x < -limit, ALL(-limit), x));
+#endif
+}
+
+INLINE V F(sqrt)(V x) {
+#if ONE_REGISTER
+    __asm__(PACKED("vsqrt") " %1, %0" : "=v"(x) : "v"(x));
+#else
+    EACH_LANE x[lane] = LIBM(sqrt)(x[lane]);
+#endif
+    return x;
+}
+
+/* x * 2**n for a whole n, in two halves so that the result may overflow or be subnormal. */
+INLINE V F(scale)(V x, V n) {
+#if ONE_REGISTER && VECTOR_BYTES == 64
+    __asm__(PACKED("vscalef") " %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
+    return x;
+#else
+    Bits whole = (Bits)(n + ROUNDER) - (Bits)ALL(ROUNDER), half = whole >> 1;
+    return x * (V)((half + BIAS) << MANTISSA) * (V)((whole - half + BIAS) << MANTISSA);
+#endif
+}
+
+/* Write x as n*log(2) + r with r small, and return exp(r) - 1 by its Taylor series. */
+INLINE V F(reduce)(V x, V *n) {
+    *n = (x * (T)1.4426950408889634 + ROUNDER) - ROUNDER;
+    V r = (x - *n * (T)LN2_HIGH) - *n * (T)LN2_LOW;
+    double factorial = EXP_TERMS == 7 ? 5040.0 : 6227020800.0;
+    V sum = ALL(1 / factorial);
+    _Pragma("GCC unroll 16") for (int k = EXP_TERMS; k > 2; k--) {
+        factorial /= k;
+        sum = sum * r + (T)(1 / factorial);
+    }
+    return sum * (r * r) + r;
+}
+
+INLINE V F(exp)(V x) {
+    V n, small = F(reduce)(F(clamp)(x, EXP_LIMIT), &n);
+    return F(scale)(small + 1, n);
+}
+
+/* exp(x) - 1 for x within [-40, 40], beyond which the 1 or the exp(x) is lost anyway. */
+INLINE V F(bounded_expm1)(V x) {
+    V n, small = F(reduce)(F(clamp)(x, 40), &n), power = F(scale)(ALL(1), n);
+    return power * small + (power - 1);
+}
+
+INLINE V F(expm1)(V x) { return CHOOSE(x > 40, F(exp)(x), F(bounded_expm1)(x)); }
+INLINE V F(sigmoid)(V x) { return 1 / (1 + F(exp)(-x)); }
+INLINE V F(tanh)(V x) {
+    V e = F(bounded_expm1)(x + x);
+    return e / (e + 2);
+}
+
+/* Write x as m * 2**n with m near 1; log(m) is 2*atanh(s) for s = (m - 1)/(m + 1). */
+INLINE V F(log)(V x) {
+    b8v subnormal = truth(x < (T)0x1p-126);
+    Bits bits = (Bits)F(select)(subnormal, x * (T)0x1p60, x);
+    Bits whole = (bits - (Bits)ALL(0.7071067811865476)) >> MANTISSA;
+    V n = (V)(whole + (Bits)ALL(ROUNDER)) - ROUNDER - F(select)(subnormal, ALL(60), ALL(0));
+    V f = (V)(bits - (whole << MANTISSA)) - 1, s = f / (f + 2), sum = ALL(0);
+    _Pragma("GCC unroll 16") for (int k = LOG_TERMS; k > 0; k--)
+        sum = (sum + (T)(2.0 / (2 * k + 1))) * (s * s);
+    V result = n * (T)LN2_HIGH + (f + (s * (sum - f) + n * (T)LN2_LOW));
+    V infinity = ALL(__builtin_inf());
+    V special = CHOOSE(x == 0, -infinity, CHOOSE(x < 0, ALL(__builtin_nan("")), x));
+    return CHOOSE((x > 0) & (x < infinity), result, special);
+}
+
+/* The second term puts back what rounding 1 + x lost. */
+INLINE V F(log1p)(V x) {
+    V u = 1 + x, lost = (x - (u - 1)) / u;
+    return F(log)(u) + CHOOSE(lost == lost, lost, ALL(0));
+}
+
+#define BY_LANE(name, function)                                                                   \
+    static inline V name(V x) {                                                                   \
+        EACH_LANE x[lane] = function(x[lane]);                                                    \
+        return x;                                                                                 \
+    }
+BY_LANE(F(sin), LIBM(sin)) BY_LANE(F(cos), LIBM(cos)) BY_LANE(F(erf), LIBM(erf))
+BY_LANE(F(floor), LIBM(floor)) BY_LANE(F(ceil), LIBM(ceil)) BY_LANE(F(round), LIBM(rint))
+
+static inline V F(power)(V a, V b) {
+    EACH_LANE a[lane] = LIBM(pow)(a[lane], b[lane]);
+    return a;
+}
+
+/* The remainder has the sign of the divisor, and the quotient matches it. */
+static inline V F(mod)(V a, V b) {
+    EACH_LANE a[lane] = LIBM(fmod)(a[lane], b[lane]);
+    return CHOOSE((a != 0) & ((a < 0) != (b < 0)), a + b, a);
+}
+static inline V F(floor_divide)(V a, V b) {
+    V rest = a;
+    EACH_LANE rest[lane] = LIBM(fmod)(a[lane], b[lane]);
+    V quotient = (a - rest) / b - CHOOSE((rest != 0) & ((rest < 0) != (b < 0)), ALL(1), ALL(0));
+    return CHOOSE(b == 0, a / b, F(round)(quotient));
+}
+
+#undef T
+#undef V
+#undef Bits
+#undef F
+#undef LIBM
+#undef PACKED
+#undef MANTISSA
+#undef BIAS
+#undef EXP_LIMIT
+#undef EXP_TERMS
+#undef LOG_TERMS
+#undef LN2_HIGH
+#undef LN2_LOW
+#undef MATH_BYTES

@@ -1,0 +1,95 @@
+/* A pool of threads. The caller works too, and takes whatever tasks the others have not. */
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <time.h>
+
+/* Kernels often follow each other closely, and waking a thread takes longer than many of them. */
+#define STAY_AWAKE_NS 400000
+
+struct pool {
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    atomic_flag busy;
+    i64 workers, tasks;
+    _Atomic i64 waiting, unfinished;
+    task_function *run;
+    const void *job;
+};
+
+/* Also called in the child of a fork, where the workers no longer exist. */
+void odin_pool_start(struct pool *pool) {
+    *pool = (struct pool){.busy = ATOMIC_FLAG_INIT};
+    pthread_mutex_init(&pool->lock, 0);
+    pthread_cond_init(&pool->wake, 0);
+}
+
+struct pool *odin_pool_new(void) {
+    struct pool *pool = malloc(sizeof *pool);
+    odin_pool_start(pool);
+    return pool;
+}
+
+static i64 nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * (i64)1000000000 + now.tv_nsec;
+}
+
+/* A job cannot end while one of its tasks is claimed, so its fields are safe to read. */
+static void work(struct pool *pool) {
+    for (i64 left = pool->waiting; left > 0; left = pool->waiting) {
+        if (!atomic_compare_exchange_weak(&pool->waiting, &left, left - 1)) continue;
+        pool->run(pool->job, left, pool->tasks);
+        pool->unfinished--;
+    }
+}
+
+static void *worker(void *argument) {
+    struct pool *pool = argument;
+    for (;;) {
+        work(pool);
+        i64 until = nanoseconds() + STAY_AWAKE_NS;
+        while (!pool->waiting && nanoseconds() < until) sched_yield();
+        if (pool->waiting) continue;
+        pthread_mutex_lock(&pool->lock);
+        while (!pool->waiting) pthread_cond_wait(&pool->wake, &pool->lock);
+        pthread_mutex_unlock(&pool->lock);
+    }
+}
+
+static void add_workers(struct pool *pool, i64 count) {
+    sigset_t all, before;
+    pthread_attr_t attributes;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before); /* signals are for Python's threads */
+    pthread_attr_init(&attributes);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    pthread_attr_setstacksize(&attributes, 1 << 22);
+    for (pthread_t id; pool->workers < count; pool->workers++)
+        if (pthread_create(&id, &attributes, worker, pool)) break;
+    pthread_attr_destroy(&attributes);
+    pthread_sigmask(SIG_SETMASK, &before, 0);
+}
+
+/* Run every task. If another caller has the pool they run in turn, with the same result. */
+void odin_parallel(void *handle, task_function *run, const void *job, i64 tasks) {
+    struct pool *pool = handle;
+    if (tasks < 2 || atomic_flag_test_and_set(&pool->busy)) {
+        for (i64 task = 0; task < tasks; task++) run(job, task, tasks);
+        return;
+    }
+    if (pool->workers < tasks - 1) add_workers(pool, tasks - 1);
+    pool->run = run, pool->job = job, pool->tasks = tasks;
+    pool->unfinished = tasks - 1;
+    pool->waiting = tasks - 1;
+    pthread_mutex_lock(&pool->lock);
+    pthread_cond_broadcast(&pool->wake);
+    pthread_mutex_unlock(&pool->lock);
+    run(job, 0, tasks);
+    work(pool);
+    while (pool->unfinished) sched_yield();
+    atomic_flag_clear(&pool->busy);
+}

@@ -1,0 +1,149 @@
+/* Vectors of LANES elements of each dtype. REAL_BYTES is the width of the kernel's widest float.
+ * A boolean is a byte in memory, and a lane of all zeros or all ones in a vector. */
+#define LANES (VECTOR_BYTES / REAL_BYTES)
+#define EACH_LANE for (int lane = 0; lane < LANES; lane++)
+
+typedef f32 f32v __attribute__((vector_size(4 * LANES)));
+typedef f64 f64v __attribute__((vector_size(8 * LANES)));
+typedef i32 i32v __attribute__((vector_size(4 * LANES)));
+typedef i64 i64v __attribute__((vector_size(8 * LANES)));
+typedef b8 bytev __attribute__((vector_size(LANES)));
+#if REAL_BYTES == 4
+typedef i32v b8v;
+#else
+typedef i64v b8v;
+#endif
+
+#define convert __builtin_convertvector
+#define truth(comparison) convert(comparison, b8v)
+
+/* Copy the first `used` of a vector's `size` bytes, touching no memory beyond them. */
+#if VECTOR_BYTES == 64
+typedef char block __attribute__((vector_size(64)));
+#define FIRST_BYTES(used) (~0ull >> (64 - (used)))
+#endif
+INLINE void read_part(void *vector, const void *from, i64 used, i64 size) {
+#if VECTOR_BYTES == 64
+    if (size == 64 && !(__builtin_constant_p(used) && used == 64)) {
+        *(block *)vector = __builtin_ia32_loaddquqi512_mask(from, (block){0}, FIRST_BYTES(used));
+        return;
+    }
+#endif
+    __builtin_memcpy(vector, from, used);
+}
+INLINE void write_part(void *to, const void *vector, i64 used, i64 size) {
+#if VECTOR_BYTES == 64
+    if (size == 64 && !(__builtin_constant_p(used) && used == 64)) {
+        __builtin_ia32_storedquqi512_mask(to, *(const block *)vector, FIRST_BYTES(used));
+        return;
+    }
+#endif
+    __builtin_memcpy(to, vector, used);
+}
+
+/* `n` is the number of lanes in use, from 1 to LANES. */
+#define DEFINE_ACCESS(T)                                                                          \
+    typedef T##v T##_unaligned __attribute__((aligned(1)));                                       \
+    INLINE T##v splat_##T(T x) { return x - (T##v){0}; }                                          \
+    INLINE T lane_##T(T##v v, int lane) { return v[lane]; }                                       \
+    INLINE T##v load_##T(const T *p, i64 n) {                                                     \
+        if (__builtin_constant_p(n) && n == LANES) return *(const T##_unaligned *)p;              \
+        T##v v = {0};                                                                             \
+        read_part(&v, p, n * sizeof(T), sizeof v);                                                \
+        return v;                                                                                 \
+    }                                                                                             \
+    INLINE void store_##T(T *p, T##v v, i64 n) {                                                  \
+        if (__builtin_constant_p(n) && n == LANES) *(T##_unaligned *)p = v;                       \
+        else write_part(p, &v, n * sizeof(T), sizeof v);                                          \
+    }
+DEFINE_ACCESS(f32) DEFINE_ACCESS(f64) DEFINE_ACCESS(i32) DEFINE_ACCESS(i64)
+
+INLINE b8v splat_b8(b8 x) { return (b8v){0} - (x != 0); }
+INLINE b8 lane_b8(b8v v, int lane) { return v[lane] & 1; }
+INLINE b8v load_b8(const b8 *p, i64 n) {
+    bytev bytes = {0};
+    __builtin_memcpy(&bytes, p, n);
+    return convert(bytes, b8v) != 0;
+}
+INLINE void store_b8(b8 *p, b8v v, i64 n) {
+    bytev bytes = convert(v & 1, bytev);
+    __builtin_memcpy(p, &bytes, n);
+}
+
+#define DEFINE_COMMON(T, Bits)                                                                    \
+    INLINE T##v gather_##T(const T *p, i64 stride, i64 n) {                                       \
+        T items[LANES] = {0};                                                                     \
+        for (i64 lane = 0; lane < n; lane++) items[lane] = p[lane * stride];                      \
+        return load_##T(items, LANES);                                                            \
+    }                                                                                             \
+    INLINE void scatter_##T(T *p, i64 stride, T##v v, i64 n) {                                    \
+        T items[LANES];                                                                           \
+        store_##T(items, v, LANES);                                                               \
+        for (i64 lane = 0; lane < n; lane++) p[lane * stride] = items[lane];                      \
+    }                                                                                             \
+    INLINE T##v select_##T(b8v condition, T##v a, T##v b) {                                       \
+        Bits mask = convert(condition, Bits);                                                     \
+        return (T##v)((mask & (Bits)a) | (~mask & (Bits)b));                                      \
+    }
+DEFINE_COMMON(f32, i32v) DEFINE_COMMON(f64, i64v)
+DEFINE_COMMON(i32, i32v) DEFINE_COMMON(i64, i64v) DEFINE_COMMON(b8, b8v)
+
+INLINE b8v first_lanes(i64 n) {
+    b8v index;
+    _Pragma("GCC unroll 16") EACH_LANE index[lane] = lane;
+    return index < (b8v){0} + (i32)n;
+}
+
+/* `v` with each lane exchanged for the one `distance` away. */
+#if LANES == 16
+#define PARTNERS(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d, \
+                    8 ^ d, 9 ^ d, 10 ^ d, 11 ^ d, 12 ^ d, 13 ^ d, 14 ^ d, 15 ^ d
+#elif LANES == 8
+#define PARTNERS(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d
+#elif LANES == 4
+#define PARTNERS(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d
+#else
+#define PARTNERS(d) 0 ^ d, 1 ^ d
+#endif
+#ifdef __clang__
+#define exchange(Bits, v, distance) __builtin_shufflevector(v, v, PARTNERS((distance % LANES)))
+#else
+#define exchange(Bits, v, distance) __builtin_shuffle(v, (Bits){PARTNERS((distance % LANES))})
+#endif
+
+#define DEFINE_FOLD(name, T, Bits)                                                                \
+    INLINE T##v fold_##name##_##T(T##v v) {                                                       \
+        if (LANES > 8) v = name##_##T(v, exchange(Bits, v, 8));                                   \
+        if (LANES > 4) v = name##_##T(v, exchange(Bits, v, 4));                                   \
+        if (LANES > 2) v = name##_##T(v, exchange(Bits, v, 2));                                   \
+        return name##_##T(v, exchange(Bits, v, 1));                                               \
+    }
+#define DEFINE_NUMBER(T, Bits)                                                                    \
+    INLINE T##v add_##T(T##v a, T##v b) { return a + b; }                                         \
+    INLINE T##v multiply_##T(T##v a, T##v b) { return a * b; }                                    \
+    INLINE T##v maximum_##T(T##v a, T##v b) { return select_##T(truth((a > b) | (a != a)), a, b); } \
+    INLINE T##v minimum_##T(T##v a, T##v b) { return select_##T(truth((a < b) | (a != a)), a, b); } \
+    INLINE T##v sign_##T(T##v x) {                                                                \
+        return select_##T(truth(x == x), convert((x < 0) - (x > 0), T##v), x);                    \
+    }                                                                                             \
+    DEFINE_FOLD(add, T, Bits) DEFINE_FOLD(multiply, T, Bits) DEFINE_FOLD(maximum, T, Bits)
+DEFINE_NUMBER(f32, i32v) DEFINE_NUMBER(f64, i64v) DEFINE_NUMBER(i32, i32v) DEFINE_NUMBER(i64, i64v)
+
+/* Rounding towards minus infinity, as NumPy does. Dividing by zero gives zero, and never traps. */
+#define DEFINE_INTEGER(T)                                                                         \
+    INLINE T##v abs_##T(T##v x) { return select_##T(truth(x < 0), -x, x); }                       \
+    static inline T##v floor_divide_##T(T##v a, T##v b) {                                         \
+        EACH_LANE {                                                                               \
+            T x = a[lane], y = b[lane];                                                           \
+            a[lane] = y == 0 ? 0 : y == -1 ? -x : x / y - (x % y != 0 && (x < 0) != (y < 0));     \
+        }                                                                                         \
+        return a;                                                                                 \
+    }                                                                                             \
+    INLINE T##v mod_##T(T##v a, T##v b) { return (a - floor_divide_##T(a, b) * b) & (b != 0); }   \
+    static inline T##v power_##T(T##v a, T##v b) {                                                \
+        T##v result = splat_##T(1);                                                               \
+        EACH_LANE for (T x = a[lane], y = b[lane]; y > 0; y >>= 1, x *= x)                        \
+            if (y & 1) result[lane] *= x;                                                         \
+        return result;                                                                            \
+    }
+DEFINE_INTEGER(i32) DEFINE_INTEGER(i64)
