@@ -154,7 +154,7 @@ class Fitting:
         if self.save_seconds is None or self._saved == (self._run.epoch, self._run.step):
             return
         try:
-            snapshot = self.state.snapshot(self.group)
+            snapshot = self.state.snapshot(self.group, self.state.callback_states())
             if self.path is not None:
                 checkpoint.write(self.path, snapshot)
         finally:

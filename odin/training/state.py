@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from odin.nnet import Layer, tree
 from odin.training.callbacks import Callback, Run
 from odin.training.checkpoint import Snapshot, under
 from odin.training.parallel import Group
+
+Split: TypeAlias = tuple[dict[str, Any], dict[str, np.ndarray]]  # a state's JSON part, and arrays
 
 
 class Means:
@@ -66,16 +68,19 @@ class State:
             self._callbacks[f"{name}.{seen[name]}"] = callback
             seen[name] += 1
 
-    def snapshot(self, group: Group, with_callbacks: bool = True) -> Snapshot:
+    def callback_states(self) -> dict[str, Split]:
+        """What each callback wants kept."""
+        return {name: _split(name, c.get_state()) for name, c in self._callbacks.items()}
+
+    def snapshot(self, group: Group, callbacks: Mapping[str, Split]) -> Snapshot:
         """The state as data. Every member of `group` must call it."""
-        run, states = self.run, {}
+        run = self.run
         arrays: dict[str, np.ndarray] = {}
         for section, variables in self._sections.items():
             arrays |= under(section, {name: v.get_value() for name, v in variables.items()})
         for rank, carried in enumerate(group.each("the carried states", self.carried)):
             arrays |= under(f"carried/{rank}", {str(i): x for i, x in enumerate(carried)})
-        for name, callback in self._callbacks.items() if with_callbacks else ():
-            states[name], own = _split(name, callback.get_state())
+        for name, (_, own) in callbacks.items():
             arrays |= under(f"callbacks/{name}", own)
         return Snapshot(
             layers=_describe(run.model),
@@ -88,7 +93,7 @@ class State:
             sums=self.means.sums,
             weight=self.means.weight,
             history={name: list(values) for name, values in run.history.items()},
-            callbacks=states,
+            callbacks={name: plain for name, (plain, _) in callbacks.items()},
             arrays=arrays,
         )
 
@@ -158,8 +163,7 @@ def _describe(model: Layer) -> dict[str, str]:
     return described
 
 
-def _split(name: str, state: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """A callback's state, as its JSON part and its arrays."""
+def _split(name: str, state: Any) -> Split:
     try:
         arrays = {key: value for key, value in state.items() if isinstance(value, np.ndarray)}
         rest = {key: value for key, value in state.items() if key not in arrays}

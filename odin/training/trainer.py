@@ -180,12 +180,14 @@ class Trainer:
         if saved is not None:
             state.restore(saved, str(path or "the checkpoint"))
         elif group.size > 1:
-            own = state.snapshot(group, with_callbacks=False)
+            own = state.snapshot(group, {})
             state.restore(group.first("the first weights", own), "MPI rank 0")
         for callback in callbacks:
             callback.on_fit_begin(state.run)
         if saved is not None:
             state.restore_callbacks(saved)
+        if path is not None:
+            state.callback_states()  # If one cannot be saved, say so now, not an epoch later.
 
     def _source(
         self,

@@ -218,6 +218,10 @@ X, Y = table(6)
 RAGGED, TAGS = sequences([3, 2])
 
 
+def two_encoders():
+    return N.Merge("sum", [N.GRU(1, return_sequences=False) for _ in range(2)])
+
+
 @pytest.mark.parametrize(
     ("act", "error", "words"),
     [
@@ -236,8 +240,8 @@ RAGGED, TAGS = sequences([3, 2])
         (lambda: tagger().fit(RAGGED, np.zeros((2, 2), int)), ValueError, "y differs in length"),
         (lambda: T.Trainer(Scale(), mean_output, T.SGD()).fit(RAGGED, RAGGED),
          TypeError, "takes no mask"),
-        (lambda: regression(N.Merge("sum", [N.GRU(1, return_sequences=False) for _ in "ab"])).predict(
-             (RAGGED, RAGGED[::-1])), ValueError, "other_mask"),
+        (lambda: regression(two_encoders()).predict((RAGGED, RAGGED[::-1])),
+         ValueError, "other_mask"),
         (lambda: T.Trainer(Scale(), lambda y, t: y - t, T.SGD()).fit(X, X), ValueError, "scalar"),
         (lambda: regression(metrics=[lambda y, t: y, lambda y, t: t]), ValueError, "in a dict"),
         (lambda: regression(transform=lambda g: None).fit(X, X[:, :1]), TypeError, "first output"),

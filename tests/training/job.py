@@ -1,0 +1,80 @@
+"""What the tests of real processes run: `python -m tests.training.job NAME FOLDER`."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from odin import backend as K, config, nnet as N, training as T
+from tests.training.models import At, classifier, sequences, table, tagger, weights
+
+
+class Report(T.Callback):
+    def on_step_end(self, run, logs):
+        if run.rank == 0:
+            print(run.step, flush=True)
+
+
+def long_run(folder, *callbacks):
+    """Saves at every step, so that a kill is likely to land in a save."""
+    trainer = classifier()
+    options = {"checkpoint": folder, "checkpoint_seconds": 0, "callbacks": callbacks}
+    history = trainer.fit(*table(), epochs=12, batch_size=8, **options)
+    return np.append(weights(trainer), history["loss"])
+
+
+def shared_runs(folder):
+    """Weights and figures that must not depend on the number of ranks."""
+    results = []
+    dense = N.Sequence([N.Dense(4, "tanh"), N.Dense(2)])
+    x, y = table(17)  # The last batch has one row, so one rank gets none.
+    ragged = sequences([9, 1, 2, 7, 3, 0, 8, 1, 5, 2, 4])
+    for trainer, data, options in [
+        (T.Trainer(dense, N.losses.cross_entropy, T.Adam(0.05, clip_norm=0.5)), (x, y), {}),
+        (tagger(), ragged, {"validation": sequences([4, 1, 6])}),
+        (tagger(), ragged, {"truncate": 3}),
+        (tagger(), [[ragged, sequences([2, 2, 2])]], {}),
+    ]:
+        history = trainer.fit(*data, epochs=2, batch_size=4, **options)
+        results += [weights(trainer), *history.values()]
+    return np.concatenate(results)
+
+
+def resumed_runs(folder):
+    """The difference that a stop and a resume make, when each rank starts from its own seed."""
+    results = []
+    for make, data, options in [
+        (classifier, table(), {"batch_size": 8}),
+        (tagger, sequences([9, 10, 10]), {"truncate": 2}),
+    ]:
+        K.set_seed(make().rank)
+        (whole := make()).fit(*data, epochs=3, **options)
+        K.set_seed(whole.rank)
+        options["checkpoint"] = folder / make.__name__
+        make().fit(*data, epochs=3, callbacks=[At(7)] if whole.rank else [], **options)
+        (second := make()).fit(*data, epochs=3, **options)
+        results += [weights(whole), weights(second)]
+    return np.stack([np.concatenate(results[0::2]), np.concatenate(results[1::2])])
+
+
+def on_rank_1(act):
+    return lambda folder: long_run(folder, At(3, lambda run: run.rank == 1 and act()))
+
+
+JOBS = {
+    "long": lambda folder: long_run(folder, Report()),
+    "shared": shared_runs,
+    "resumed": resumed_runs,
+    "raises": on_rank_1(lambda: 1 / 0),
+    "exits": on_rank_1(sys.exit),
+    "terminated": on_rank_1(lambda: os.kill(os.getpid(), signal.SIGTERM)),
+    "other data": lambda folder: (t := classifier()).fit(*table(20 + t.rank)),
+}
+
+if __name__ == "__main__":
+    config.update(backend="numpy", fusion=False)
+    K.set_seed(0)
+    folder = Path(sys.argv[2])
+    np.save(folder / f"result{classifier().rank}.npy", JOBS[sys.argv[1]](folder))

@@ -1,0 +1,124 @@
+"""The kinds of data that become batches, and the errors for those that cannot."""
+
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from odin import nnet as N, training as T
+from odin.training.batches import MOST_BUCKETS, Dataset, Table, bucket_widths
+from tests.training.models import Scale, classifier, sequences, table
+
+X, Y = table(6)
+
+
+def identity():
+    return T.Trainer(Scale(), N.losses.squared_error, T.SGD(0))
+
+
+def test_an_epoch_has_each_row_once_in_a_handful_of_shapes():
+    lengths = np.arange(1000) % 100 + 1
+    x, y = sequences(lengths)
+    source, orders = Table(Dataset(x, y), 32), []
+    for seed in range(2):
+        pieces, count = source.pieces(0, np.random.default_rng(seed))
+        pieces = list(pieces)
+        orders.append(np.concatenate([piece.rows for piece in pieces]))
+        assert sorted(orders[-1]) == list(range(1000)) and count == len(pieces) == 32
+        masks = [piece.arrays()[1] for piece in pieces]
+        assert len({mask.shape for mask in masks}) <= MOST_BUCKETS + 1
+        assert sum(mask.sum() for mask in masks) == lengths.sum()
+        assert sum(mask.size for mask in masks) < 1.3 * lengths.sum()
+    assert (orders[0] != orders[1]).any()
+
+
+def test_one_long_sequence_does_not_widen_the_rest():
+    assert bucket_widths(np.array([50] * 500 + [49] * 500 + [10_000])).tolist() == [50, 10_000]
+
+
+def test_a_memory_map_is_read_a_batch_at_a_time(tmp_path):
+    x = np.memmap(tmp_path / "x", "float64", "w+", shape=(2000, 2000))
+    x[7] = 1
+    trainer = T.Trainer(N.Dense(1, W_init=1), N.losses.absolute_error, T.SGD(0))
+    tracemalloc.start()
+    try:
+        history = trainer.fit(x, x[:, :1])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert history["loss"] == [pytest.approx(1999 / 2000)]
+    assert peak < x.nbytes / 8
+
+
+def test_memory_stays_flat_over_2000_steps():
+    sizes = {}
+
+    class Watch(T.Callback):
+        def on_step_end(self, run, logs):
+            if run.step in (200, 2000):
+                sizes[run.step] = tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        identity().fit(np.ones(100), np.ones(100), epochs=20, batch_size=1, callbacks=[Watch()])
+    finally:
+        tracemalloc.stop()
+    assert sizes[2000] - sizes[200] < 1800 * 8  # less than one pointer a step
+
+
+def test_pandas_objects_are_their_values():
+    frame = pd.DataFrame({"a": [1, 2], "b": [0.5, 1.5], "c": [True, False]}, index=[9, 3])
+    frame["d"] = frame["a"].astype("Int64")
+    trainer = identity()
+    assert trainer.predict(frame).tolist() == [[1, 0.5, 1, 1], [2, 1.5, 0, 2]]
+    assert [row.tolist() for row in trainer.predict(pd.Series([[1], [2, 3]]))] == [[1], [2, 3]]
+    trainer = classifier()
+    assert trainer.evaluate(pd.DataFrame(X), pd.Series(Y)) == trainer.evaluate(X, Y)
+
+
+def test_columns_in_another_order_are_refused():
+    frame, trainer = pd.DataFrame(X, columns=["a", "b", "c"]), classifier()
+    trainer.fit(frame, Y)
+    with pytest.raises(ValueError, match=r"fitted on \['a', 'b', 'c'\]"):
+        trainer.predict(frame[["b", "a", "c"]])
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "error", "words"),
+    [
+        (X, Y[:5], ValueError, "x has 6 rows, but y has 5"),
+        ([X, X], Y, ValueError, "Give several inputs as a tuple"),
+        ({"a": X, "b": X[1:]}, Y, ValueError, r"x\['a'\] has 6 rows, but x\['b'\] has 5"),
+        (X[:0], Y[:0], ValueError, "x is empty"),
+        ([], [], ValueError, "x is empty"),
+        ([], None, ValueError, "x is empty"),
+        (pd.DataFrame({"a": []}), [], ValueError, "x is empty"),
+        (pd.DataFrame({"a": [1], "city": ["Oslo"]}), [0], TypeError, "'city' of x is not numeric"),
+        (pd.DataFrame({"a": [1, None]}), [0, 1], ValueError, "'a' .* missing value at index 1"),
+        (X, np.array(list("abcdef")), TypeError, "y is not numeric"),
+        (X, pd.Series(list("abcdef")), TypeError, r"y\[0\] is not numeric: 'a'"),
+        ([X, X[:2, :2]], [0, 1], ValueError, r"x\[1\] has shape \(2, 2\)"),
+        ([[[1], [2, 3]]], [0], ValueError, r"x\[0\] is not rectangular"),
+        ([[1, 2], 3], [0, 1], ValueError, "mixes numbers and sequences"),
+        ("data.csv", Y, TypeError, "x must be an array"),
+        (iter(X), Y, TypeError, "with y, x must hold rows"),
+        ([X], None, TypeError, r"must give batches \(x, y\)"),
+        ([(X, Y), (X, Y[1:])], None, ValueError, "batch 2 of x: x has 6 rows"),
+        ([(X, Y, np.ones((6, 2)))], None, ValueError, r"the mask must be \(batch, time\)"),
+    ],
+)  # fmt: skip
+def test_bad_data_is_named(x, y, error, words):
+    with pytest.raises(error, match=words):
+        classifier().fit(x, y)
+
+
+def test_windows_are_views_of_the_series():
+    series = np.arange(12.0).reshape(6, 2)
+    x, y = T.windows(series, 3, horizon=2)
+    np.testing.assert_array_equal(x, [series[0:3], series[1:4]])
+    np.testing.assert_array_equal(y, [series[3:5], series[4:6]])
+    assert np.shares_memory(x, series) and np.shares_memory(y, series)
+    assert [part.tolist() for part in T.windows([1, 2, 3], 2)] == [[[1, 2]], [[3]]]
+    with pytest.raises(ValueError, match="has 6 steps.*at least 7"):
+        T.windows(series, 6)

@@ -1,0 +1,98 @@
+"""Callbacks, the history and the progress bar."""
+
+import csv
+
+import numpy as np
+import pytest
+
+from odin import nnet as N, training as T
+from tests.training.models import At, Scale, classifier, mean_output, table
+
+ONE = np.ones(1)
+
+
+def fit_past_the_best(**options):
+    """w falls from 1 by 0.1 an epoch, and the validation error is least at w = 0.7."""
+    error = {"error": N.losses.absolute_error}
+    trainer = T.Trainer(Scale(), mean_output, T.SGD(0.1), error)
+    history = trainer.fit(ONE, ONE, validation=(ONE, 0.7 * ONE), **options)
+    return trainer, history
+
+
+def test_events_come_in_order():
+    events = []
+
+    class Recorder(T.Callback):
+        def on_fit_begin(self, run):
+            events.append("begin")
+
+        def on_epoch_begin(self, run):
+            events.append(f"epoch {run.epoch}")
+
+        def on_step_end(self, run, logs):
+            events.append((run.step, round(logs["loss"], 3)))
+
+        def on_epoch_end(self, run, logs):
+            events.append((run.epoch, round(logs["val_loss"], 3)))
+
+        def on_fit_end(self, run):
+            events.append("end")
+
+    fit_past_the_best(epochs=2, callbacks=[Recorder()])
+    assert events == ["begin", "epoch 0", (1, 1), (1, 0.9), "epoch 1", (2, 0.9), (2, 0.8), "end"]
+
+
+def test_a_callback_can_stop_and_change_the_rate():
+    halve = At(1, lambda run: run.optimizer.lr.set_value(0.05))
+    trainer, _ = fit_past_the_best(epochs=9, callbacks=[halve, At(3)])
+    assert trainer.model.w.get_value() == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize(("restore", "w"), [(True, 0.7), (False, 0.5)])
+def test_early_stopping(restore, w):
+    stopping = T.EarlyStopping("val_error", patience=2, restore_best=restore)
+    for _ in range(2):  # It starts afresh with each fit.
+        trainer, history = fit_past_the_best(epochs=20, callbacks=[stopping])
+        assert (len(history["loss"]), stopping.best_epoch) == (5, 3)
+        assert trainer.model.w.get_value() == pytest.approx(w)
+
+
+def test_early_stopping_and_the_log_go_on_after_a_resume(tmp_path):
+    log = tmp_path / "logs" / "history.csv"
+    for epochs, finished in [(4, 4), (20, 5), (20, 5)]:
+        callbacks = [T.EarlyStopping("val_error", patience=2), T.CSVLogger(log)]
+        trainer, history = fit_past_the_best(
+            epochs=epochs, callbacks=callbacks, checkpoint=tmp_path
+        )
+        assert trainer.model.w.get_value() == pytest.approx(0.7)
+        assert history["loss"] == pytest.approx([1, 0.9, 0.8, 0.7, 0.6][:finished])
+    rows = list(csv.DictReader(log.read_text().splitlines()))
+    assert [row.pop("epoch") for row in rows] == list("12345")
+    assert {name: [float(row[name]) for row in rows] for name in rows[0]} == history
+
+
+def test_early_stopping_checks_its_figure_before_training():
+    trainer = classifier()
+    with pytest.raises(ValueError, match="'val_loss', but fit reports only 'loss', 'accuracy'"):
+        trainer.fit(*table(), callbacks=[T.EarlyStopping()])
+    assert trainer.optimizer.step.get_value() == 0
+    assert T.EarlyStopping("val_accuracy").mode == "max"
+
+
+def test_the_plot_shows_the_history(tmp_path):
+    _, history = fit_past_the_best(epochs=3)
+    figure = history.plot(tmp_path / "history.png")
+    assert (tmp_path / "history.png").read_bytes().startswith(b"\x89PNG")
+    drawn = [list(line.get_ydata()) for axes in figure.axes for line in axes.lines]
+    assert drawn == [history[name] for name in ("loss", "val_loss", "error", "val_error")]
+    with pytest.raises(KeyError, match="no 'acc'; it has 'loss'"):
+        history["acc"]
+
+
+def test_the_bar_is_shown_only_on_a_terminal(capsys, monkeypatch):
+    fit_past_the_best()
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    fit_past_the_best()
+    shown = capsys.readouterr().err
+    assert all(part in shown for part in ("epoch 1/1", "<00:00", "step/s", "val_loss 0.9"))
