@@ -108,7 +108,8 @@ class ComputationGraph:
         if layer is not None:
             owners = _layers_named(layer, found) if isinstance(layer, str) else [layer]
             variables = {variable for owner in owners for variable in owner.variables}
-            found = [x for x in found if x in variables or x.tags.get(LAYER) in owners]
+            callers = set(map(id, owners))
+            found = [x for x in found if x in variables or id(x.tags.get(LAYER)) in callers]
         if roles is not None:
             wanted = list(roles) if isinstance(roles, Iterable) else roles
             found = [x for x in found if R.has_roles(x, wanted)]
@@ -174,7 +175,7 @@ def _rehang(copy: Tensor, new: Mapping[Tensor, Tensor]) -> None:
 
 
 def _layers_named(name: str, nodes: Iterable[Tensor]) -> list[Any]:
-    called = dict.fromkeys(x.tags[LAYER] for x in nodes if LAYER in x.tags)
+    called = [x.tags[LAYER] for x in nodes if LAYER in x.tags]
     if named := [layer for layer in called if layer.name == name]:
         return named
     names = ", ".join(sorted({layer.name for layer in called})) or "none"

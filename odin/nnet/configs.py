@@ -18,14 +18,14 @@ from odin.utils import nest
 
 def encode(root: Layer) -> dict[str, Any]:
     """The config of `root`."""
-    seen: list[Layer] = []
+    seen: dict[int, int] = {}  # by identity, since a dataclass compares by value
 
     def convert(value: Any) -> Any:
         if isinstance(value, Layer):
-            if value in seen:
-                return {"layer": seen.index(value)}
+            if id(value) in seen:
+                return {"layer": seen[id(value)]}
             arguments = {key: convert(item) for key, item in _arguments(value).items()}
-            seen.append(value)
+            seen[id(value)] = len(seen)
             return {"class": type(value).__name__, **arguments}
         if isinstance(value, list | tuple):
             items = [convert(item) for item in value]
@@ -77,13 +77,12 @@ def decode(config: Mapping[str, Any], custom_objects: Mapping[str, Any]) -> Any:
 
 def fresh_copy(root: Layer) -> Any:
     """A layer like `root` that is not built yet, and shares no sublayer with it."""
+    copies: dict[int, Layer] = {}
 
-    @functools.cache
-    def copy(layer: Layer) -> Layer:
-        arguments = nest.map_leaves(
-            lambda value: copy(value) if isinstance(value, Layer) else value, _arguments(layer)
-        )
-        return _construct(type(layer), arguments)
+    def copy(value: Any) -> Any:
+        if isinstance(value, Layer) and id(value) not in copies:
+            copies[id(value)] = _construct(type(value), nest.map_leaves(copy, _arguments(value)))
+        return copies.get(id(value), value)
 
     return copy(root)
 

@@ -79,8 +79,10 @@ class RNN(Layer):
         return result
 
 
-class LSTM(RNN):
-    """`RNN(LSTMCell(units, **options))`."""
+class _OfOneCell(RNN):
+    """An `RNN` that makes its own cell, and hands it the options that are not its own."""
+
+    _make_cell: type[LSTMCell | GRUCell]
 
     def __init__(
         self,
@@ -91,22 +93,19 @@ class LSTM(RNN):
         name: str | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(LSTMCell(units, **options), backwards, return_sequences, name=name)
+        super().__init__(self._make_cell(units, **options), backwards, return_sequences, name=name)
 
 
-class GRU(RNN):
-    """`RNN(GRUCell(units, **options))`."""
+class LSTM(_OfOneCell):
+    """`RNN(LSTMCell(units))`, with the keyword options of both."""
 
-    def __init__(
-        self,
-        units: int,
-        *,
-        backwards: bool = False,
-        return_sequences: bool = True,
-        name: str | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(GRUCell(units, **options), backwards, return_sequences, name=name)
+    _make_cell = LSTMCell
+
+
+class GRU(_OfOneCell):
+    """`RNN(GRUCell(units))`, with the keyword options of both."""
+
+    _make_cell = GRUCell
 
 
 class Bidirectional(Layer):

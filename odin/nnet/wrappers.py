@@ -43,7 +43,7 @@ class MultiRNNCell(Cell):
             raise ValueError("MultiRNNCell needs at least one cell")
         self.cells = [checked_cell(cell, self) for cell in cells]
         self.state_is_tuple = state_is_tuple
-        inner = [{p.owner for p in tree.sublayers(c) if isinstance(p.owner, Cell)} for c in cells]
+        inner = [{id(p.value) for p in tree.parts(c) if isinstance(p.value, Cell)} for c in cells]
         if sum(map(len, inner)) > len(set().union(*inner)):
             raise ValueError(
                 "MultiRNNCell got the same cell twice, so two layers would share weights. Make "
