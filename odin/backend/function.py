@@ -173,7 +173,8 @@ class Function:
             drawn = [draw(node, shape, (*key, rank)) for node, shape, rank in noises]
         # Variables are read, and below written, in one call into C: no thread or signal cuts in.
         stored = list(map(_storage, self._program.variables))
-        values = run(*arrays, *stored, *drawn)
+        current = map(np.asarray, stored) if self._engine.on_host else stored
+        values = run(*arrays, *current, *drawn)
         if errors:
             for error, failures in zip(errors, values[-len(errors) :], strict=True):
                 if fetch(failures).any():

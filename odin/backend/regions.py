@@ -126,13 +126,14 @@ class Regions:
         key, source = ("packed", matrix), viewed(matrix)
         if any(key in step.outputs for step in self.steps):
             return key
-        pack, last = self.resources.pack, (None, None)
+        pack = self.resources.pack
+        last: tuple[Any, Any] = None, None
 
         def pack_if_new(array: Any, version: Any) -> Any:
             nonlocal last
             seen, packed = last
             if seen is not version:
-                last = packed = None, None  # frees the old copy's memory for the new one
+                last, packed = (None, None), None  # frees the old copy's memory for the new one
                 packed = pack(array)
                 last = version, packed
             return packed

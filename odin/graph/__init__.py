@@ -1,3 +1,3 @@
-"""The graph that every engine runs. Internal: `odin.backend` and `odin.nnet` are its public face."""
+"""The graph that every engine runs. Internal: users reach it through `K` and `N`."""
 
 __all__: list[str] = []

@@ -104,7 +104,7 @@ def _add(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _tiles(parts: Sequence[Tensor], axis: int) -> list[Tensor]:
-    """Paddings among `parts` that cover `axis` from end to end without overlap, if there are any."""
+    """Paddings among `parts` that cover `axis` from end to end without overlap, if any do."""
     starting = {
         part.attrs["start"]: part
         for part in parts

@@ -22,7 +22,7 @@ def holding(variable: ContextVar[Value], value: Value) -> Iterator[None]:
 
 
 def is_training() -> bool:
-    """Whether graphs are being built for training (dropout on, batch statistics). Off by default."""
+    """Whether graphs are built for training (dropout on, batch statistics). Off by default."""
     return _training.get()
 
 

@@ -1,4 +1,4 @@
-"""Where each value of a loop kernel lives: in an array of the call, or in the thread's workspace."""
+"""Where each value of a loop kernel lives: in an array of the call, or in a workspace."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ LINE = 64  # bytes in a cache line
 
 
 class Names:
-    """C variables as sizes, so that an address is a polynomial that can be inspected and printed."""
+    """C variables as sizes, so that an address is a polynomial to inspect and print."""
 
     def __init__(self) -> None:
         self._variables: dict[str, Dim] = {}
@@ -64,7 +64,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Buffer:
-    """Workspace for `elements`, once per "thread", "row" of a block, or row and step of a "chunk"."""
+    """Workspace for `elements`, per "thread", per "row", or per row and step of a "chunk"."""
 
     pointer: str
     dtype: str

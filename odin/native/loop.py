@@ -118,7 +118,7 @@ class LoopKernel:
         tasks: int,
         resources: Resources,
     ) -> tuple[list[int], int]:
-        """The numbers that the source reads from `call->size`, and a thread's bytes of workspace."""
+        """What the source reads from `call->size`, and a thread's bytes of workspace."""
         buffers = self._layout.buffers
         row_bytes = [size_of(x.elements) * np.dtype(x.dtype).itemsize for x in buffers]
         share = max(1, -(-batch // tasks))

@@ -65,9 +65,8 @@ class RowWriter:
         """Set a whole row of the workspace to `value`."""
         if value == "0":
             start, count = self.text(place.offset), self.text(place.elements)
-            return [
-                f"__builtin_memset({place.pointer} + {start}, 0, {count} * sizeof *{place.pointer});"
-            ]
+            size = f"{count} * sizeof *{place.pointer}"
+            return [f"__builtin_memset({place.pointer} + {start}, 0, {size});"]
         i = self.names("i")
         line = f"{place.pointer}[{self.text(place.offset + i)}] = {value};"
         return self.loops([i], [place.elements], [line])
@@ -151,8 +150,8 @@ class _VectorBody(RowWriter):
         value = self.value(store.source, index, computed=store.target is store.source)
         index = tuple(0 if axis in store.axes else i for axis, i in enumerate(index))
         if store.window is not None:
-            axis, start, step = store.window
-            index = resized(index, axis, self.names.size(start) + index[axis] * step)
+            axis, first, step = store.window
+            index = resized(index, axis, self.names.size(first) + index[axis] * step)
         if store.flat:
             place = Place(
                 place.pointer, place.dtype, place.offset, dense_strides(self.dims(store.source))

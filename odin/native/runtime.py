@@ -36,9 +36,13 @@ def address(function: Any) -> int:
 class Kernel(Protocol):
     """Generated C, and the float dtypes whose products it calls."""
 
-    source: str
-    product_dtypes: Iterable[str]
     library: ctypes.CDLL
+
+    @property
+    def source(self) -> str: ...
+
+    @property
+    def product_dtypes(self) -> Sequence[str]: ...
 
 
 def _pool_of(library: ctypes.CDLL) -> int:

@@ -136,9 +136,8 @@ def write_kernel(stages: Stages, layout: Layout, product_dtypes: list[str]) -> s
         head.append(f"multiply_function *const product_{c_type} = (void *){next(size)};")
         head.append(f"accumulate_function *const accumulate_{c_type} = (void *){next(size)};")
     start = f"(uintptr_t)call->arrays[{len(layout.contiguous)}]->data"
-    head.append(
-        f"char *const workspace = (char *)(({start} + {LINE - 1}) & -{LINE}) + task * workspace_bytes;"
-    )
+    aligned = f"(char *)(({start} + {LINE - 1}) & -{LINE})"
+    head.append(f"char *const workspace = {aligned} + task * workspace_bytes;")
     for buffer in layout.buffers:
         c_type = C_TYPES[buffer.dtype]
         head.append(f"{c_type} *const {buffer.pointer} = ({c_type} *)(workspace + {next(size)});")

@@ -151,7 +151,7 @@ class Stages:
         return self.depth[item.source] if isinstance(item, Store) else self.depth[item] - 1
 
     def loads(self, node: Tensor, computed: bool = False) -> dict[Tensor, bool]:
-        """The nodes in memory that `node` reads, each True if only at the element being computed."""
+        """The nodes in memory that `node` reads, each True if only at the same element."""
         if not computed and (node in self.stored or not node.inputs):
             return {node: True}
         if node not in self._loads:

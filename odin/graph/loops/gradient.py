@@ -44,10 +44,11 @@ def loop_gradient(
             seeds.append((loop.results[index], g if is_total else element_of(g)))
 
     targets = [*states, *(x for x in asked if x not in loop.carries)]
-    found = dict(zip(targets, backpropagate(seeds, targets), strict=True))
-    nexts = tuple(filled(0, x.dims, x.dtype) if (g := found[x]) is None else g for x in states)
-    stacked = {x: g for x in loop.sequences if (g := found.get(x)) is not None}
-    summed = {x: g for x in loop.invariants if (g := found.get(x)) is not None}
+    arrived = zip(targets, backpropagate(seeds, targets), strict=True)
+    found = {x: g for x, g in arrived if g is not None}
+    nexts = tuple(found[x] if x in found else filled(0, x.dims, x.dtype) for x in states)
+    stacked = {x: found[x] for x in loop.sequences if x in found}
+    summed = {x: found[x] for x in loop.invariants if x in found}
     terms = _terms(summed.values(), outer)
     results = [*nexts, *stacked.values(), *terms]
 
@@ -102,7 +103,8 @@ def _live_states(loop: Loop, cotangents: Mapping[int, Tensor]) -> list[int]:
 
 def _terms(sums: Iterable[Tensor], outer: MadeBefore) -> list[Tensor]:
     """The terms of `sums`. Totalled one by one, a weight's terms can each be one large product."""
-    pending, terms = list(sums), {}
+    pending = list(sums)
+    terms: dict[Tensor, None] = {}
     seen: set[Tensor] = set()
     while pending:
         node = pending.pop()

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from odin.graph import walk
 from odin.graph.loops.closure import MadeBefore, close
 from odin.graph.loops.guard import guard
 from odin.graph.ops.coerce import as_size, as_tensor
 from odin.graph.primitive import FLOATS, Requirement
 from odin.graph.primitives.elementwise import cast
-from odin.graph.primitives.layout import filled
+from odin.graph.primitives.layout import broadcast, filled
 from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.loop import Loop, run_loop
 from odin.graph.sizes import Dim
@@ -51,10 +52,19 @@ def trace(
         elements = [argument(x.dims[1:], x.dtype) for x in sequences]
         with inside_step(name):
             nexts, outputs = step(carries, elements)
+        # A state that is handed on untouched, such as a memory to attend to, is only an input.
+        fixed = {old: x for old, new, x in zip(carries, nexts, initial, strict=True) if new is old}
         nexts = [_fitted(name, *triple) for triple in zip(states, carries, nexts, strict=True)]
         if all(new.dtype == old.dtype for new, old in zip(nexts, carries, strict=True)):
             break
         initial = [cast(x, new.dtype) for x, new in zip(initial, nexts, strict=True)]
+
+    changing = [i for i, x in enumerate(carries) if x not in fixed]
+    last, histories = list(initial), [broadcast(x, (length, *x.dims)) for x in initial]
+    if fixed:
+        known = {x: x for x in walk.toposort(nexts + outputs, outer) if x in outer} | fixed
+        nexts, outputs = (walk.transform(part, known=known) for part in (nexts, outputs))
+        carries, nexts, initial = ([x[i] for i in changing] for x in (carries, nexts, initial))
 
     # The last value of an output is a state that the step never reads.
     carries += [argument(y.dims, y.dtype) for y in outputs]
@@ -66,9 +76,12 @@ def trace(
     loop, inputs = close(loop, [*initial, *sequences, *masks], length, outer)
     if flags:
         loop = guard(loop, flags[0], [*carries, *elements])
-    loop = replace(loop, outputs=loop.nexts[: len(states)] + loop.outputs)
+    loop = replace(loop, outputs=loop.nexts[: len(changing)] + loop.outputs)
     results = run_loop(loop, inputs, length)
-    return results[: len(carries)], results[len(carries) :]
+    finals, stacks = results[: len(carries)], results[len(carries) :]
+    for i, final, stack in zip(changing, finals, stacks, strict=False):
+        last[i], histories[i] = final, stack
+    return last + finals[len(changing) :], histories + stacks[len(changing) :]
 
 
 def _fitted(name: str, state: State, old: Tensor, new: Tensor) -> Tensor:
