@@ -1,0 +1,1 @@
+"""ODIN beside its peers, timed in turns in one run: `python -m benchmarks`."""

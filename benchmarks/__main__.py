@@ -1,0 +1,101 @@
+"""Run the benchmarks, print their table, and draw their chart."""
+
+import argparse
+import importlib.metadata
+import platform
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from benchmarks import costs, loops, startup, streaming, trainer, whole_step
+from odin import config
+from odin.native.compiler import find_compiler
+
+GROUPS = {
+    "lstm": loops.lstm,
+    "cells": loops.cells,
+    "step": whole_step.character_model,
+    "unfused": loops.unfused,
+    "streaming": streaming.measure,
+    "first": costs.first_gradient,
+    "scaling": costs.scaling,
+    "fuse": whole_step.fused_sum,
+    "trainer": trainer.measure,
+    "startup": startup.measure,
+}
+LIBRARIES = ["numpy", "torch", "tensorflow", "keras", "pytensor", "jax", "onnxruntime"]
+
+
+@dataclass
+class Comparison:
+    """The rows of one work against one peer: one for each size."""
+
+    rows: list[dict]
+
+    @property
+    def ratio(self) -> float:
+        return statistics.geometric_mean(r["peer_value"] / r["odin"] for r in self.rows)
+
+    def line(self) -> str:
+        first = self.rows[0]
+        ours, theirs = (
+            " / ".join(f"{r[key]:.3g}" if r[key] < 1000 else f"{r[key]:.0f}" for r in self.rows)
+            for key in ("odin", "peer_value")
+        )
+        verdict = ""
+        if target := first.get("target"):
+            verdict = f"{target:.3g}, {'met' if self.ratio >= target else '**missed**'}"
+        cells = [first["label"], f"{ours} {first['unit']}", first["peer"]]
+        cells += [f"{theirs} {first['unit']}", f"{self.ratio:.2f}", verdict]
+        return f"| {' | '.join(cells)} |"
+
+
+def comparisons(rows: Iterable[dict]) -> list[Comparison]:
+    found: dict[tuple[str, str], Comparison] = {}
+    for r in rows:
+        found.setdefault((r["label"], r["peer"]), Comparison([])).rows.append(r)
+    return sorted(found.values(), key=lambda c: c.rows[0]["peer"] == "the products alone")
+
+
+def draw(shown: list[Comparison], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8.5, 0.36 * len(shown) + 1), layout="constrained")
+    axes = figure.subplots()
+    labels = [f"{c.rows[0]['label']}  vs  {c.rows[0]['peer'].split(' of ')[0]}" for c in shown]
+    labels = [label.replace("fastest", "the fastest peer") for label in labels]
+    axes.bar_label(axes.barh(labels, [c.ratio for c in shown], color="#3b6ea5"), fmt=" %.2f")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("times as fast as the peer (forward and gradient)")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)} (default: all)")
+    parser.add_argument("--chart", default="benchmark.png", help="(default: %(default)s)")
+    options = parser.parse_args()
+    if unknown := set(options.groups) - set(GROUPS):
+        parser.error(f"unknown group {unknown.pop()!r}; choose from {', '.join(GROUPS)}")
+    compiler = find_compiler()
+    print(
+        f"{platform.machine()}, {config.get('threads')} threads, Python {platform.python_version()}"
+    )
+    print(compiler.version if compiler else "no C compiler")
+    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in LIBRARIES))
+    print("\n| Work | ODIN | Peer | Peer's figure | Ratio | Target |\n|---|---|---|---|---|---|")
+    shown = []
+    for name in options.groups or GROUPS:
+        for comparison in comparisons(GROUPS[name]()):
+            print(comparison.line(), flush=True)
+            shown += [comparison] * comparison.rows[0].get("chart", False)
+    if shown:
+        draw(shown, options.chart)
+        print(f"\nThe chart is in {options.chart}.")
+
+
+if __name__ == "__main__":
+    main()

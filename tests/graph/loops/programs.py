@@ -1,0 +1,225 @@
+"""Random step functions, and their comparison with the same step unrolled in float64."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from hypothesis import strategies as st
+
+from odin import backend as K, config, nnet as N
+
+UNARY = {
+    "tanh": K.tanh,
+    "sigmoid": K.sigmoid,
+    "softplus": K.softplus,
+    "sin": K.sin,
+    "erf": K.erf,
+    "gaussian": lambda a: K.exp(-a * a),
+    "log": lambda a: K.log(1 + a * a) + K.sqrt(1 + a * a) + K.expm1(K.tanh(a)),
+    "softmax": K.softmax,
+    "log_softmax": K.log_softmax,
+    "normalise": lambda a: (a - K.mean(a, -1, keepdims=True)) / K.sqrt(K.var(a, -1)[:, None] + 1),
+    "logsumexp": lambda a: K.logsumexp(a, axis=-1, keepdims=True),
+    "prod": lambda a: K.prod(K.tanh(a) + 0.5, axis=1, keepdims=True),
+    "cumsum": lambda a: K.cumsum(a, axis=1) * 0.3,
+    "flip": lambda a: a[:, ::-1],
+    "stride": lambda a: a[:, ::2],
+    "tail": lambda a: a[:, a.shape[1] // 2 :],
+    "pad": lambda a: K.pad(a, [(0, 0), (1, 2)]),
+    "fold": lambda a: K.sum(K.reshape(K.concatenate([a, a * a], 1), (-1, 2, a.shape[1])), axis=1),
+    "transposed": lambda a: K.tanh(a.T * 0.5).T,
+    "stop": lambda a: K.stop_gradient(a) * a,
+    "nested": lambda a: K.scan(lambda c, v: (K.tanh(c + v), c), a[:, 0], a.T)[1].T,
+}
+MIXING = {
+    "centre": lambda a: a - K.mean(a, axis=0),
+    "roll": lambda a: K.roll(a, 1, axis=0),
+    "similar": lambda a: K.softmax(a @ a.T) @ a,
+    "running": lambda a: K.cumsum(a, axis=0) * 0.3,
+}
+BINARY = {
+    "add": lambda a, b: a + b,
+    "subtract": lambda a, b: a - b,
+    "multiply": lambda a, b: a * K.tanh(b),
+    "divide": lambda a, b: a / (2 + K.sin(b)),
+    "power": lambda a, b: K.sigmoid(a) ** K.tanh(b),
+    "outer": lambda a, b: K.mean(K.tanh(a[:, :, None] * b[:, None, :]), axis=1),
+    "batched": lambda a, b: (K.tanh(a[:, :, None] @ b[:, None, :]) @ K.sin(b)[:, :, None])[..., 0],
+}
+OTHERS = ["dot", "dot", "dot", "tied", "joined", "concatenate", "split", "bias", "scalar"]
+OTHERS += ["embed", "pick", "choose", "attend", "matrix", "vector", "scatter"]
+WIDTHS = st.sampled_from([1, 2, 3, 4, 5, 7, 16, 17, 33, 70])
+
+
+@dataclass
+class Program:
+    """`ops` are `(name, first operand, second operand, width)`, over a growing list of values."""
+
+    batch: int
+    time: int
+    features: int
+    states: list[int]
+    ops: list[tuple[str, int, int, int]]
+    dtype: str
+    free: bool
+    masked: bool
+    resets: bool
+    backwards: bool
+    threads: int
+    second_order: bool
+    seed: int
+
+
+@st.composite
+def programs(draw):
+    masked, width = draw(st.booleans()), draw(WIDTHS)
+    widths = st.one_of(st.just(width), WIDTHS)
+    names = [*UNARY, *BINARY, *BINARY, *OTHERS, *OTHERS, *MIXING]
+    op = st.tuples(st.sampled_from(names), st.integers(0, 5), st.integers(0, 9), widths)
+    return Program(
+        batch=draw(st.one_of(st.sampled_from([1, 2, 3, 7, 13, 101]), st.just(width))),
+        time=draw(st.sampled_from([3, 1, 2, 4, 7])),
+        features=draw(widths),
+        states=draw(st.lists(widths, min_size=1, max_size=3)),
+        ops=draw(st.lists(op, min_size=2, max_size=9)),
+        dtype=draw(st.sampled_from(["float64", "float32"])),
+        free=draw(st.booleans()),
+        masked=masked,
+        resets=draw(st.booleans()),
+        backwards=draw(st.booleans()),
+        threads=draw(st.integers(1, 3)),
+        second_order=draw(st.integers(0, 5)) == 5,
+        seed=draw(st.integers(0, 1000)),
+    )
+
+
+class Model:
+    """The step of a program. Its weights are made on the first call, which must be outside a loop."""
+
+    def __init__(self, program, dtype):
+        self.program, self.dtype, self.weights = program, dtype, {}
+
+    def weight(self, key, *shape):
+        if (key, shape) not in self.weights:
+            rng = np.random.default_rng([self.program.seed, len(self.weights)])
+            value = rng.normal(size=shape) / np.sqrt(shape[0] if shape else 1)
+            self.weights[key, shape] = K.variable(value.astype("float32"), self.dtype)
+        return self.weights[key, shape]
+
+    def fit(self, key, a, width):
+        return a if a.shape[1] == width else a @ self.weight(key, a.shape[1], width)
+
+    def apply(self, key, name, a, b, width, ids, memory):
+        n = a.shape[1]
+        if name in UNARY or name in MIXING:
+            return (UNARY | MIXING)[name](a)
+        if name in BINARY:
+            broadcasts = name in ("outer", "batched") or b.shape[1] == 1
+            return BINARY[name](a, b if broadcasts else self.fit(key, b, n))
+        rules = {
+            "dot": lambda: a @ self.weight(key, n, width),
+            "tied": lambda: K.tanh(a @ self.weight("tied", n, n)) @ self.weight("tied", n, n).T,
+            "joined": lambda: K.concatenate([a, b], 1) @ self.weight(key, n + b.shape[1], width),
+            "concatenate": lambda: K.concatenate([a, b], axis=-1),
+            "split": lambda: K.multiply(*K.split(K.tanh(a @ self.weight(key, n, 2 * width)), 2, 1)),
+            "bias": lambda: a * self.weight(key, n) + self.weight("shared", n),
+            "scalar": lambda: a * self.weight(key),
+            "embed": lambda: a + self.weight(key, 5, n)[ids],
+            "pick": lambda: a + K.take_along_axis(b, ids[:, None] % b.shape[1], axis=1),
+            "choose": lambda: K.where(ids[:, None] > 1, a, K.tanh(a)),
+            "scatter": lambda: a * self.fit(key, K.one_hot(ids, 5, dtype=a.dtype), n),
+            "vector": lambda: (a @ self.weight(key, n))[:, None] + b,
+            "matrix": lambda: K.mean((memory * K.tanh(b[:, :1, None])) @ self.weight(key, 3, n), 1),
+            "attend": lambda: K.einsum(
+                "bs,bsd->bd", K.softmax(K.sum(memory * self.fit(key, a, 3)[:, None], -1)), memory
+            ),
+        }
+        return rules[name]()
+
+    def step(self, x, ids, states, memory):
+        values = [*states, x]
+        for key, (name, i, j, width) in enumerate(self.program.ops):
+            a, b = values[-1 - i % len(values)], values[j % len(values)]
+            values.append(self.apply(key, name, a, b, width, ids, memory))
+        new = [
+            K.tanh(self.fit(("state", i), values[-1 - i], h.shape[1]) + 0.5 * states[i - 1][:, :1])
+            for i, h in enumerate(states)
+        ]
+        return new, values[len(values) * 2 // 3]
+
+
+def data(program):
+    rng, size = np.random.default_rng(program.seed), (program.batch, program.time)
+
+    def normal(*shape):
+        return rng.normal(size=shape).astype("float32")
+
+    x, ids = normal(*size, program.features), rng.integers(0, 5, size)
+    mask = rng.random(size) < (0.7 if program.masked else 2)
+    x[~mask], ids[~mask] = np.nan, 99
+    reset = rng.random(size) < (0.3 if program.resets else -1)
+    states = [normal(program.batch, width) for width in program.states]
+    return [x, ids, mask, reset, normal(program.batch, 4, 3), *states]
+
+
+def unrolled(model, x, ids, mask, reset, memory, *initial):
+    program, states = model.program, list(initial)
+    histories, pending = {}, K.zeros((K.shape(x)[0], 1), "bool")
+    for t in range(program.time)[:: -1 if program.backwards else 1]:
+        valid, marked = mask[:, t, None], reset[:, t, None]
+        restart = pending if program.backwards else marked & valid
+        pending = K.where(valid, marked, pending)
+        begun = [K.where(restart, a, b) for a, b in zip(initial, states, strict=True)]
+        element, index = K.where(valid, x[:, t], 0), K.where(mask[:, t], ids[:, t], 0)
+        new, y = model.step(element, index, begun, memory)
+        states = [K.where(valid, a, b) for a, b in zip(new, states, strict=True)]
+        histories[t] = [*states, K.where(valid, y, 0)]
+    columns = zip(*[histories[t] for t in range(program.time)], strict=True)
+    return [K.stack(column, axis=1) for column in columns] + states
+
+
+def looped(model, x, ids, mask, reset, memory, *initial):
+    program = model.program
+    model.step(x[:, 0], ids[:, 0], initial, memory)
+    step = N.rnn_decorator(
+        lambda x, ids, h, memory: model.step(x, ids, h, memory),
+        sequences=["x", "ids"],
+        states=["h", "y"],
+    )
+    options = {"mask": mask if program.masked else None, "reset": reset if program.resets else None}
+    result = step(x, ids, list(initial), memory, backwards=program.backwards, **options)
+    return [*result[0], result[1], *result.final[0]]
+
+
+def evaluate(program, build, dtype, **settings):
+    """The results of `build` and their gradients, and the function's account of itself."""
+    arrays, model = data(program), Model(program, dtype)
+    inputs = []
+    for i, array in enumerate(arrays):
+        free = (2 if i < 5 else 1) * program.free
+        shape = (None,) * free + array.shape[free:]
+        inputs.append(K.placeholder(shape, dtype if array.dtype.kind == "f" else array.dtype))
+    results = build(model, *inputs)
+    used = [y for i, y in enumerate(results) if (program.seed >> i) % 2] or results
+    loss = sum(K.mean(K.sin(y + i)) for i, y in enumerate(used))
+    wrt = [inputs[0], *inputs[4:], *model.weights.values()]
+    gradients = K.gradients(loss, wrt)
+    if program.second_order:
+        gradients += K.gradients(sum(K.mean(K.sin(g)) for g in gradients), wrt)
+    with config.override(threads=program.threads, **settings):
+        function = K.function(inputs, used + gradients)
+    return function(*arrays), function.explain()
+
+
+def check(program, *settings):
+    """Compare the loop, under each of `settings`, with the unrolled step."""
+    expected, _ = evaluate(program, unrolled, "float64", backend="numpy", fusion=False)
+    tolerance = {"float32": 2e-4, "float64": 1e-10}[program.dtype]
+    for setting in settings:
+        results, account = evaluate(program, looped, program.dtype, **setting)
+        if setting["fusion"] and all(op[0] != "nested" for op in program.ops):
+            assert "engine loop" not in account
+        for result, wanted in zip(results, expected, strict=True):
+            assert result.dtype == program.dtype and result.shape == wanted.shape
+            assert np.isfinite(wanted).all()
+            margin = tolerance * (np.abs(wanted).max() + 0.01)
+            np.testing.assert_allclose(result, wanted, rtol=0, atol=margin, err_msg=account)

@@ -1,0 +1,41 @@
+"""Try to make the loop compiler wrong. ODIN_TEST_PROGRAMS and ODIN_TEST_SEED give a longer run."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, seed, settings
+
+from odin.native import runtime
+from tests.graph.loops.programs import check, programs
+
+COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "24"))
+
+
+def generated(count):
+    def decorate(test):
+        limits = settings(
+            max_examples=count,
+            deadline=None,
+            database=None,
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        )
+        return seed(int(os.environ.get("ODIN_TEST_SEED", "0")))(limits(given(programs())(test)))
+
+    return decorate
+
+
+@pytest.fixture(autouse=True)
+def _threads_for_any_work(monkeypatch):
+    monkeypatch.setattr(runtime, "_WORK_PER_TASK", 1)
+
+
+@generated(COUNT)
+def test_kernels_and_python_loops_match_an_unrolled_loop(program):
+    check(program, {"backend": "numpy", "fusion": True}, {"backend": "numpy", "fusion": False})
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "theano", "jax"])
+@generated(max(4, COUNT // 20))
+def test_the_other_engines_match_an_unrolled_loop(backend, program):
+    check(program, {"backend": backend, "fusion": True}, {"backend": backend, "fusion": False})
