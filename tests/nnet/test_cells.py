@@ -1,5 +1,7 @@
 """Cells, wrappers and the layers that run them, against plain NumPy loops."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -142,7 +144,7 @@ def run_on_placeholders(cell, masked=True):
 
 @pytest.mark.parametrize("name", CELLS)
 def test_a_cell_matches_a_numpy_loop_and_finite_differences(name):
-    config.update(floatx="float64")
+    config.update(floatx="float64", fusion=False)  # the next test ties the kernels to this
     cell = CELLS[name]()
     feed, start, y, final = run_on_placeholders(cell)
     weights = [rng.normal(0, 0.7, v.shape) for v in cell.variables]
@@ -165,6 +167,26 @@ def test_a_cell_matches_a_numpy_loop_and_finite_differences(name):
             variable.set_value(value + step * direction)
             ends.append(f(*feed.values())[0])
         assert np.sum(gradient * direction) == pytest.approx((ends[1] - ends[0]) / 2e-6, abs=1e-6)
+
+
+@pytest.mark.parametrize("masked", [False, True], ids=["full", "masked"])
+@pytest.mark.parametrize("name", CELLS)
+def test_a_cell_trains_in_native_kernels_that_agree_with_the_engine(name, masked):
+    cell = CELLS[name]()
+    with K.training():
+        feed, _, y, _ = run_on_placeholders(cell, masked)
+    outputs = [y, *K.gradients(K.sum(K.sin(y)), cell.parameters)]
+    native = K.function(list(feed), outputs)
+    with config.override(fusion=False):
+        plain = K.function(list(feed), outputs)
+    assert native.explain().count("native kernel") >= 2  # forward and backward
+    assert "engine loop" not in native.explain()
+    results = []
+    for f in (native, plain):
+        K.set_seed(0)
+        results.append(f(*feed.values()))
+    for result, expected in zip(*results, strict=True):
+        assert_allclose(result, expected, atol=2e-5, equal_nan=False)
 
 
 def test_biases_and_roles():
@@ -229,6 +251,23 @@ def test_bidirectional_adds_a_fresh_backward_copy():
     assert (both.backward.cell.W.get_value() != rnn.cell.W.get_value()).all()
     behind = N.RNN(both.backward.cell)(X[:, ::-1], mask=MASK[:, ::-1])[:, ::-1]
     assert_allclose(*K.eval([y, K.concatenate([ahead, behind], -1)]), atol=1e-6)
+
+
+def test_cells_that_compare_equal_are_still_separate():
+    @dataclasses.dataclass
+    class Scaled(N.Cell):
+        units: int
+
+        def build(self, shape):
+            self.scale = self.parameter("scale", (), 2.0)
+
+        def call(self, x, h):
+            return x * self.scale, h
+
+    model = N.Bidirectional(N.RNN(N.MultiRNNCell([Scaled(4), Scaled(4)])))
+    twin = N.Layer.from_config(model.get_config(), {"Scaled": Scaled})
+    assert_allclose(twin(X).eval(), np.dstack([4 * X, 4 * X]), rtol=1e-6)
+    assert len(twin.parameters) == 4
 
 
 def stack(**options):
