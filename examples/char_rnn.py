@@ -6,6 +6,7 @@ Without a file it learns from the language reference that ships with Python.
 """
 
 import argparse
+import sys
 import time
 
 import numpy as np
@@ -158,4 +159,5 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")  # The text may hold what the terminal cannot show.
     main()

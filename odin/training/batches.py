@@ -224,8 +224,9 @@ class Stream:
         self._started: tuple[int, Iterator[Dataset]] | None = None
 
     def require_repeatable(self) -> None:
-        """Raise if the batches can be read only once."""
-        if isinstance(self.batches, Iterator):
+        """Raise if the batches can be read only once. A user's iterator may rewind itself."""
+        built_in = type(self.batches).__module__ in ("builtins", "itertools")
+        if built_in and isinstance(self.batches, Iterator):
             raise TypeError(
                 f"{self.name} is a generator or an iterator, which would be exhausted after one "
                 "epoch. Give a re-iterable: a list of batches, or an object with __iter__."
@@ -264,7 +265,8 @@ class Stream:
                 raise type(error)(f"batch {number} of {self.name}: {error}") from None
             yield data
         if not number:
-            raise ValueError(f"{self.name} is empty: it gave no batch in epoch {epoch + 1}")
+            hint = f" in epoch {epoch + 1}. Iterating over it must start it again" if epoch else ""
+            raise ValueError(f"{self.name} is empty: it gave no batch{hint}")
 
 
 def _whole(batch: Dataset) -> list[Piece]:

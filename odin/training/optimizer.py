@@ -1,7 +1,7 @@
 """What all optimizers share: finding the parameters, clipping, and the learning rate."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from odin.training import checks
 from odin.training.schedules import Schedule
 
 Updates: TypeAlias = list[tuple[Variable, Tensor]]
+Rate: TypeAlias = float | Variable | Schedule
 Parameters: TypeAlias = Variable | Iterable[Variable] | None
 
 
@@ -143,12 +144,14 @@ class ElementwiseOptimizer(Optimizer):
         step: a variable that counts the updates made.
     """
 
-    def __init__(self, lr: float | Schedule, *, clip_norm: float | None = None) -> None:
+    def __init__(self, lr: Rate, *, clip_norm: float | None = None) -> None:
         super().__init__(clip_norm=clip_norm)
-        self._given_lr = None if callable(lr) else checks.number("lr", lr)
-        self.lr: Variable | Callable[[Any], Any] = (
-            lr if callable(lr) else K.variable(lr, "float64", "lr", roles.ALGORITHM_HYPERPARAMETER)
-        )
+        if not callable(lr) and not isinstance(lr, Variable):
+            lr = K.variable(checks.number("lr", lr), "float64", "lr")
+        self.lr = lr
+        if isinstance(lr, Variable):
+            self._given_lr = checks.number("lr", lr.get_value()[()])
+            roles.add_role(lr, roles.ALGORITHM_HYPERPARAMETER)
         self.step = _buffer(np.zeros((), "int64"), "step")
         self._buffers: dict[Variable, dict[str, Variable]] = {}
 

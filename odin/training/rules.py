@@ -7,8 +7,7 @@ from odin.graph.roles import Role, has_roles
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
 from odin.training.checks import number
-from odin.training.optimizer import ElementwiseOptimizer, Slots
-from odin.training.schedules import Schedule
+from odin.training.optimizer import ElementwiseOptimizer, Rate, Slots
 
 
 class SGD(ElementwiseOptimizer):
@@ -16,7 +15,7 @@ class SGD(ElementwiseOptimizer):
 
     def __init__(
         self,
-        lr: float | Schedule = 1e-3,
+        lr: Rate = 1e-3,
         momentum: float = 0,
         nesterov: bool = False,
         *,
@@ -43,7 +42,7 @@ class RMSProp(ElementwiseOptimizer):
 
     def __init__(
         self,
-        lr: float | Schedule = 1e-2,
+        lr: Rate = 1e-2,
         *,
         alpha: float = 0.99,
         eps: float = 1e-8,
@@ -71,7 +70,7 @@ class Adagrad(ElementwiseOptimizer):
     """`s += g**2; p -= lr*g/(sqrt(s) + eps)`."""
 
     def __init__(
-        self, lr: float | Schedule = 1e-2, *, eps: float = 1e-10, clip_norm: float | None = None
+        self, lr: Rate = 1e-2, *, eps: float = 1e-10, clip_norm: float | None = None
     ) -> None:
         super().__init__(lr, clip_norm=clip_norm)
         self.eps = number("eps", eps)
@@ -86,7 +85,7 @@ class Adadelta(ElementwiseOptimizer):
 
     def __init__(
         self,
-        lr: float | Schedule = 1.0,
+        lr: Rate = 1.0,
         *,
         rho: float = 0.9,
         eps: float = 1e-6,
@@ -108,7 +107,7 @@ class Adam(ElementwiseOptimizer):
 
     def __init__(
         self,
-        lr: float | Schedule = 1e-3,
+        lr: Rate = 1e-3,
         *,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -139,7 +138,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        lr: float | Schedule = 1e-3,
+        lr: Rate = 1e-3,
         *,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,

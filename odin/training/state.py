@@ -157,9 +157,10 @@ def _difference(here: Mapping[str, Any], there: Mapping[str, Any]) -> str | None
 def _describe(model: Layer) -> dict[str, str]:
     """What tells two models with the same shapes apart: each sublayer's class and activation."""
     described = {}
-    for part in tree.sublayers(model)[1:]:
+    for part in tree.sublayers(model):
         activation = getattr(getattr(part.value, "activation", None), "__name__", None)
-        described[part.path] = type(part.value).__name__ + (f"({activation})" if activation else "")
+        name = type(part.value).__name__
+        described[part.path or "."] = f"{name}({activation})" if activation else name
     return described
 
 

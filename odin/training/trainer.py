@@ -120,8 +120,9 @@ class Trainer:
 
         # The first graph builds the model and the optimizer's state, which a checkpoint then fills.
         parameters = step_for(source.sample(saved.epoch if saved else 0), 0).parameters
-        if isinstance(held_out, Table):
-            self._evaluations.get(held_out.data.signature, settings)
+        # A fault in the validation data should not wait for the end of an epoch.
+        if held_out is not None and isinstance(validation, tuple | list):
+            self._evaluations.get(held_out.sample(0).signature, settings)
         names = list(self._objective.scores)
         reported = names + [f"val_{name}" for name in names if held_out is not None]
         run = Run(self.model, self.optimizer, History({name: [] for name in reported}), group.rank)

@@ -90,6 +90,13 @@ def test_the_rate_can_be_changed_and_the_state_has_roles():
     assert problem.train(optimizer, range(3)).tolist() == [1, -2, 0.5]
 
 
+def test_the_rate_may_be_the_users_own_variable():
+    problem, rate = Problem(), K.variable(1.0)
+    optimizer = T.SGD(rate)
+    rate.set_value(1e-3)
+    np.testing.assert_allclose(problem.train(optimizer, range(20)), REFERENCES["sgd"][1], atol=1e-5)
+
+
 def test_updates_include_batch_norm():
     layer, x = N.BatchNorm(), K.placeholder((None, 1))
     with K.training():

@@ -230,6 +230,7 @@ def two_encoders():
         (lambda: classifier().fit(X, Y, batch_size=0), ValueError, "batch_size must be"),
         (lambda: classifier().fit(X, Y, validation=0.1), TypeError, r"a tuple \(x, y\)"),
         (lambda: classifier().fit(X, Y, validation=(X, Y[1:])), ValueError, "validation: x has 6"),
+        (lambda: classifier().fit(X, Y + 1, validation=[X, Y]), TypeError, "validation must give"),
         (lambda: classifier().fit(iter([(X, Y)]), epochs=2), TypeError, "exhausted after one"),
         (lambda: classifier().fit(X, Y, callbacks=[print]), TypeError, "T.Callback"),
         (lambda: classifier().fit(X, Y, truncate=2), ValueError, "a target for each step"),
