@@ -9,7 +9,7 @@ from odin.backend.schedule import SizeOf, Step, numpy_step
 from odin.graph import walk
 from odin.graph.primitives.layout import TRANSPOSE
 from odin.graph.primitives.leaves import CONSTANT, IOTA, SIZE, VARIABLE
-from odin.graph.primitives.loop import RESULT
+from odin.graph.primitives.loop import RESULT, SCAN
 from odin.graph.tensor import Tensor
 from odin.native.runtime import Resources
 
@@ -44,7 +44,9 @@ class Regions:
         results = {x for x in order if x.op is RESULT and x.inputs[0] in self.kernels}
         self.turned = {x for x in order if x.op is TRANSPOSE and x.inputs[0] in results}
         self.given = results.union(sources)
-        self.keys: dict[Tensor, Hashable] = {x: x for x in self.given if x.op is not VARIABLE}
+        self.keys: dict[Tensor, Hashable] = {
+            x: x for x in self.given if engine.on_host or x.op is not VARIABLE
+        }
         self.steps: list[Step] = []
 
         depth: dict[Tensor, int] = {}
@@ -79,7 +81,7 @@ class Regions:
             nodes = walk.toposort([x for x in wanted if x not in known], known)
             inputs.append([x for x in nodes if x in known])
             for x in nodes:
-                if x not in known and x.inputs and not x.op.view and x.dtype != "several":
+                if x not in known and x.inputs and not x.op.view and x.op is not SCAN:
                     owner[x] = i
                     # A loop of the engine runs once: all of its results belong to this segment.
                     if x.op is RESULT:

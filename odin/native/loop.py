@@ -1,6 +1,7 @@
 """A loop as a native kernel: its source, and the call that runs it on arrays."""
 
 import ctypes
+import functools
 import math
 import struct
 from collections.abc import Callable, Container
@@ -20,6 +21,8 @@ from odin.native.stages import Stages
 _BLOCK_ROWS = 48  # rows that go through time together; enough to pay for reading the weights
 _CHUNK_ROWS = 256  # rows times steps in the products before and after the steps
 _CHUNK_BYTES = 1 << 22
+_LONG_WORK = 1 << 36  # a good part of a second
+_STEP_WORK = 256  # that even the smallest step takes
 _ELEMENT_WORK = 8  # an element-wise result takes about as long as this many multiply-adds
 
 
@@ -55,7 +58,8 @@ class LoopKernel:
         if len(batches) > 1:
             raise ValueError(f"loop {loop.name!r} has values with {sorted(batches)} rows")
         (batch,) = batches
-        tasks = max(1, min(batch, resources.tasks(batch * length * self._work(size_of))))
+        work = batch * length * self._work(size_of)
+        tasks = max(1, min(batch, resources.tasks(work)))
         sizes, workspace_bytes = self._sizes(size_of, batch, length, tasks, resources)
 
         shapes = [
@@ -87,7 +91,7 @@ class LoopKernel:
         plan = np.array(header + sizes + expected, np.int64).tobytes()
         start, pointers = resources.drivers.odin_loop, struct.Struct(f"{count}P").pack
 
-        def run(*inputs: Any) -> list[np.ndarray]:
+        def run(*inputs: Any, plan: Any = plan) -> list[np.ndarray]:
             results = [allocate() for allocate in allocators]
             while refused := start(plan, pointers(*map(id, inputs), *map(id, results))):
                 i = refused - 1
@@ -97,11 +101,11 @@ class LoopKernel:
             results.pop()
             return results
 
-        return run
+        return run if work < _LONG_WORK else functools.partial(_stoppable, run, plan, len(header))
 
     def _work(self, size_of: Callable[[Dim], int]) -> int:
         """The cost of one step of one row, in multiply-adds."""
-        work = 0
+        work = _STEP_WORK
         for node in self._body.order:
             if node.op in (DOT, CONTRACT):
                 elements = math.prod(map(size_of, self._body.local(node.inputs[0])))
@@ -137,7 +141,19 @@ class LoopKernel:
         libraries = [resources.products[dtype] for dtype in self.product_dtypes]
         functions = [address(f) for x in libraries for f in (x.odin_multiply, x.odin_accumulate)]
         free = map(size_of, self._layout.names.parameters)
-        return [batch, length, block, chunk, total, *functions, *offsets, *free], total
+        return [0, batch, length, block, chunk, total, *functions, *offsets, *free], total
+
+
+def _stoppable(run: Callable[..., Any], plan: bytes, stop: int, *inputs: Any) -> Any:
+    """Run in another thread, so that this one sees Ctrl-C and can set word `stop` of the plan."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    words = (ctypes.c_int64 * (len(plan) // 8)).from_buffer_copy(plan)
+    with ThreadPoolExecutor(1) as helper:
+        try:
+            return helper.submit(run, *inputs, plan=words).result()
+        finally:
+            words[stop] = 1
 
 
 def _then(

@@ -14,7 +14,7 @@ from odin.native.stages import Nest, Stage, Stages, Store, squeezed
 
 # `call->size` holds these, then two product functions for each dtype, the offset of each buffer in
 # the workspace, and the free sizes of the graph.
-FIXED_SIZES = ("batch", "length", "block", "chunk", "workspace_bytes")
+FIXED_SIZES = ("stop", "batch", "length", "block", "chunk", "workspace_bytes")
 
 
 def is_product(stage: Stage) -> bool:
@@ -85,7 +85,10 @@ class _Source(RowWriter):
     def run(self) -> list[str]:
         shared = (i for i in range(len(self.loop.totals)) if ("sum", i) in self.places)
         cleared = [line for i in shared for line in self.fill(self.places["total", i], "0")]
-        chunk = ["const i64 steps = smaller(chunk, length - done);"]
+        chunk = [
+            "if (*(const volatile i64 *)call->size) return; /* asked to stop */",
+            "const i64 steps = smaller(chunk, length - done);",
+        ]
         for phase, title in (BEFORE, "before"), (STEP, "in"), (AFTER, "after"):
             if self.stages.phases[phase]:
                 chunk += [f"/* The work {title} the steps of this chunk. */", *self.phase(phase)]
@@ -131,7 +134,7 @@ def write_kernel(stages: Stages, layout: Layout, product_dtypes: list[str]) -> s
     functions = {"odin_run": source.run(), "odin_finish": source.finish()}
     size = (f"call->size[{i}]" for i in itertools.count())
     head = ["const struct call *const call = job;"]
-    head += [f"const i64 {name} = {next(size)};" for name in FIXED_SIZES]
+    head += [f"const i64 {name} = {next(size)};" for name in FIXED_SIZES][1:]
     for c_type in map(C_TYPES.get, product_dtypes):
         head.append(f"multiply_function *const product_{c_type} = (void *){next(size)};")
         head.append(f"accumulate_function *const accumulate_{c_type} = (void *){next(size)};")

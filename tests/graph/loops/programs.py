@@ -47,6 +47,7 @@ BINARY = {
 }
 OTHERS = ["dot", "dot", "dot", "tied", "joined", "concatenate", "split", "bias", "scalar"]
 OTHERS += ["embed", "pick", "choose", "attend", "matrix", "vector", "scatter"]
+OTHERS += ["max", "argmax", "relu"]
 WIDTHS = st.sampled_from([1, 2, 3, 4, 5, 7, 16, 17, 33, 70])
 
 
@@ -93,7 +94,7 @@ def programs(draw):
 
 
 class Model:
-    """The step of a program. Its weights are made on the first call, which must be outside a loop."""
+    """The step of a program. Its first call makes the weights, so must be outside a loop."""
 
     def __init__(self, program, dtype):
         self.program, self.dtype, self.weights = program, dtype, {}
@@ -115,7 +116,12 @@ class Model:
         if name in BINARY:
             broadcasts = name in ("outer", "batched") or b.shape[1] == 1
             return BINARY[name](a, b if broadcasts else self.fit(key, b, n))
+        if name in ("max", "argmax", "relu") and self.program.dtype == "float32":
+            name = "bias"  # rounding could put a value on the other side of a kink
         rules = {
+            "max": lambda: a - K.max(a + self.weight(key, n), axis=1, keepdims=True),
+            "argmax": lambda: self.weight(key, n, width)[K.argmax(a + self.weight(key, n), axis=1)],
+            "relu": lambda: K.maximum(K.relu(a + self.weight(key, n)), K.abs(a - self.weight(key))),
             "dot": lambda: a @ self.weight(key, n, width),
             "tied": lambda: K.tanh(a @ self.weight("tied", n, n)) @ self.weight("tied", n, n).T,
             "joined": lambda: K.concatenate([a, b], 1) @ self.weight(key, n + b.shape[1], width),

@@ -1,0 +1,98 @@
+"""Products, fused maps and loops in C, at sizes that cross each block, against NumPy."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from odin import backend as K, config, nnet as N
+from odin.backend import fusion
+from odin.native.runtime import Resources
+from tests.graph.loops.programs import Program, check
+from tests.helpers import normal
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_products_of_any_size_and_strides(target, dtype):
+    resources = Resources(3)
+    resources.load([], [dtype])
+    layouts = [np.asarray, np.asfortranarray, lambda x: np.repeat(x, 2, axis=1)[:, ::2]]
+    sizes = [(m, 5, n) for m in range(1, 14) for n in (1, 16, 40, 67)]
+    for m, k, n in [*sizes, (1100, 300, 9), (7, 600, 200), (3, 0, 4), (0, 3, 4)]:
+        a, b = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype, seed=1)
+        for left, right in itertools.product(layouts, repeat=2):
+            result = np.full((m, n), np.nan, dtype)
+            resources.multiply(left(a), right(b), result)
+            margin = np.finfo(dtype).eps * 4 * k
+            np.testing.assert_allclose(result, a.astype(float) @ b, rtol=0, atol=margin)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_loop_that_crosses_blocks_of_rows_steps_and_columns(target, dtype):
+    ops = [("joined", 0, 0, 530), ("normalise", 0, 0, 1), ("split", 0, 0, 37), ("attend", 0, 0, 1)]
+    program = Program(101, 7, 19, [70], ops, dtype, True, True, True, True, 2, False, 255)
+    check(program, {"backend": "numpy", "fusion": True})
+
+
+def test_the_numpy_engine_gives_the_same_with_fused_maps(target, monkeypatch):
+    for limit in ("_LEAST_ELEMENTS", "_LEAST_RESULTS", "_LEAST_PRODUCT"):
+        monkeypatch.setattr(fusion, limit, 0)
+    x, W = K.placeholder((None, None, 21), "float64"), K.variable(normal(21, 35), "float64")
+    y = K.log_softmax(K.tanh(x @ W + W[0]).T, axis=1)
+    loss = K.mean(y * y) + K.sum(K.max(y, axis=(0, 2))) + K.sum(K.prod(x, axis=0))
+    outputs = [y, loss, K.sum(x > 0, axis=1), *K.gradients(loss, [x, W])]
+    fused = K.function([x], outputs)
+    with config.override(fusion=False):
+        plain = K.function([x], outputs)
+    for array in (normal(9, 30, 21), normal(1, 1, 21), normal(21, 700, 2).T):
+        for result, expected in zip(fused(array), plain(array), strict=True):
+            np.testing.assert_allclose(result, expected, rtol=1e-10, atol=1e-12)
+
+
+def test_a_long_float32_sum_keeps_its_precision():
+    x = K.placeholder((None,), "float32")
+    total = K.function([x], K.sum(x * x))(np.full(20_000_000, 0.1, "float32"))
+    np.testing.assert_allclose(total, 200_000, rtol=1e-6)
+
+
+def test_changed_weights_are_packed_again():
+    W = K.variable(np.eye(3))
+    step = N.rnn_decorator(lambda x, h: (x + h) @ W.T, sequences="x", states="h")
+    x = K.placeholder((None, None, 3))
+    final = step(x, K.zeros((3,)), repeat_states=True).final[0]
+    read, double = K.function([x], final), K.function([], [], updates=[(W, 2 * W)])
+    ones = np.ones((1, 1, 3))
+    seen = [read(ones)[0, 0], read(ones)[0, 0]]
+    double()
+    seen.append(read(ones)[0, 0])
+    W.set_value(5 * np.eye(3))
+    assert [*seen, read(ones)[0, 0]] == [1, 1, 2, 5]
+
+
+def test_rows_are_split_by_position_and_never_by_size():
+    """With as many rows as columns, a transposed state looks the same but mixes the rows."""
+    x, start = normal(5, 4, 4), normal(4, 4)
+    for turn, split in (lambda h: h, True), (lambda h: h.T, False):
+        final, _ = K.scan(lambda h, v, turn=turn: (K.tanh(turn(h) + v), None), start, x)
+        function, expected = K.function([], final), start
+        for v in x:
+            expected = np.tanh(turn(expected) + v)
+        assert ("rows split" in function.explain()) == split
+        np.testing.assert_allclose(function(), expected, atol=1e-6)
+
+
+def test_a_result_whose_batch_axis_is_last():
+    x = normal(3, 5, 7)
+    xs = K.constant(x)
+    _, ys = K.scan(lambda h, v: (h + v, (h + v).T), K.zeros((5, 7)), xs)
+    np.testing.assert_allclose(ys.eval(), np.cumsum(x, 0).swapaxes(1, 2), atol=1e-6)
+
+
+def test_an_uncovered_step_says_why_it_runs_on_the_engine():
+    x = normal(3, 2, 5)
+    final, _ = K.scan(lambda h, v: (h + K.argsort(h + v, axis=1), None), K.zeros((2, 5)), x)
+    function, expected = K.function([], final), np.zeros((2, 5))
+    for v in x:
+        expected += np.argsort(expected + v, axis=1)
+    assert "engine loop, because its step uses argsort" in function.explain()
+    np.testing.assert_array_equal(function(), expected)
