@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from odin.backend.blas import with_blas_threads
 from odin.backend.engines.base import Engine, Segment
 from odin.backend.fusion import fused_step
 from odin.backend.lowering import lower
@@ -51,6 +52,9 @@ class Program:
         sources = [*inputs, *self.variables, *self.noises, *self.missing]
 
         def run_segment(segment: Segment) -> Step:
+            return with_blas_threads(compile_segment(segment), segment, settings.threads)
+
+        def compile_segment(segment: Segment) -> Step:
             if engine.on_host and no_kernels is None:
                 return fused_step(segment, resources)
             binder = engine.compile(segment, device)

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import itertools
 import os
 import time
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ _FLOATX_LAG_SECONDS = 0.002
 class _Choice(NamedTuple):
     value: Any
     source: str
+    serial: int = 0  # tells apart the program's own choices of one value
 
 
 class _Reading(NamedTuple):
@@ -29,6 +31,7 @@ class _Reading(NamedTuple):
 
 
 _last_reading = _Reading((), 0.0, {})
+_serials = itertools.count(1)
 _updates: dict[str, _Choice] = {}
 # One dict per open `override` block, innermost last. Each includes the blocks around it.
 _blocks: contextvars.ContextVar[tuple[dict[str, _Choice], ...]] = contextvars.ContextVar(
@@ -50,6 +53,12 @@ def current() -> Settings:
 def source(key: str) -> str:
     """Where a setting comes from: "override", "update", "ODIN", a file's path or "default"."""
     return _choices()[parse_key(key)].source
+
+
+def stamp(key: str) -> tuple[Any, int]:
+    """A setting's value, with a number that changes whenever the program chooses it anew."""
+    choice = _choices()[key]
+    return choice.value, choice.serial
 
 
 def update(**settings: object) -> None:
@@ -84,7 +93,7 @@ def _checked(settings: dict[str, object], source: str) -> dict[str, _Choice]:
     values: dict[str, Any] = {}
     for key, value in settings.items():
         add_setting(values, key, value)
-    return {key: _Choice(value, source) for key, value in values.items()}
+    return {key: _Choice(value, source, next(_serials)) for key, value in values.items()}
 
 
 def _choices(lag: float = 0.0) -> dict[str, _Choice]:

@@ -5,6 +5,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
+from odin.backend.engines import load_engine
 from odin.native import runtime
 from tests.graph.loops.programs import check, programs
 
@@ -35,7 +36,12 @@ def test_kernels_and_python_loops_match_an_unrolled_loop(program):
     check(program, {"backend": "numpy", "fusion": True}, {"backend": "numpy", "fusion": False})
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "theano", "jax"])
+@pytest.fixture(scope="module", params=["tensorflow", "theano", "jax"])
+def backend(request):
+    load_engine(request.param)  # PyTensor changes the recursion limit, which Hypothesis watches
+    return request.param
+
+
 @generated(max(4, COUNT // 20))
 def test_the_other_engines_match_an_unrolled_loop(backend, program):
     check(program, {"backend": backend, "fusion": True}, {"backend": backend, "fusion": False})

@@ -1,0 +1,40 @@
+"""Hold NumPy's matrix products to the `threads` setting, so that processes can share a machine."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from odin.backend.engines.base import Segment
+from odin.backend.schedule import SizeOf, Step
+from odin.graph import walk
+from odin.graph.primitives.products import CONTRACT, DOT, MATMUL
+
+
+@functools.cache
+def _libraries() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+def with_blas_threads(step: Step, segment: Segment, threads: int) -> Step:
+    """`step`, during which BLAS uses at most `threads`, if it runs products on fewer than all."""
+    given = set(segment.inputs)
+    nodes = walk.with_bodies(x for x in walk.toposort(segment.outputs, given) if x not in given)
+    if threads >= (os.cpu_count() or 1) or not any(x.op in (DOT, CONTRACT, MATMUL) for x in nodes):
+        return step
+    if all(library["num_threads"] <= threads for library in _libraries().info()):
+        return step
+
+    def bind(size_of: SizeOf) -> Callable[..., Any]:
+        run = step.bind(size_of)
+
+        def limited(*inputs: Any) -> Any:
+            with _libraries().limit(limits=threads):
+                return run(*inputs)
+
+        return limited
+
+    return dataclasses.replace(step, bind=bind)
