@@ -205,15 +205,25 @@ def test_high_ranks_broadcast(engine):
     np.testing.assert_array_equal(result, np.flip(np.where(a < b, a * b, a), 8))
 
 
+@pytest.fixture
+def recursion_limit(engine):
+    """Python's default, which importing PyTensor raises."""
+    load_engine(engine)
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(1000)
+    yield 1000
+    sys.setrecursionlimit(before)
+
+
 @pytest.mark.parametrize(
     ("engine", "in_loop"),
     [("theano", False), *((name, True) for name in LIBRARIES)],
     indirect=["engine"],
 )
-def test_chains_may_be_deeper_than_the_recursion_limit(engine, in_loop):
+def test_chains_may_be_deeper_than_the_recursion_limit(engine, in_loop, recursion_limit):
     def chain(x, xp):
         start = x
-        for _ in range(sys.getrecursionlimit()):
+        for _ in range(recursion_limit):
             x = xp.sin(x)
         return x + start
 
