@@ -16,9 +16,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.streaming import FEATURES, UNITS, export_lstm, lstm_weights, show
+from benchmarks.timing import row
 from odin import deploy
 
-ROUNDS = 5
+ROUNDS = 3
 
 SCRIPT = """
 import json, resource, sys, time
@@ -33,7 +34,8 @@ except OSError:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 print(json.dumps([done, peak, last]))
 """
-ODIN = "from odin import deploy\ny = deploy.Model({!r})(x=x)[{!r}]"
+ODIN = "from benchmarks.timing import row
+from odin import deploy\ny = deploy.Model({!r})(x=x)[{!r}]"
 TENSORFLOW = "import tensorflow as tf\nmodel = tf.saved_model.load('saved')\ny = model.serve(x)"
 
 
@@ -87,15 +89,9 @@ def measure() -> list[dict]:
     medians = {label: [*map(statistics.median, zip(*runs[label], strict=True))] for label in ways}
     peer = medians.pop("TensorFlow")
     return [
-        {
-            "label": f"{what} to the first prediction, {label}",
-            "odin": figures[column],
-            "peer": "TensorFlow",
-            "peer_value": peer[column],
-            "unit": unit,
-        }
-        for column, (what, unit) in enumerate([("time", "s"), ("peak memory", "MB")])
-        for label, figures in medians.items()
+        row(f"{what} to the first prediction, {label}", ours[i], "TensorFlow", peer[i], unit, target=target)
+        for i, (what, unit, target) in enumerate([("time", "s", 10), ("peak memory", "MB", None)])
+        for label, ours in medians.items()
     ]
 
 

@@ -3,18 +3,18 @@
 Both sides carry the state from call to call, have the same weights, and are timed in turns.
 """
 
-import statistics
+import functools
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.timing import in_turns, row
 from odin import backend as K, deploy, nnet as N
 
 FEATURES, UNITS = 32, 128
-ROUNDS, SECONDS_A_ROUND, SETTLING_SECONDS = 15, 0.05, 0.1
+ROUNDS = 15
 
 
 def lstm_weights() -> list[np.ndarray]:
@@ -80,37 +80,19 @@ def onnx_stream(threads: int) -> Callable[[np.ndarray], np.ndarray]:
     return call
 
 
-def median_microseconds(calls: list[Callable[[], object]]) -> list[float]:
-    """The median time of each call, over rounds in which they take turns."""
-    times: list[list[float]] = [[] for _ in calls]
-    for _ in range(ROUNDS):
-        for call, own in zip(calls, times, strict=True):
-            time.sleep(SETTLING_SECONDS)  # the other side's idle threads spin for a while
-            count, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < SECONDS_A_ROUND:
-                call()
-                count += 1
-            own.append(elapsed / count * 1e6)
-    return [statistics.median(own) for own in times]
-
-
 def compare(model: deploy.Model, steps: int) -> dict:
     x = np.random.default_rng(1).standard_normal((1, steps, FEATURES), "float32")
     time_major, stream = x.swapaxes(0, 1).copy(), model.stream()
     # The peer gets the better of one thread and its own default.
-    peers = [lambda peer=onnx_stream(threads): peer(time_major) for threads in (1, 0)]  # noqa: B008
+    peers = {f"threads={n}": functools.partial(onnx_stream(n), time_major) for n in (1, 0)}
     for _ in range(3):
         ours = stream(x=x)["y"].ravel()
-        for peer in peers:
+        for peer in peers.values():
             np.testing.assert_allclose(ours, peer().ravel(), atol=1e-5)
-    odin_time, *peer_times = median_microseconds([lambda: stream(x=x), *peers])
-    return {
-        "label": f"streamed LSTM {FEATURES} to {UNITS}, batch 1, steps a call: {steps}",
-        "odin": odin_time,
-        "peer": "ONNX Runtime",
-        "peer_value": min(peer_times),
-        "unit": "us",
-    }
+    seconds = in_turns({"ODIN": functools.partial(stream, x=x), **peers}, ROUNDS)
+    label = f"streamed LSTM {FEATURES} to {UNITS}, batch 1, steps a call: {steps}"
+    best = min(seconds[name] for name in peers)
+    return row(label, seconds["ODIN"] * 1e6, "ONNX Runtime", best * 1e6, "us", target=1)
 
 
 def measure() -> list[dict]:
@@ -122,8 +104,8 @@ def measure() -> list[dict]:
 
 
 def show(rows: list[dict]) -> None:
-    for row in rows:
-        print("{label}: ODIN {odin:.3g} {unit}, {peer} {peer_value:.3g} {unit}".format(**row))
+    line = "{label}: ODIN {odin:.4g} {unit}, {peer} {peer_value:.4g} {unit}"
+    print("\n".join(line.format(**figures) for figures in rows))
 
 
 if __name__ == "__main__":

@@ -218,6 +218,8 @@ BAD_GRAPHS = [
     ("not one integer", graph(atoms=[{"placeholder": 0, "axis": None}])),
     ("too complex", graph(node("reshape", 2, dims=[SUM] * 32))),
     ("too complex", graph(atoms=divisions(60, lambda n: [[1, n, n], [1]]))),
+    ("too complex", graph(node("flip", 0, axis=0), node("concatenate", 2, *[3] * 9999, axis=0))),
+    ("too complex", graph(node("identity", 0, requirements=[{}] * 9999))),
     ("more than 64 deep", graph(atoms=divisions(70, lambda n: [[1, n], [1]]))),
     ("more than 500000 nodes", graph() | {"noises": 10**12}),
     ("has no 'placeholders'", {}),

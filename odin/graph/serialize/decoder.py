@@ -29,7 +29,9 @@ def decode(data: Any, arrays: Mapping[str, np.ndarray]) -> tuple[list[Tensor], l
     entries = field(data, "placeholders", list, "the graph")
     inputs = [_placeholder(entry, f"placeholder {n}") for n, entry in enumerate(entries)]
     decoder = _Decoder(data, arrays, inputs)
-    for entry in field(data, "nodes", list, "the graph"):
+    entries = field(data, "nodes", list, "the graph")
+    decoder.spend(len(entries))
+    for entry in entries:
         decoder.add(entry)
     outputs = _values(decoder.nodes, data, "outputs", "the graph")
     if any(node.op is ARGUMENT for node in walk.toposort(outputs)):
@@ -105,7 +107,6 @@ class _Decoder:
     def add(self, entry: Any) -> None:
         """Append a node. It sees only earlier ones, so no cycle can be written."""
         try:
-            self.spend(1)
             self.nodes.append(_label(self.node(entry), entry, "it"))
         except (ValueError, TypeError, IndexError) as error:
             raise ValueError(f"node {len(self.nodes)}: {error}") from None
@@ -123,8 +124,7 @@ class _Decoder:
         if op is VARIABLE:
             return self.variable(encoded, inputs)
         attrs = {key: self.attribute(key, value) for key, value in encoded.items()}
-        for x in inputs:
-            self.sizes.charge(x.dims)
+        self.sizes.charge_operands([x.dims for x in inputs])
         node = op(*inputs, **attrs)
         self.sizes.check_shape(node.dims)
         return node
@@ -171,7 +171,8 @@ class _Decoder:
             case "loop":
                 return self.loop(value)
             case "requirements":
-                return tuple(map(self.requirement, expect(value, list, place)))
+                self.sizes.spend(len(expect(value, list, place)) ** 2)  # compared pair by pair
+                return tuple(map(self.requirement, value))
             case "array":
                 return self.array(value)
         raise ValueError(f"{place} is unknown")
@@ -205,7 +206,6 @@ class _Decoder:
         def size(item: Any) -> Any:
             return None if item is None else self.sizes.size(item, place)
 
-        self.spend(1)
         return Requirement(
             size(field(data, "left", int | dict, place)),
             size(field(data, "right", int | dict, place)),

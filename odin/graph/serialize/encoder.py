@@ -54,6 +54,7 @@ class _Encoder:
         self.scalars: dict[tuple[str, bytes], str] = {}
         self.atoms: list[dict[str, Any]] = []
         self.atom_numbers: dict[Atom, int] = {}
+        self.sort_keys: dict[Atom, tuple[Any, ...]] = {}
         keys = sorted({node.attrs["key"] for node in order if node.op is NOISE})
         self.noise_keys = {key: rank for rank, key in enumerate(keys)}
 
@@ -123,11 +124,28 @@ class _Encoder:
     def size(self, size: Dim) -> Any:
         if not isinstance(size, sizes.Size):
             return int(size)
+        return {"terms": [[factor, *map(self.atom, atoms)] for factor, atoms in self.terms(size)]}
+
+    def terms(self, size: Dim) -> list[tuple[int, list[Atom]]]:
+        """The terms in an order that depends on their content alone, unlike that of a set."""
         terms = [
-            [factor, *sorted(self.atom(atom) for atom, power in monomial for _ in range(power))]
-            for monomial, factor in size.terms.items()
+            (factor, sorted((atom for atom, n in monomial for _ in range(n)), key=self.sort_key))
+            for monomial, factor in sizes.terms_of(size).items()
         ]
-        return {"terms": sorted(terms)}
+        return sorted(terms, key=lambda term: [*map(self.sort_key, term[1])])
+
+    def sort_key(self, atom: Atom) -> tuple[Any, ...]:
+        if isinstance(atom, Symbol):
+            return "", self.numbers[atom.source], atom.axis or 0
+        if atom not in self.sort_keys:
+            self.sort_keys[atom] = (
+                atom.function,
+                *(
+                    [(factor, [*map(self.sort_key, atoms)]) for factor, atoms in self.terms(side)]
+                    for side in (atom.left, atom.right)
+                ),
+            )
+        return self.sort_keys[atom]
 
     def atom(self, atom: Atom) -> int:
         if atom not in self.atom_numbers:

@@ -59,10 +59,21 @@ class SizeTable:
         self.charge(dims)
 
     def charge(self, dims: Iterable[Dim]) -> None:
-        """Count the work of multiplying `dims` out, and raise once the graph has had its share."""
+        """Count the work of multiplying `dims` out, as a reshape does."""
         free = [size for size in dims if isinstance(size, sizes.Size)]
         terms = math.prod(len(size.terms) for size in free)
-        self.work += terms * sum(self._price(size)[0] for size in free)
+        self.spend(terms * sum(self._price(size)[0] for size in free))
+
+    def charge_operands(self, shapes: Sequence[Dims]) -> None:
+        """Count the work of a shape rule, each of whose requirements quotes all of `shapes`."""
+        for dims in shapes:
+            self.charge(dims)
+        if any(isinstance(size, sizes.Size) for dims in shapes for size in dims):
+            self.spend(len(shapes) * sum(dims != shapes[0] for dims in shapes))
+
+    def spend(self, work: int) -> None:
+        """Count `work`, and raise once the graph has had its share."""
+        self.work += work
         if self.work > layout.MAX_SIZE_WORK:
             raise ValueError("the sizes of the graph's free axes are too complex")
 
