@@ -34,8 +34,7 @@ except OSError:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 print(json.dumps([done, peak, last]))
 """
-ODIN = "from benchmarks.timing import row
-from odin import deploy\ny = deploy.Model({!r})(x=x)[{!r}]"
+ODIN = "from odin import deploy\ny = deploy.Model({!r})(x=x)[{!r}]"
 TENSORFLOW = "import tensorflow as tf\nmodel = tf.saved_model.load('saved')\ny = model.serve(x)"
 
 
@@ -89,7 +88,14 @@ def measure() -> list[dict]:
     medians = {label: [*map(statistics.median, zip(*runs[label], strict=True))] for label in ways}
     peer = medians.pop("TensorFlow")
     return [
-        row(f"{what} to the first prediction, {label}", ours[i], "TensorFlow", peer[i], unit, target=target)
+        row(
+            f"{what} to the first prediction, {label}",
+            ours[i],
+            "TensorFlow",
+            peer[i],
+            unit,
+            target=target,
+        )
         for i, (what, unit, target) in enumerate([("time", "s", 10), ("peak memory", "MB", None)])
         for label, ours in medians.items()
     ]
