@@ -36,11 +36,15 @@ class Field(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """The fields of a batch: the inputs, the targets, then the user's own mask if there is one."""
+    """The fields of a batch: the inputs, the targets, then the user's own mask if there is one.
+
+    With `time_mask` that mask is for the model, and otherwise only for the loss.
+    """
 
     inputs: Layout
     targets: Layout
     fields: tuple[Field, ...]
+    time_mask: bool
 
 
 class Dataset:
@@ -64,11 +68,11 @@ class Dataset:
         if truncate is not None:
             self._find_time(x_columns[0], y_columns)
         free = list(self._timed)
-        if mask is not None and self.columns[-1].row_shape:
-            _check_mask(x_columns[0], self.columns[-1])
+        time_mask = mask is not None and _runs_over_time(self.columns[-1], self.columns)
+        if time_mask:
             free[0] = free[-1] = True  # A free axis lets the graph show whether time is kept.
         fields = tuple(map(_field, self.columns, free))
-        self.signature = Signature(inputs, targets, fields)
+        self.signature = Signature(inputs, targets, fields, time_mask)
 
     def _find_time(self, first: Column, targets: list[Column]) -> None:
         """Mark the columns that run along the time axis of the first input."""
@@ -125,12 +129,17 @@ def _field(column: Column, free_time: bool) -> Field:
     return Field(column.name, shape, column.dtype, isinstance(column, Ragged))
 
 
-def _check_mask(first: Column, mask: Column) -> None:
-    if mask.row_shape != first.row_shape[:1]:
+def _runs_over_time(mask: Column, columns: list[Column]) -> bool:
+    """Whether the user's mask is (batch, time) like the first input, and not only for the loss."""
+    first = columns[0]
+    if mask.row_shape and mask.row_shape == first.row_shape[:1]:
+        return True
+    if mask.row_shape and any(isinstance(column, Ragged) for column in columns):
         raise ValueError(
             f"the mask must be (batch, time) like {first.name}, whose rows have shape "
             f"{first.row_shape}; its own have {mask.row_shape}"
         )
+    return False
 
 
 def _columns(name: str, data: Any) -> tuple[Layout, list[Column]]:
@@ -215,7 +224,7 @@ class Stream:
     """The user's own batches: `(x, y)` or `(x, y, mask)` or, without `targets`, `x` alone."""
 
     def __init__(self, name: str, batches: Any, truncate: int | None = None, targets: bool = True):
-        if not is_stream(batches) and not isinstance(batches, list):
+        if not is_stream(batches) and not isinstance(batches, list | tuple):
             raise TypeError(
                 f"{name} is of type {type(batches).__name__}, and there is no y. Give the targets, "
                 "or make it an iterable of (x, y) batches."

@@ -51,8 +51,7 @@ class Forward:
         self._inputs, self._targets = self.feeds[:start], self.feeds[start:end]
         self._padded = [feed for feed in self._inputs if feed.mask is not None]
         own = self.feeds[end].value if self.feeds[end:] else None
-        self._row_weights = own if own is not None and own.ndim == 1 else None
-        self._own_mask = own if self._row_weights is None else None
+        self._own_mask, self._loss_mask = (own, None) if signature.time_mask else (None, own)
         self._mask: Any = self._padded[0].mask if self._padded else None
         self._covered = self._padded[:1]  # the fields along whose time axis `_mask` runs
         if self._own_mask is not None:
@@ -121,7 +120,7 @@ class Forward:
             pairs = pairs[:1] * len(self._targets)
         fitted = [self._fit(feed, *pair) for feed, pair in zip(self._targets, pairs, strict=True)]
         mask = next((mask for _, mask in fitted if mask is not None), None)
-        if (weights := self._row_weights) is not None:
+        if (weights := self._loss_mask) is not None:
             mask = weights if mask is None else K.cast(mask, "floatx") * weights[:, None]
         return self._layout.pack([target for target, _ in fitted]), mask
 

@@ -3,7 +3,9 @@
 import atexit
 import functools
 import os
+import signal
 import sys
+import time
 import zlib
 from typing import Any, TypeVar
 
@@ -16,6 +18,7 @@ Value = TypeVar("Value")
 # What MPICH and Intel MPI, Open MPI, and MVAPICH tell the processes that they start.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 _LEAVING = 0
+_FORWARDING_SECONDS = 0.5  # An abort discards any output that the launcher has not passed on yet.
 
 
 class Group:
@@ -53,7 +56,7 @@ class MPIGroup(Group):
         self.rank, self.size = self._world.rank, self._world.size
         self._broken = False
         atexit.register(self._leave)
-        sys.excepthook = functools.partial(self._abort, sys.excepthook)
+        _end_job_on_exception()
         host = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         if config.source("threads") == "default":
             share = max((os.cpu_count() or 1) // host.size, 1)
@@ -102,14 +105,26 @@ class MPIGroup(Group):
         if not self._broken and not self._MPI.Is_finalized():
             self._roll_call(_LEAVING)
 
-    def _abort(self, report: Any, *exception: Any) -> None:
-        """An uncaught exception ends the whole job at once, whatever the other ranks are doing."""
+
+@functools.cache
+def _end_job_on_exception() -> None:
+    """Make an uncaught exception end the whole job at once, whatever the other ranks are doing."""
+    report = sys.excepthook
+
+    def hook(*exception: Any) -> None:
         try:
             report(*exception)
             sys.stdout.flush()
             sys.stderr.flush()
+            time.sleep(_FORWARDING_SECONDS)
         finally:
-            self._MPI.COMM_WORLD.Abort(1)
+            MPI = sys.modules.get("mpi4py.MPI")
+            if MPI is not None and MPI.Is_initialized() and not MPI.Is_finalized():
+                MPI.COMM_WORLD.Abort(1)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+
+    sys.excepthook = hook
 
 
 def _cores() -> frozenset[int]:
@@ -136,3 +151,9 @@ def current_group() -> Group:
             "Use the mpiexec of the MPI library that mpi4py loads."
         )
     return MPIGroup(MPI) if MPI.COMM_WORLD.size > 1 else Group()
+
+
+# MPICH's launcher overlooks a rank that fails before it has joined, say while loading its data, and
+# the others wait for it for ever. It does notice a death by signal.
+if "PMI_FD" in os.environ and os.environ.get("PMI_SIZE", "1") != "1":
+    _end_job_on_exception()

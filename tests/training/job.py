@@ -68,6 +68,7 @@ JOBS = {
     "shared": shared_runs,
     "resumed": resumed_runs,
     "raises": on_rank_1(lambda: 1 / 0),
+    "raises early": lambda folder: 1 / int(os.environ["PMI_RANK"]) and long_run(folder),
     "exits": on_rank_1(sys.exit),
     "terminated": on_rank_1(lambda: os.kill(os.getpid(), signal.SIGTERM)),
     "other data": lambda folder: (t := classifier()).fit(*table(20 + t.rank)),
@@ -77,4 +78,5 @@ if __name__ == "__main__":
     config.update(backend="numpy", fusion=False)
     K.set_seed(0)
     folder = Path(sys.argv[2])
-    np.save(folder / f"result{classifier().rank}.npy", JOBS[sys.argv[1]](folder))
+    result = JOBS[sys.argv[1]](folder)
+    np.save(folder / f"result{classifier().rank}.npy", result)

@@ -67,6 +67,7 @@ def test_ranks_start_alike_stop_together_and_resume_to_the_same_bits(tmp_path):
     ("name", "words"),
     [
         ("raises", "ZeroDivisionError"),
+        ("raises early", "ZeroDivisionError"),
         ("exits", "another rank has exited"),
         ("other data", "the same data"),
     ],

@@ -137,9 +137,11 @@ def test_several_inputs_and_outputs():
     assert {key: value.tolist() for key, value in counts.items()} == {"a": [1, 3], "b": [2, 0]}
 
 
-def test_a_mask_with_one_axis_weights_the_rows():
+def test_a_mask_of_another_shape_weights_the_loss():
     x, weight = np.array([[1.0], [3.0]]), np.array([3.0, 1.0])
     assert regression(Scale()).evaluate([(x, 0 * x, weight), (x[:1], x[:1])]) == {"loss": 12 / 5}
+    x, mask = np.array([[[1.0, 2], [3, 9]]]), np.array([[[1, 1], [1, 0]]])
+    assert regression(Scale()).evaluate([(x, 0 * x, mask)]) == {"loss": pytest.approx(14 / 3)}
 
 
 def test_a_stream_of_many_lengths_is_built_twice_and_predicted_in_order():
