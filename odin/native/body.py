@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from odin.graph import walk
-from odin.graph.loops.rows import row_axes
+from odin.graph.loops.rows import Rows, row_axes
+from odin.graph.primitive import resized
 from odin.graph.primitives.elementwise import IDENTITY, MULTIPLY
 from odin.graph.primitives.layout import RESHAPE, broadcast, reshape
 from odin.graph.primitives.leaves import ARGUMENT
@@ -40,9 +41,8 @@ class Body:
         self.phase = _phases(loop)
 
     def local(self, node: Tensor) -> Dims:
-        """The shape of one row of `node`: its batch axis has size 1."""
-        row = self.rows.get(node)
-        return tuple(1 if axis == row else size for axis, size in enumerate(node.dims))
+        """The shape of one row of `node`: its batch axis has only that row's span."""
+        return resized(node.dims, *self.rows[node]) if node in self.rows else node.dims
 
 
 def _final_sums(loop: Loop) -> set[Tensor]:
@@ -51,7 +51,7 @@ def _final_sums(loop: Loop) -> set[Tensor]:
     return {y for y in loop.totals if y.op in (SUM, CONTRACT) and y not in read}
 
 
-def _rows(loop: Loop) -> dict[Tensor, int]:
+def _rows(loop: Loop) -> dict[Tensor, Rows]:
     sums = _final_sums(loop)
     totals = [y.inputs[0] if y in sums else y for y in loop.totals]
     split = [*loop.carries, *loop.outputs, *totals]
@@ -63,7 +63,7 @@ def _rows(loop: Loop) -> dict[Tensor, int]:
         rows = row_axes(loop, seeds, sums) if seeds else None
         if rows and all(x in rows for x in split):
             summed = (y for y in sums if y not in rows)
-            if all(_sums_over(y, rows[y.inputs[0]]) for y in summed):
+            if all(_sums_over(y, rows[y.inputs[0]].axis) for y in summed):
                 return rows
     return {}
 
@@ -72,7 +72,7 @@ def _sums_over(total: Tensor, axis: int) -> bool:
     return axis in total.attrs["axes"] if total.op is SUM else axis < total.inputs[0].ndim - 1
 
 
-def _with_plain_products(loop: Loop, rows: Mapping[Tensor, int]) -> Loop:
+def _with_plain_products(loop: Loop, rows: Mapping[Tensor, Rows]) -> Loop:
     """Write as multiply-and-sum every product that has no shared matrix, or only a thin one."""
     sums = _final_sums(loop)
 

@@ -1,5 +1,6 @@
 """Where each value of a loop kernel lives: in an array of the call, or in a workspace."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -133,10 +134,12 @@ class Layout:
         position, names = len(self.contiguous), self.names
         pointer, local = f"{kind}{position}", self.body.local(node)
         self._declare(pointer, node.dtype)
-        inner = range(self.body.rows.get(node, -1) + 1, node.ndim)
+        rows = self.body.rows.get(node)
+        inner = range(0 if rows is None else rows.axis + 1, node.ndim)
         last = max((axis for axis in inner if local[axis] != 1), default=None)
         self.contiguous.append(-1 if last is None else last + timed)
 
+        @functools.cache
         def stride(axis: int) -> Dim:
             name, size = f"{pointer}_stride{axis}", np.dtype(node.dtype).itemsize
             value = f"call->arrays[{position}]->strides[{axis}] / {size}"
@@ -146,8 +149,8 @@ class Layout:
         if flat:
             return Place(pointer, node.dtype, 0, ())
         offset = names("t") * stride(0) if timed else 0
-        if node in self.body.rows:
-            offset = offset + names("row") * stride(self.body.rows[node] + timed)
+        if rows is not None:
+            offset = offset + names("row") * names.size(rows.span) * stride(rows.axis + timed)
         strides = tuple(
             0 if size == 1 else 1 if axis == last else stride(axis + timed)
             for axis, size in enumerate(local)

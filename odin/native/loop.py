@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from odin.graph.loops.rows import Rows
 from odin.graph.primitives.loop import Loop
 from odin.graph.primitives.products import CONTRACT, DOT
 from odin.graph.sizes import Dim
@@ -54,10 +55,10 @@ class LoopKernel:
         exchanged, so that they are contiguous once transposed.
         """
         loop, body, memory = self.loop, self._body, resources.memory
-        batches = {size_of(x.dims[axis]) for x, axis in body.rows.items()} or {1}
-        if len(batches) > 1:
-            raise ValueError(f"loop {loop.name!r} has values with {sorted(batches)} rows")
-        (batch,) = batches
+        extents = {(size_of(x.dims[axis]), size_of(span)) for x, (axis, span) in body.rows.items()}
+        batch = next((extent for extent, span in extents if span == 1), 1)
+        if any(extent != batch * span for extent, span in extents):
+            raise ValueError(f"the values of loop {loop.name!r} differ in their number of rows")
         work = batch * length * self._work(size_of)
         tasks = max(1, min(batch, resources.tasks(work)))
         sizes, workspace_bytes = self._sizes(size_of, batch, length, tasks, resources)
@@ -77,7 +78,7 @@ class LoopKernel:
                 is_per_row = body.loop.results[index] in body.rows
                 allocators.append(_then(memory.allocator(shape, y.dtype), _zeroed, is_per_row))
             elif index >= len(loop.nexts):
-                turned = index in batch_major and body.rows.get(body.loop.results[index]) == 0
+                turned = index in batch_major and body.rows.get(body.loop.results[index]) == Rows(0)
                 shape = (shape[0], length, *shape[1:]) if turned else (length, *shape)
                 allocators.append(_then(memory.allocator(shape, y.dtype), _swapped, turned))
             else:

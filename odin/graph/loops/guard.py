@@ -9,18 +9,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from odin.graph import walk
-from odin.graph.loops.rows import row_axes
+from odin.graph.loops.rows import Rows, row_axes
 from odin.graph.primitive import FLOATS
 from odin.graph.primitives.elementwise import CHECK, select
+from odin.graph.primitives.indexing import GATHER
 from odin.graph.primitives.layout import broadcast, reshape, unbroadcast
 from odin.graph.primitives.leaves import CONSTANT, argument
 from odin.graph.primitives.loop import SCAN, Loop
+from odin.graph.primitives.products import DOT
 from odin.graph.tensor import Tensor
 
+_FIRST_AXIS = Rows(0)
 
-def per_row(flags: Tensor, like: Tensor, axis: int = 0) -> Tensor:
-    """One flag per row, spread over the shape of `like`, whose batch axis is `axis`."""
-    dims = (flags.dims[0], *[1] * (like.ndim - axis - 1))
+
+def per_row(flags: Tensor, like: Tensor, rows: Rows = _FIRST_AXIS) -> Tensor:
+    """One flag per row, spread over the shape of `like`."""
+    (batch,) = flags.dims
+    if batch == 1:
+        return broadcast(reshape(flags, ()), like.dims)
+    if rows.span != 1:
+        flags = broadcast(reshape(flags, (batch, 1)), (batch, rows.span))
+    dims = (batch * rows.span, *[1] * (like.ndim - rows.axis - 1))
     return broadcast(reshape(flags, dims), like.dims)
 
 
@@ -31,6 +40,8 @@ def guard(loop: Loop, mask: Tensor, per_row_arguments: Sequence[Tensor]) -> Loop
     its sequences are zeroed: anything more would change what the valid rows compute.
     """
     rows = row_axes(loop, [mask, *per_row_arguments, *loop.results])
+    if rows is None and mask.dims == (1,):
+        rows = _single_row(loop)
     if rows is None:
         zeroed = (x for x in per_row_arguments if x in loop.sequences)
         known = {x: select(per_row(mask, x), x, 0) for x in zeroed}
@@ -46,7 +57,7 @@ def guard(loop: Loop, mask: Tensor, per_row_arguments: Sequence[Tensor]) -> Loop
     )
 
 
-def _guarded(loop: Loop, mask: Tensor, rows: Mapping[Tensor, int]) -> list[Tensor]:
+def _guarded(loop: Loop, mask: Tensor, rows: Mapping[Tensor, Rows]) -> list[Tensor]:
     def zeroed(old: Tensor, new: Tensor) -> Tensor:
         if old not in rows or old.dtype not in FLOATS:
             return new
@@ -68,3 +79,12 @@ def _guarded(loop: Loop, mask: Tensor, rows: Mapping[Tensor, int]) -> list[Tenso
         return zeroed(node, walk.remake(node, list(map(zeroed, node.inputs, inputs))))
 
     return walk.transform(loop.results, visit)
+
+
+def _single_row(loop: Loop) -> dict[Tensor, Rows]:
+    """With one row nothing can mix, so all but the shared matrices and tables belong to it."""
+    nodes = list(walk.with_bodies(walk.body(loop)))
+    shared = {node.inputs[node.op is DOT] for node in nodes if node.op in (DOT, GATHER)}
+    read = {x for node in nodes if node.op not in (DOT, GATHER, SCAN) for x in node.inputs}
+    left_out = shared.intersection(loop.invariants) - read
+    return {node: _FIRST_AXIS for node in nodes if node not in left_out and node.op is not CONSTANT}

@@ -1,14 +1,23 @@
 """Prove that the rows of a batch are independent, by following the position of the batch axis."""
 
 from collections.abc import Container, Iterable
+from typing import NamedTuple
 
-from odin.graph import walk
-from odin.graph.primitives.layout import BROADCAST
+from odin.graph import sizes, walk
+from odin.graph.primitives.layout import BROADCAST, RESHAPE
 from odin.graph.primitives.loop import RESULT, SCAN, Loop
 from odin.graph.primitives.products import CONTRACT
+from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
 Axis = tuple[Tensor, int]
+
+
+class Rows(NamedTuple):
+    """Where the batch is in a value: each row has `span` consecutive positions on `axis`."""
+
+    axis: int
+    span: Dim = 1
 
 
 class _Axes:
@@ -17,6 +26,8 @@ class _Axes:
     def __init__(self) -> None:
         self.parent: dict[Axis, Axis] = {}
         self.mixed: list[Axis] = []
+        # Axes that a reshape merges or splits, each with the number of elements that follow it.
+        self.regrouped: list[tuple[Axis, Dim, Axis, Dim]] = []
 
     def find(self, axis: Axis) -> Axis:
         while (parent := self.parent.setdefault(axis, axis)) != axis:
@@ -53,6 +64,8 @@ class _Axes:
         created = set(range(node.ndim))
         for x, ties in zip(node.inputs, node.op.ties(node), strict=True):
             for axis, target in enumerate(ties):
+                if target is None and node.op is RESHAPE and self._regroup(node, axis, created):
+                    continue
                 if target is not None:
                     self.tie((x, axis), (node, target))
                     created.discard(target)
@@ -63,10 +76,40 @@ class _Axes:
         if node.op is not BROADCAST:
             self.mixed += [(node, axis) for axis in created]
 
+    def _regroup(self, node: Tensor, axis: int, created: set[int]) -> bool:
+        """Link an axis to the one that starts at the same element, as in `(b, s) -> (b * s,)`."""
+        (x,) = node.inputs
+        before = sizes.product(x.dims[:axis])
+        for target in sorted(created):
+            starts_alike = sizes.product(node.dims[:target]) == before
+            if starts_alike and x.dims[axis] != 1 and node.dims[target] != 1:
+                old = (x, axis), sizes.product(x.dims[axis + 1 :])
+                new = (node, target), sizes.product(node.dims[target + 1 :])
+                self.regrouped += [(*old, *new), (*new, *old)]
+                created.discard(target)
+                return True
+        return False
+
+    def spans(self, root: Axis) -> dict[Axis, Dim] | None:
+        """The span of a row in each class that holds the batch; None if a reshape cuts a row."""
+        spans: dict[Axis, Dim] = {root: 1}
+        pending = [root]
+        while pending:
+            known = pending.pop()
+            for source, after_source, target, after_target in self.regrouped:
+                if self.find(source) == known:
+                    elements, other = spans[known] * after_source, self.find(target)
+                    span = sizes.floordiv(elements, after_target)
+                    if other not in spans:
+                        pending.append(other)
+                    if span * after_target != elements or spans.setdefault(other, span) != span:
+                        return None
+        return spans if 0 not in spans.values() else None
+
 
 def row_axes(
     loop: Loop, seeds: Iterable[Tensor], over_rows: Container[Tensor] = ()
-) -> dict[Tensor, int] | None:
+) -> dict[Tensor, Rows] | None:
     """The batch axis of each value in `loop` that has one, or None if rows interact.
 
     Axis 0 of each of `seeds` is the batch axis. Values that are left out are shared by all rows.
@@ -77,9 +120,9 @@ def row_axes(
     first, *rest = [(seed, 0) for seed in seeds]
     for seed in rest:
         axes.tie(seed, first)
-    root = axes.find(first)
-    if any(axes.find(axis) == root for axis in axes.mixed):
+    spans = axes.spans(axes.find(first))
+    if spans is None or any(axes.find(axis) in spans for axis in axes.mixed):
         return None
-    members = [axis for axis in list(axes.parent) if axes.find(axis) == root]
-    found = dict(members)
+    members = [axis for axis in list(axes.parent) if axes.find(axis) in spans]
+    found = {node: Rows(axis, spans[axes.find((node, axis))]) for node, axis in members}
     return found if len(found) == len(members) else None

@@ -47,7 +47,7 @@ BINARY = {
 }
 OTHERS = ["dot", "dot", "dot", "tied", "joined", "concatenate", "split", "bias", "scalar"]
 OTHERS += ["embed", "pick", "choose", "attend", "matrix", "vector", "scatter"]
-OTHERS += ["max", "argmax", "relu"]
+OTHERS += ["max", "argmax", "relu", "merged", "merged", "singular"]
 WIDTHS = st.sampled_from([1, 2, 3, 4, 5, 7, 16, 17, 33, 70])
 
 
@@ -109,7 +109,13 @@ class Model:
     def fit(self, key, a, width):
         return a if a.shape[1] == width else a @ self.weight(key, a.shape[1], width)
 
-    def apply(self, key, name, a, b, width, ids, memory):
+    def singular(self, key, x):
+        """Not finite on a row of zeros, so a mask must guard it, which needs independent rows."""
+        if self.program.masked and any(op[0] in MIXING for op in self.program.ops):
+            return x[:, :1]
+        return K.tanh(K.log(K.sum(x * x, axis=1, keepdims=True)) * self.weight(key))
+
+    def apply(self, key, name, a, b, width, x, ids, memory):
         n = a.shape[1]
         if name in UNARY or name in MIXING:
             return (UNARY | MIXING)[name](a)
@@ -119,6 +125,11 @@ class Model:
         if name in ("max", "argmax", "relu") and self.program.dtype == "float32":
             name = "bias"  # rounding could put a value on the other side of a kink
         rules = {
+            "merged": lambda: K.reshape(
+                K.tanh(K.reshape(K.stack([a, a * a], 1), (-1, n)) @ self.weight(key, n, width)),
+                (-1, 2 * width),
+            ),
+            "singular": lambda: a + self.singular(key, x),
             "max": lambda: a - K.max(a + self.weight(key, n), axis=1, keepdims=True),
             "argmax": lambda: self.weight(key, n, width)[K.argmax(a + self.weight(key, n), axis=1)],
             "relu": lambda: K.maximum(K.relu(a + self.weight(key, n)), K.abs(a - self.weight(key))),
@@ -145,7 +156,7 @@ class Model:
         values = [*states, x]
         for key, (name, i, j, width) in enumerate(self.program.ops):
             a, b = values[-1 - i % len(values)], values[j % len(values)]
-            values.append(self.apply(key, name, a, b, width, ids, memory))
+            values.append(self.apply(key, name, a, b, width, x, ids, memory))
         new = [
             K.tanh(self.fit(("state", i), values[-1 - i], h.shape[1]) + 0.5 * states[i - 1][:, :1])
             for i, h in enumerate(states)
@@ -169,13 +180,14 @@ def data(program):
 
 def unrolled(model, x, ids, mask, reset, memory, *initial):
     program, states = model.program, list(initial)
+    padding = 0 if any(op[0] in MIXING for op in program.ops) else 1  # only mixing can see it
     histories, pending = {}, K.zeros((K.shape(x)[0], 1), "bool")
     for t in range(program.time)[:: -1 if program.backwards else 1]:
         valid, marked = mask[:, t, None], reset[:, t, None]
         restart = pending if program.backwards else marked & valid
         pending = K.where(valid, marked, pending)
         begun = [K.where(restart, a, b) for a, b in zip(initial, states, strict=True)]
-        element, index = K.where(valid, x[:, t], 0), K.where(mask[:, t], ids[:, t], 0)
+        element, index = K.where(valid, x[:, t], padding), K.where(mask[:, t], ids[:, t], 0)
         new, y = model.step(element, index, begun, memory)
         states = [K.where(valid, a, b) for a, b in zip(new, states, strict=True)]
         histories[t] = [*states, K.where(valid, y, 0)]
