@@ -8,6 +8,7 @@ Without a file it learns from the language reference that ships with Python.
 import argparse
 import sys
 import time
+import unicodedata
 
 import numpy as np
 
@@ -63,7 +64,7 @@ def sample(model, prompt, length, temperature):
 def load_text(path=None):
     """The text of a file in any usual encoding; by default, Python's language reference."""
     if path is not None:
-        return read_text(path)
+        return unicodedata.normalize("NFC", read_text(path))
     from pydoc_data.topics import topics
 
     return "\n".join(dict.fromkeys(topics.values()))
@@ -113,7 +114,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("text", nargs="?", help="a text file (default: Python's reference)")
     for name, default, meaning in [
-        ("steps", 900, "training steps"),
+        ("steps", 700, "training steps"),
         ("embedding", 64, "size of a character's vector"),
         ("units", 256, "size of the LSTM"),
         ("batch-size", 32, "pieces of text in a step"),

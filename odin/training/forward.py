@@ -51,7 +51,8 @@ class Forward:
         self._inputs, self._targets = self.feeds[:start], self.feeds[start:end]
         self._padded = [feed for feed in self._inputs if feed.mask is not None]
         own = self.feeds[end].value if self.feeds[end:] else None
-        self._own_mask, self._loss_mask = (own, None) if signature.time_mask else (None, own)
+        self._own_mask = own if signature.time_mask else None
+        self._loss_mask = None if signature.time_mask else own
         self._mask: Any = self._padded[0].mask if self._padded else None
         self._covered = self._padded[:1]  # the fields along whose time axis `_mask` runs
         if self._own_mask is not None:

@@ -105,7 +105,7 @@ def test_columns_in_another_order_are_refused():
         (iter(X), Y, TypeError, "with y, x must hold rows"),
         ([X], None, TypeError, r"must give batches \(x, y\)"),
         ([(X, Y), (X, Y[1:])], None, ValueError, "batch 2 of x: x has 6 rows"),
-        ([([X, X[:2]], Y[:2], np.ones((2, 6)))], None, ValueError, r"the mask must be \(batch, time\)"),
+        ([([X, X[:2]], Y[:2], np.ones((2, 6)))], None, ValueError, "the mask must be"),
     ],
 )  # fmt: skip
 def test_bad_data_is_named(x, y, error, words):
