@@ -11,9 +11,10 @@ from odin import config
 from odin.backend.engines.numpy import quietly
 from odin.backend.function import Function
 from odin.backend.fusion import map_step
-from odin.backend.schedule import numpy_step, schedule
+from odin.backend.regions import viewed
+from odin.backend.schedule import Bind, Step, numpy_step, schedule
 from odin.backend.shapes import resolve
-from odin.graph import walk
+from odin.graph import sizes, walk
 from odin.graph.arrays import as_array, floatx
 from odin.graph.ops.coerce import as_tensor
 from odin.graph.ops.creation import placeholder
@@ -25,6 +26,9 @@ from odin.native.maps import FUSABLE, MOST_OPERANDS, MapKernel
 from odin.native.runtime import Resources
 from odin.utils import nest
 
+Shapes = tuple[tuple[int, ...], ...]
+_SHAPES_KEPT = 64
+
 
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile element-wise ops, with reductions among them, into a kernel with no temporaries.
@@ -34,7 +38,7 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     Without a C compiler, or with `fusion` off, NumPy computes the same values.
     """
     name = getattr(function, "__name__", "the function")
-    traced: dict[Hashable, Callable[..., Any]] = {}
+    traces: dict[Hashable, _Traces] = {}
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
@@ -47,14 +51,54 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
         if any(isinstance(x, Tensor) for x in (*args, *options.values())):
             return function(*args, **options)
         arrays, settings = _as_arrays(args, name), config.current()
-        types = [(x.dtype.name, tuple(1 if n == 1 else None for n in x.shape)) for x in arrays]
-        key = settings, *types, *sorted((k, _as_key(k, v, name)) for k, v in options.items())
-        if key not in traced:
-            inputs = [placeholder(shape, dtype) for dtype, shape in types]
-            traced[key] = _compile(inputs, function(*inputs, **options), settings)
-        return traced[key](*arrays)
+        keywords = [(k, _as_key(k, options[k], name)) for k in sorted(options)]
+        key = settings, *[(x.dtype, x.ndim) for x in arrays], *keywords
+        if key not in traces:
+            traces[key] = _Traces(functools.partial(function, **options), settings)
+        return traces[key].run(arrays)
 
     return call
+
+
+class _Traces:
+    """A function's graphs for one signature.
+
+    In a graph only an axis known to be 1 broadcasts. One graph with free axes still serves nearly
+    every call, with the arrays stretched first. Where stretching would change the result, as for
+    `a / sum(b)` beside `a * b`, the axes of size 1 get a graph of their own.
+    """
+
+    def __init__(self, function: Callable[..., Any], settings: config.Settings) -> None:
+        self._function, self._settings = function, settings
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._bound: dict[Shapes, Callable[..., Any]] = {}
+
+    def run(self, arrays: Sequence[np.ndarray]) -> Any:
+        shapes = tuple(x.shape for x in arrays)
+        if (bound := self._bound.get(shapes)) is None:
+            if len(self._bound) >= _SHAPES_KEPT:
+                self._bound.clear()
+            bound = self._bound[shapes] = self._bind(arrays)
+        return bound(*arrays)
+
+    def _graph(self, arrays: Sequence[np.ndarray], free: bool) -> "_Graph":
+        shapes = tuple(tuple(None if free or n != 1 else 1 for n in x.shape) for x in arrays)
+        if shapes not in self._graphs:
+            inputs = [placeholder(s, x.dtype) for s, x in zip(shapes, arrays, strict=True)]
+            self._graphs[shapes] = _Graph(inputs, self._function(*inputs), self._settings)
+        return self._graphs[shapes]
+
+    def _bind(self, arrays: Sequence[np.ndarray]) -> Callable[..., Any]:
+        if any(1 in x.shape for x in arrays):
+            with contextlib.suppress(ValueError):  # the last line raises it, if it is an error
+                graph = self._graph(arrays, free=True)
+                common = np.broadcast_shapes(*(x.shape for x in arrays))
+                shapes = [common[len(common) - x.ndim :] for x in arrays]
+                if shapes == [x.shape for x in arrays] or not graph.may_stretch(arrays, shapes):
+                    return graph.bind(arrays)
+                bound = graph.bind(list(map(np.broadcast_to, arrays, shapes)))
+                return lambda *given: bound(*map(np.broadcast_to, given, shapes))
+        return self._graph(arrays, free=False).bind(arrays)
 
 
 def _as_key(keyword: str, value: Any, name: str) -> Hashable:
@@ -82,47 +126,78 @@ def _as_arrays(args: Sequence[Any], name: str) -> list[np.ndarray]:
     ]
 
 
-def _compile(inputs: list[Tensor], result: Any, settings: config.Settings) -> Callable[..., Any]:
-    outputs = [as_tensor(y) for y in nest.flatten(result)]
-    order = walk.toposort(outputs)
-    if any(node.op.compute is None and node not in inputs for node in order):
-        return Function(
-            inputs, result, backend="numpy"
-        )  # variables, noise or loops need the driver
+class _Graph:
+    """One trace of a function, compiled."""
 
-    # Only reductions, and what other ops read or give, are stored. The rest is done on the way.
-    read = {x for node in order if node.op not in FUSABLE | COMBINE.keys() for x in node.inputs}
-    stored = {x for x in order if x.op not in FUSABLE or x in read or x in outputs}
-    kernels = {
-        y: MapKernel([y], stored - {y}) for y in stored if y.op in FUSABLE or y.op in COMBINE
-    }
-    resources = Resources(settings.threads)
-    steps = [numpy_step(x, x.inputs, x) for x in order if x not in inputs]
-    if settings.fusion and all(len(k.operands) < MOST_OPERANDS for k in kernels.values()):
-        with contextlib.suppress(BuildError):
-            resources.load(list(kernels.values()))
-            steps = [
-                map_step(kernels[x], resources) if x in kernels else numpy_step(x, x.inputs, x)
-                for x in order
-                if x in stored and x not in inputs
-            ]
-    program = schedule(steps, inputs, outputs)
-    requirements = [r for node in order for r in node.requirements]
-    labels = [f"argument {i}" for i in range(len(inputs))]
-    bound: dict[Hashable, Callable[..., Any]] = {}
+    def __init__(self, inputs: list[Tensor], result: Any, settings: config.Settings) -> None:
+        self._inputs, self._result = inputs, result
+        self._outputs = [as_tensor(y) for y in nest.flatten(result)]
+        self._order = walk.toposort(self._outputs)
+        self._requirements = [r for node in self._order for r in node.requirements]
+        self._program: Bind | Function
+        if any(node.op.compute is None and node not in inputs for node in self._order):
+            self._program = Function(inputs, result, backend="numpy")  # variables, noise or loops
+        else:
+            self._program = schedule(self._steps(settings), inputs, self._outputs)
 
-    def run(*arrays: np.ndarray) -> Any:
-        shapes = tuple(x.shape for x in arrays)
-        if (ready := bound.get(shapes)) is None:
-            if len(bound) > 64:
-                bound.clear()
-            ready = bound[shapes] = quietly(program(resolve(inputs, labels, arrays, requirements)))
-        values = list(map(np.asarray, ready(*arrays)))
-        owned = (
-            y.flags.writeable and not any(np.may_share_memory(x, y) for x in arrays) for y in values
-        )
-        return nest.unflatten(
-            result, [y if own else y.copy() for y, own in zip(values, owned, strict=True)]
+    def _inputs_meet_first(self) -> bool:
+        """Whether each value that is reduced, rearranged or returned has all inputs or none."""
+        arrays = frozenset(x for x in self._inputs if x.ndim)
+        held: dict[Tensor, frozenset[Tensor]] = {}
+        whole = list(self._outputs)
+        for node in self._order:
+            if node.op in FUSABLE:
+                held[node] = frozenset().union(*(held[x] for x in node.inputs))
+            else:
+                held[node] = arrays & {node}
+                whole += node.inputs
+        # A value with none is work on a reduction, unless it has a whole shape, as ones_like has.
+        shapes = {x.dims for x in arrays}
+        return all(held[x] == arrays or not (held[x] or x.dims in shapes) for x in whole)
+
+    def may_stretch(self, arrays: Sequence[np.ndarray], shapes: Sequence[tuple[int, ...]]) -> bool:
+        """Whether the results stay the same if `arrays` are first broadcast to `shapes`."""
+        leaves = (x for x in self._order if not x.inputs and x not in self._inputs)
+        read = (size for x in leaves for size in walk.free_sizes(x))
+        axes = {(s.source, s.axis) for size in read for s in sizes.symbols(size)}
+        return self._inputs_meet_first() and not any(
+            (x, axis) in axes and array.shape[axis] != shape[axis]
+            for x, array, shape in zip(self._inputs, arrays, shapes, strict=True)
+            for axis in range(x.ndim)
         )
 
-    return run
+    def _steps(self, settings: config.Settings) -> list[Step]:
+        order = [x for x in self._order if x not in self._inputs]
+        # Only reductions, and what other ops read or give, are stored. The rest is done on the way.
+        read = {x for node in order if node.op not in FUSABLE | COMBINE.keys() for x in node.inputs}
+        stored = {x for x in order if x.op not in FUSABLE}.union(read, self._inputs, self._outputs)
+        fused = (y for y in order if y in stored and (y.op in FUSABLE or y.op in COMBINE))
+        kernels = {y: MapKernel([y], stored - {y}) for y in fused}
+        if settings.fusion and all(len(k.operands) < MOST_OPERANDS for k in kernels.values()):
+            with contextlib.suppress(BuildError):
+                resources = Resources(settings.threads)
+                resources.load(list(kernels.values()))
+                return [
+                    map_step(kernels[x], resources) if x in kernels else numpy_step(x, x.inputs, x)
+                    for x in order
+                    if x in stored
+                ]
+        return [numpy_step(x, x.inputs, x) for x in order]
+
+    def bind(self, arrays: Sequence[np.ndarray]) -> Callable[..., Any]:
+        """The function for arrays of these shapes. Raises ValueError if the graph refuses them."""
+        labels = [f"argument {i}" for i in range(len(arrays))]
+        size_of = resolve(self._inputs, labels, arrays, self._requirements)
+        if isinstance(self._program, Function):
+            return self._program
+        compute = quietly(self._program(size_of))
+        is_fixed = [not viewed(y).inputs for y in self._outputs]
+
+        def run(*given: np.ndarray) -> Any:
+            results: list[np.ndarray] = []
+            for y, fixed in zip(map(np.asarray, compute(*given)), is_fixed, strict=True):
+                shared = fixed or any(np.may_share_memory(x, y) for x in (*given, *results))
+                results.append(y.copy() if shared or not y.flags.writeable else y)
+            return nest.unflatten(self._result, results)
+
+        return run
