@@ -54,7 +54,11 @@ def find_compiler() -> Compiler | None:
     named = os.environ.get("CC", "").strip()
     if os.name != "posix":
         return None
-    for words in [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]:
+    try:
+        candidates = [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]
+    except ValueError:  # an unclosed quote
+        return None
+    for words in candidates:
         if path := shutil.which(words[0]):
             return Compiler((path, *words[1:]))
     return None
@@ -113,7 +117,9 @@ def build(sources: Sequence[str]) -> list[ctypes.CDLL]:
     """Load the library of each C source, compiling in parallel those that are not in the cache."""
     compiler = find_compiler()
     if compiler is None:
-        raise BuildError("no C compiler was found (install gcc or clang, or set CC)")
+        named = os.environ.get("CC", "").strip()
+        advice = f"CC is {named!r}: correct it" if named else "install gcc or clang, or set CC"
+        raise BuildError(f"no C compiler was found ({advice})")
     command, folder = _command(compiler), cache_folder()
     context = f"{compiler.identity()} {command} {_processor()}\n"
     names = [hashlib.sha256((context + source).encode()).hexdigest()[:32] for source in sources]
@@ -133,8 +139,21 @@ def _load_cached(path: Path) -> bool:
         with contextlib.suppress(OSError):
             content = path.read_bytes()
             if hashlib.sha256(content[:-_DIGEST]).digest() == content[-_DIGEST:]:
-                _loaded[str(path)] = ctypes.CDLL(str(path))
+                _loaded.setdefault(str(path), _load(content, path))
     return str(path) in _loaded
+
+
+def _load(content: bytes, path: Path) -> ctypes.CDLL:
+    """Load a private copy: a process crashes if a library is overwritten while it is in use."""
+    try:
+        with tempfile.NamedTemporaryFile(prefix="odin-", suffix=f"-{path.name}") as copy:
+            copy.write(content)
+            copy.flush()
+            return ctypes.CDLL(copy.name)
+    except OSError:  # the temporary folder may be full, or forbid programs
+        if not path.read_bytes().startswith(content):
+            raise
+        return ctypes.CDLL(str(path))
 
 
 def _compile(command: Sequence[str], path: Path, source: str) -> None:
@@ -149,8 +168,7 @@ def _compile(command: Sequence[str], path: Path, source: str) -> None:
                 with atomic_write(path) as file:
                     file.write(content + hashlib.sha256(content).digest())
                 path.with_suffix(".c").write_text(source)  # for people to read
-            if not _load_cached(path):
-                _loaded[str(path)] = ctypes.CDLL(str(library))
+            _loaded.setdefault(str(path), _load(content, path))
     except OSError as error:
         raise BuildError(
             f"the C compiler's library could not be made or loaded ({error})"
