@@ -84,6 +84,7 @@ class Function:
         nodes = list(walk.with_bodies(order))
         self._requirements = list(dict.fromkeys(r for node in nodes for r in node.requirements))
         self._noise_keys = sorted({node.attrs["key"] for node in nodes if node.op is NOISE})
+        self._stream = streams.kept()
         self._device = choose_device(nodes, settings, self._engine)
         self._program = Program(self._inputs, results, settings, self._engine, self._device)
         self._refuse_missing_inputs()
@@ -169,7 +170,7 @@ class Function:
         fetch = self._engine.fetch
         drawn: Sequence[np.ndarray] = ()
         if self._noise_keys:
-            key = streams.current().advance()
+            key = self._stream().advance()
             drawn = [draw(node, shape, (*key, rank)) for node, shape, rank in noises]
         # Variables are read, and below written, in one call into C: no thread or signal cuts in.
         stored = list(map(_storage, self._program.variables))
@@ -193,26 +194,32 @@ class Function:
 
 
 def _checked_inputs(inputs: Sequence[Tensor] | Tensor) -> list[Tensor]:
-    listed = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    several = isinstance(inputs, Iterable) and not isinstance(inputs, Tensor)
+    listed: list[Any] = list(inputs) if several else [inputs]
+    seen: set[Tensor] = set()
     for x in listed:
         if not isinstance(x, Tensor):
             raise TypeError(
-                f"a function's inputs are tensors, such as K.placeholder(...), but one is a "
-                f"{type(x).__name__}. Pass the arrays when you call the function."
+                f"a function's inputs are tensors, such as K.placeholder(...), but one has "
+                f"type {type(x).__name__}. Pass the arrays when you call the function."
             )
-        if listed.count(x) > 1:
+        if x in seen:
             raise ValueError(f"{x!r} is listed twice among the inputs")
+        seen.add(x)
     return listed
 
 
 def _checked_updates(updates: Updates | None) -> dict[Variable, Tensor]:
     changes: dict[Variable, Tensor] = {}
     pairs = updates.items() if isinstance(updates, Mapping) else () if updates is None else updates
-    for pair in pairs:
+    for pair in pairs if isinstance(pairs, Iterable) else [pairs]:
         if not (
             isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Variable)
         ):
-            raise TypeError(f"updates are (variable, new value) pairs, but one is {pair!r}")
+            raise TypeError(
+                f"updates are (variable, new value) pairs, but one is {pair!r}. Write "
+                "updates=[(w, w - 0.1 * gradient)], or updates=optimizer.updates(loss)."
+            )
         variable, value = pair
         if variable in changes:
             raise ValueError(f"{variable!r} is updated twice; combine the two updates")

@@ -24,7 +24,8 @@ def resolve(
         if array.ndim != x.ndim or any(
             size not in (None, given) for size, given in zip(x.shape, array.shape, strict=True)
         ):
-            raise ValueError(f"{label} must have shape {x.shape}, but got {array.shape}")
+            advice = " For one example, add a batch axis with [None]." * (array.ndim == x.ndim - 1)
+            raise ValueError(f"{label} must have shape {x.shape}, but got {array.shape}.{advice}")
         if "symbol" in x.tags:
             if array < 0:
                 raise ValueError(f"{label} is used as a size, so it cannot be negative: {array}")

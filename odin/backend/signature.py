@@ -8,15 +8,22 @@ from typing import Any
 from odin import config
 from odin.backend.function import Function
 from odin.graph.ops.creation import placeholder
+from odin.graph.state import is_training, training
 from odin.graph.tensor import Tensor
+from odin.utils.locks import ForkSafeLock
+
+_KEPT = ("backend", "device", "floatx", "fusion", "threads")
 
 
 def signature(*by_position: Any, **by_name: Any) -> Callable[[Callable[..., Any]], Any]:
     """Give each argument of a function a shape, as in `@signature(x=(None, 8))`.
 
-    The function is compiled once and called with arrays. An argument that is not `floatx` takes
-    `(shape, dtype)` or a placeholder; one with a default may be left out, and keeps it.
+    The function is compiled once, under the settings and the training flag in force now, and is
+    called with arrays. An argument that is not `floatx` takes `(shape, dtype)` or a placeholder;
+    one with a default may be left out, and keeps it.
     """
+    if by_position and callable(by_position[0]):
+        raise TypeError("signature needs the shapes of the arguments: @signature(x=(None, 8))")
 
     def decorate(body: Callable[..., Any]) -> Any:
         name = getattr(body, "__name__", "the function")
@@ -31,13 +38,17 @@ def signature(*by_position: Any, **by_name: Any) -> Callable[[Callable[..., Any]
         public = inspect.Signature(given)
         for key, shape in declared.arguments.items():
             declared.arguments[key] = _input(key, shape)
-        settings = config.current()
+        settings, flag, lock = config.current(), is_training(), ForkSafeLock()
 
         @functools.cache
-        def compiled() -> Function:
-            with config.override(**{key: getattr(settings, key) for key in _KEPT}):
+        def build() -> Function:
+            with config.override(**{key: getattr(settings, key) for key in _KEPT}), training(flag):
                 outputs = body(*declared.args, **declared.kwargs)
                 return Function(list(declared.arguments.values()), outputs)
+
+        def compiled() -> Function:
+            with lock:  # the body may make variables, so two first calls must not both run it
+                return build()
 
         @functools.wraps(body)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -52,9 +63,6 @@ def signature(*by_position: Any, **by_name: Any) -> Callable[[Callable[..., Any]
         return call
 
     return decorate
-
-
-_KEPT = ("backend", "device", "floatx", "fusion", "threads")
 
 
 def _input(name: str, shape: Any) -> Tensor:

@@ -6,13 +6,13 @@ Weights, noise and batch order all come from here, so they do not depend on the 
 import itertools
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import numpy as np
 
-from odin import config
+from odin.config.state import stamp
 from odin.graph.state import holding
 
 
@@ -32,27 +32,45 @@ class Stream:
 
 
 _local: ContextVar[Stream | None] = ContextVar("stream", default=None)
-_shared: dict[int | None, Stream] = {}  # one entry, under the `seed` setting that it started from
+_UNSET = (None, 0)
+_shared: dict[tuple[int | None, int], Stream] = {}  # by the `seed` setting that each started from
+_restarts = 0  # calls of set_seed
+
+
+def _setting() -> tuple[int | None, int]:
+    """The `seed` setting, with a number that changes each time the program sets it."""
+    setting: tuple[int | None, int] = stamp("seed")
+    return _UNSET if setting[0] is None else setting
 
 
 def set_seed(seed: int) -> None:
     """Restart the random numbers: the same program then gets the same run on every engine."""
+    global _restarts
     if isinstance(seed, bool) or not hasattr(seed, "__index__") or seed < 0:
         raise ValueError(f"the seed must be an integer, 0 or more; got {seed!r}")
     _shared.clear()
-    _shared[config.get("seed")] = Stream([operator.index(seed)])
+    _shared.update(dict.fromkeys([_UNSET, _setting()], Stream([operator.index(seed)])))
+    _restarts += 1
 
 
 def current() -> Stream:
-    """The stream in use. A change of the `seed` setting restarts it."""
-    if (stream := _local.get()) is not None:
-        return stream
-    seed = config.get("seed")
-    if (stream := _shared.get(seed)) is None:
-        stream = Stream([int.from_bytes(os.urandom(16)) if seed is None else seed])
-        _shared.clear()
-        _shared[seed] = stream
+    """The stream in use. Setting `seed` starts a new one, which lasts as long as the setting."""
+    return _local.get() or _of_setting(_setting())
+
+
+def _of_setting(setting: tuple[int | None, int]) -> Stream:
+    if (stream := _shared.get(setting)) is None:
+        seed = int.from_bytes(os.urandom(16)) if setting[0] is None else setting[0]
+        stream = _shared.setdefault(setting, Stream([seed]))
     return stream
+
+
+def kept() -> Callable[[], Stream]:
+    """`current` for a function made now: it keeps the `seed` setting, until `set_seed`."""
+    if (setting := _setting()) == _UNSET:
+        return current
+    stream, restarts = _of_setting(setting), _restarts
+    return lambda: (_local.get() or stream) if restarts == _restarts else current()
 
 
 def using(stream: Stream) -> AbstractContextManager[None]:
