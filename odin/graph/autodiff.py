@@ -12,6 +12,7 @@ from odin.graph.primitives.layout import CONCAT, PAD, filled
 from odin.graph.primitives.leaves import ARGUMENT
 from odin.graph.primitives.loop import RESULT, SCAN
 from odin.graph.sizes import Dim
+from odin.graph.state import current_step
 from odin.graph.tensor import Tensor
 from odin.utils import nest
 
@@ -31,7 +32,10 @@ def gradients(loss: Tensor, wrt: Any) -> Any:
     targets = nest.flatten(wrt)
     for target in targets:
         if not isinstance(target, Tensor) or target.dtype not in FLOATS:
-            raise TypeError(f"gradients exist only for float tensors, got {target!r}")
+            raise TypeError(
+                f"gradients exist only for float tensors, got {target!r}. "
+                "Hold a weight in a K.variable of floats, and build the loss from that."
+            )
     order = walk.toposort([loss])
     _refuse_values_of_steps(targets, set(order))
     found = backpropagate([(loss, filled(1, loss.dims, loss.dtype))], targets)
@@ -45,8 +49,6 @@ def gradients(loss: Tensor, wrt: Any) -> Any:
 
 
 def _refuse_values_of_steps(targets: Sequence[Tensor], reached: set[Tensor]) -> None:
-    from odin.graph.state import current_step
-
     for target in targets:
         outside = target not in reached and current_step() is None
         if outside and any(node.op is ARGUMENT for node in walk.toposort([target])):

@@ -35,6 +35,15 @@ def _both_ways(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]
     return _operator(name), _operator(name, swapped=True)
 
 
+def _not_a_method(instead: str) -> Any:
+    """Stands for a method that NumPy's arrays have, to say what to write in its place."""
+
+    def refuse(x: Tensor) -> None:
+        raise AttributeError(f"a tensor has operators, but not NumPy's methods. Use {instead}.")
+
+    return property(refuse)
+
+
 class Tensor:
     """A symbolic array. Tensors hash by identity, and have values only inside a function.
 
@@ -42,7 +51,8 @@ class Tensor:
     labels that compilation ignores.
     """
 
-    __array_ufunc__ = None  # makes `array + tensor` come here
+    # Makes `array + tensor` come here. With no __array_ufunc__, `np.tanh(tensor)` meets __array__.
+    __array_priority__ = 1000
     evaluator: ClassVar[Callable[..., Any]]  # set by odin.backend, which knows the engines
 
     def __init__(
@@ -108,6 +118,12 @@ class Tensor:
     __invert__ = _operator("logic.invert")
     __getitem__ = _operator("indexing.getitem")
     __hash__ = object.__hash__
+    astype = _not_a_method("K.cast(x, dtype)")
+    dot = _not_a_method("x @ y")
+    mean = _not_a_method("K.mean(x, axis)")
+    reshape = _not_a_method("K.reshape(x, shape)")
+    sum = _not_a_method("K.sum(x, axis)")
+    transpose = _not_a_method("K.transpose(x, axes)")
 
     def __pos__(self) -> Tensor:
         return self
@@ -126,6 +142,12 @@ class Tensor:
             "Choose between values with K.where(condition, a, b)."
         )
 
+    def __float__(self) -> float:
+        raise TypeError(
+            f"{self!r} is symbolic, so it is not a Python number. Use K ops in place of those "
+            "of math, or get its value with .eval()."
+        )
+
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         raise TypeError(
             f"{self!r} is symbolic and NumPy cannot use it. Use the K op of the same name, "
@@ -141,7 +163,10 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         length = self.shape[0] if self.dims else None
         if length is None:
-            raise TypeError(f"cannot unpack {self!r}: it has no first axis of a fixed size")
+            raise TypeError(
+                f"cannot iterate over {self!r}: it has no first axis of a fixed size. Index it, "
+                "or run over a free axis with N.rnn_decorator or K.scan."
+            )
         return (self[i] for i in range(length))
 
     def __repr__(self) -> str:

@@ -28,7 +28,10 @@ class Variable(Tensor):
         """Replace the value with a copy of `value`, which must have the same shape."""
         array = as_array(value, self.dtype, f"the new value of {self!r}")
         if array.shape != self.shape:
-            raise ValueError(f"cannot give {self!r} a value of shape {array.shape}")
+            raise ValueError(
+                f"cannot give {self!r} a value of shape {array.shape}. A variable keeps its "
+                "shape: reshape the value, or make a new variable."
+            )
         self.storage = frozen_copy(array)
 
     def __reduce__(self) -> tuple[Any, ...]:

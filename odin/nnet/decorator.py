@@ -3,6 +3,7 @@
 import difflib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from odin.graph import walk
 from odin.graph.loops.closure import MadeBefore
-from odin.graph.loops.scan import as_tensors
+from odin.graph.loops.scan import as_tensors, float_dtype
 from odin.graph.primitives.leaves import CONSTANT, VARIABLE
 from odin.graph.tensor import Tensor, next_serial
 from odin.nnet.recurrence import Options, Recurrence
@@ -80,18 +81,16 @@ class _Step:
         states: tuple[str, ...],
         strict: bool,
     ) -> None:
-        self.function, self.sequences, self.states, self.strict = (
-            function,
-            sequences,
-            states,
-            strict,
-        )
+        self.function, self.strict = function, strict
+        self.sequences, self.states = sequences, states
         self.name = getattr(function, "__name__", type(function).__name__)
         self.signature = inspect.signature(function)
         parameters = self.signature.parameters.values()
         self.named = {
             p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
         }
+        self.places = [key for key, p in self.named.items() if p.kind is not p.KEYWORD_ONLY]
+        self.defaults = {k: p.default for k, p in self.named.items() if p.default is not p.empty}
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.own = {"mask", "reset"}.intersection(sequences)
         listed = sequences + states
@@ -117,25 +116,27 @@ class _Step:
         given = {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs and key not in self.own}
         options = Options(**given)
         name = self.name if options.name is None else options.name
-        positional, others = self._bind(name, args, kwargs)
+        others, extra = self._bind(name, args, kwargs), args[len(self.places) :]
         owner = getattr(self.function, "__self__", others.get("self"))
 
         if prepare := getattr(owner, "_prepare_step", None):
             self._build(prepare, owner, others, iterate)
-        values = {key: self._value(key, others, owner) for key in self.sequences + self.states}
-        for key, parameter in self.named.items():
-            if parameter.default is parameter.empty:
+        values = self._values(others, owner)
+        for key in self.named:
+            if key not in self.defaults:
                 self._require(name, key, values, others)
-        others = {key: value for key, value in others.items() if key not in values}
+        if options.repeat_states and all(values[key] is None for key in self.states):
+            self._refuse_misspelt_state(name, others)
+        others = {key: x for key, x in (self.defaults | others).items() if key not in values}
 
         def run(current: dict[str, Any]) -> Any:
             passed = {key: x for key, x in current.items() if key in self.named or self.takes_any}
             arguments = others | passed
-            leading = [arguments.pop(key, self.named[key].default) for key in positional[0]]
+            leading = [arguments.pop(key) for key in self.places]
             outer = MadeBefore(next_serial())
-            result = self.function(*leading, *positional[1], **arguments)
+            result = self.function(*leading, *extra, **arguments)
             if self.strict:
-                _refuse_captures(name, result, outer, nest.flatten([others, passed, positional]))
+                _refuse_captures(name, result, outer, nest.flatten([others, passed, extra]))
             return result
 
         recurrence = Recurrence(
@@ -146,44 +147,60 @@ class _Step:
         )
         return recurrence.iterate(run) if iterate else recurrence.once(run)
 
-    def _bind(
-        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[list[str], tuple[Any, ...]], dict[str, Any]]:
-        """The names and extra values that must be passed by position, and the values by name."""
+    def _bind(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of a call by name, without those that go to the step's `*args`."""
         known = [*self.named, *self.states, *_CALL_KEYWORDS]
         for key in kwargs:
             if key not in known and not self.takes_any:
-                raise TypeError(f"step {name!r} has no argument {key!r}.{_suggestion(key, known)}")
+                raise TypeError(
+                    f"step {name!r} has no argument {key!r}.{_suggestion(key, known)} "
+                    f"It takes {', '.join(dict.fromkeys(known))}."
+                )
         try:
             self.signature.bind_partial(
                 *args, **{k: v for k, v in kwargs.items() if k in self.named}
             )
         except TypeError as error:
             raise TypeError(f"step {name!r}: {error}") from None
-        places = [key for key, p in self.named.items() if p.kind is not p.KEYWORD_ONLY]
-        return (places, args[len(places) :]), dict(zip(places, args, strict=False)) | kwargs
+        return dict(zip(self.places, args, strict=False)) | kwargs
 
-    def _value(self, key: str, given: dict[str, Any], owner: Any) -> Any:
-        value = given.get(key)
-        if value is None and key in self.named:
-            value = self.named[key].default
-        if value is None or value is inspect.Parameter.empty:
-            value = getattr(owner, key, None)
-            if not all(isinstance(x, Tensor | np.ndarray) for x in nest.flatten(value)):
-                value = None
-        try:
-            return as_tensors(value)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"step {self.name!r}, argument {key!r}: {error}") from None
+    def _values(self, given: dict[str, Any], owner: Any) -> dict[str, Any]:
+        """Each sequence and state as a nest of tensors, or None if it has no value."""
+        values = {key: self._look_up(key, given, owner) for key in self.sequences + self.states}
+        floats = float_dtype(values) or float_dtype(given)
+        for key, value in values.items():
+            try:
+                values[key] = as_tensors(value, floats)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"step {self.name!r}, argument {key!r}: {error}") from None
+        return values
+
+    def _look_up(self, key: str, given: dict[str, Any], owner: Any) -> Any:
+        for value in (given.get(key), self.defaults.get(key)):
+            if value is not None:
+                return value
+        value = getattr(owner, key, None)
+        leaves = nest.flatten(value)
+        return value if leaves and all(isinstance(x, Tensor | np.ndarray) for x in leaves) else None
 
     def _build(self, prepare: Any, owner: Any, given: dict[str, Any], iterate: bool) -> None:
         """Let a layer make its parameters first, since they may be its initial states."""
-        for key in self.sequences + self.states:
-            for x in nest.flatten(self._value(key, given, owner)):
+        for key, value in self._values(given, owner).items():
+            for x in nest.flatten(value):
                 over_time = iterate and key in self.sequences
                 prepare(x.shape[:1] + x.shape[2:] if over_time else x.shape)
                 return
         prepare(None)
+
+    def _refuse_misspelt_state(self, name: str, given: dict[str, Any]) -> None:
+        """With nothing to repeat, an output named like an argument was meant to be that state."""
+        for state, key in itertools.product(self.states, given):
+            alike = state.startswith(key) or key.startswith(state) or _suggestion(state, [key])
+            if alike and state not in self.named and key not in self.sequences + self.states:
+                raise ValueError(
+                    f"step {name!r} has no state to repeat: {state!r} is not one of its "
+                    f"arguments, so it is an output. Did you mean {key!r} in states?"
+                )
 
     def _require(self, name: str, key: str, values: dict[str, Any], others: dict[str, Any]) -> None:
         if key in self.states and values[key] is None:
@@ -196,7 +213,7 @@ class _Step:
         if key not in values and key not in others:
             raise TypeError(
                 f"step {name!r} needs its argument {key!r}. Pass it, and if it is a state, "
-                f"list it in states={list(self.states)}.{_suggestion(key, self.states)}"
+                f"add it to states, which lists {list(self.states)}."
             )
 
 

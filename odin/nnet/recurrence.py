@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from odin.graph.loops.guard import per_row
-from odin.graph.loops.scan import State, as_tensors, trace
+from odin.graph.loops.scan import State, as_tensors, float_dtype, trace
 from odin.graph.ops.coerce import as_size, as_tensor
 from odin.graph.primitive import Requirement
 from odin.graph.primitives.elementwise import cast, select
@@ -36,6 +36,14 @@ class Histories(list[Any]):
 
     final: list[Any]
 
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, tuple):
+            raise TypeError(
+                "a decorated step returns a list, with one history per state. "
+                "Unpack it first, as in: h, = step(...)"
+            )
+        return super().__getitem__(index)
+
 
 class Recurrence:
     """The sequences and states of one call, by name. A value of None stands for one not given."""
@@ -45,6 +53,7 @@ class Recurrence:
     ) -> None:
         self.name, self.sequences, self.states, self.options = name, sequences, states, options
         self.place = f"step {name!r}"
+        self.floats = float_dtype([sequences, states])
         repeat = options.repeat_states
         self.repeated = [repeat] if isinstance(repeat, str) else repeat
         if isinstance(self.repeated, list | tuple):
@@ -88,7 +97,7 @@ class Recurrence:
         initial = {key: self._for_batch(key, value, batch) for key, value in carried.items()}
         restarts = self._restarts(initial, batch)
         states = [
-            State(x, key, "" if x.dims[0] == batch else self._advice(key))
+            State(x, key, self._advice(key) if x.shape[0] not in (None, batch) else "")
             for key, value in initial.items()
             for x in nest.flatten(value)
         ]
@@ -136,7 +145,11 @@ class Recurrence:
             return None
         flags = as_tensor(value)
         if flags.ndim != 2:
-            raise ValueError(f"{self.place}: {key} must be (batch, time), got shape {flags.shape}")
+            raise ValueError(
+                f"{self.place}: {key} must be (batch, time), with one flag per row and step, "
+                f"but its shape is {flags.shape}. From lengths, make a mask with "
+                "np.arange(time) < lengths[:, None]."
+            )
         return cast(flags, "bool")
 
     def _batch(self, sequences: Sequence[Tensor]) -> Dim:
@@ -241,12 +254,13 @@ class Recurrence:
         for names in (list(self.states), fewer):
             template = self.states[names[0]] if len(names) == 1 else None
             if isinstance(template, list | tuple) and _matches(template, values):
-                return {names[0]: as_tensors(values)}
+                return {names[0]: as_tensors(values, self.floats)}
             if names and len(listed) == len(names):
-                return dict(zip(names, map(as_tensors, listed), strict=True))
+                return dict(zip(names, as_tensors(tuple(listed), self.floats), strict=True))
         raise ValueError(
             f"{self.place} {verb} {len(listed)} value(s), but it has {len(self.states)} state(s): "
-            f"{list(self.states)}. There must be one value per state, in that order."
+            f"{list(self.states)}. There must be one value per state, in that order; "
+            "list every result, outputs too, in states=[...]."
         )
 
     def _leaves(self, key: str, value: Any, verb: str) -> list[Tensor]:

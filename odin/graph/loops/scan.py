@@ -1,10 +1,12 @@
 """Trace a step into a loop. `scan` is the plain form; `rnn_decorator` builds on `trace` too."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from odin.graph import walk
+from odin.graph.arrays import real_array
 from odin.graph.loops.closure import MadeBefore, close
 from odin.graph.loops.guard import guard
 from odin.graph.ops.coerce import as_size, as_tensor
@@ -50,7 +52,7 @@ def trace(
         outer = MadeBefore(next_serial())
         carries = [argument(x.dims, x.dtype) for x in initial]
         elements = [argument(x.dims[1:], x.dtype) for x in sequences]
-        with inside_step(name):
+        with inside_step(name), _advising(name, states):
             nexts, outputs = step(carries, elements)
         # A state that is handed on untouched, such as a memory to attend to, is only an input.
         fixed = {old: x for old, new, x in zip(carries, nexts, initial, strict=True) if new is old}
@@ -84,6 +86,21 @@ def trace(
     return last + finals[len(changing) :], histories + stacks[len(changing) :]
 
 
+@contextlib.contextmanager
+def _advising(name: str, states: Sequence[State]) -> Iterator[None]:
+    """Blame a mismatch of shapes inside the step on a state that has advice, if one does."""
+    try:
+        yield
+    except ValueError as error:
+        suspect = next((state for state in states if state.advice), None)
+        if suspect is None or type(error) is not ValueError:
+            raise
+        raise ValueError(
+            f"{str(error).rstrip('.')}. In step {name!r}, state {suspect.label!r} has shape "
+            f"{suspect.value.shape}.{suspect.advice}"
+        ) from error
+
+
 def _fitted(name: str, state: State, old: Tensor, new: Tensor) -> Tensor:
     """`new` as the next value of a state. Only a wider float keeps its own dtype."""
     place = f"step {name!r} returned state {state.label!r}"
@@ -101,18 +118,28 @@ def _fitted(name: str, state: State, old: Tensor, new: Tensor) -> Tensor:
     return new if new.dtype == FLOATS[-1] else cast(new, old.dtype)
 
 
-def as_tensors(value: Any) -> Any:
-    """A nest with a tensor for each array or number. A list of plain numbers is one array."""
+def float_dtype(values: Any) -> str | None:
+    """The dtype for arrays that go with the tensors in `values`, none of which they may widen."""
+    dtypes = {x.dtype for x in nest.flatten(values) if isinstance(x, Tensor)}
+    return min(dtypes.intersection(FLOATS), default=None)
+
+
+def as_tensors(value: Any, floats: str | None = None) -> Any:
+    """A nest with a tensor for each array or number. A list of plain numbers is one array.
+
+    Arrays of floats get the dtype `floats`, by default `floatx`.
+    """
+    if value is None or isinstance(value, Tensor):
+        return value
     if isinstance(value, dict):
-        return {key: as_tensors(item) for key, item in value.items()}
+        return {key: as_tensors(item, floats) for key, item in value.items()}
     if isinstance(value, list | tuple) and not _is_array(value):
-        items = [as_tensors(item) for item in value]
-        return (
-            nest.unflatten(value, nest.flatten(items))
-            if hasattr(value, "_fields")
-            else (items if isinstance(value, list) else tuple(items))
-        )
-    return None if value is None else as_tensor(value)
+        items = [as_tensors(item, floats) for item in value]
+        if hasattr(value, "_fields"):
+            return type(value)(*items)
+        return items if isinstance(value, list) else tuple(items)
+    array = real_array(value, "the value")
+    return as_tensor(array, floats if array.dtype.kind == "f" else None)
 
 
 def _is_array(value: Any) -> bool:
@@ -134,13 +161,16 @@ def scan(
     axis 0 in input order, with `reverse` too. Without `xs`, `length` gives the number of steps.
     """
     name = getattr(fn, "__name__", "scan")
-    init, xs = as_tensors(init), as_tensors(xs)
+    floats = float_dtype([init, xs])
+    init, xs = as_tensors(init, floats), as_tensors(xs, floats)
     sequences = nest.flatten(xs)
     if any(x.ndim == 0 for x in sequences):
         raise ValueError(f"scan of {name!r}: xs needs an axis to run along, but holds a scalar")
     if length is None and not sequences:
         raise ValueError(f"scan of {name!r} needs xs or length")
     steps = sequences[0].dims[0] if length is None else as_size(length)
+    if isinstance(steps, int) and steps < 0:
+        raise ValueError(f"scan of {name!r}: length cannot be negative, got {steps}")
     message = f"scan of {name!r}: the lengths {{}} and {{}} differ; xs and length must agree"
     sequences = [
         require(x, Requirement(steps, x.dims[0], True, message, (steps, x.dims[0])))
@@ -153,7 +183,7 @@ def scan(
         result = fn(nest.unflatten(init, carries), nest.unflatten(xs, elements))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ValueError(f"step {name!r} must return (carry, y), got {nest.describe(result)}")
-        carry, ys = map(as_tensors, result)
+        carry, ys = as_tensors(tuple(result), floats)
         try:
             return nest.flatten_like(init, carry), nest.flatten(ys)
         except ValueError as error:
