@@ -12,6 +12,7 @@ from odin.graph.primitives.leaves import ARGUMENT
 from odin.graph.state import current_step
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
+from odin.utils import nest
 
 # Tags. The tensors that hang from a node are not its inputs: they cost nothing until asked for.
 LAYER = "layer"  # the layer whose call made this tensor
@@ -43,9 +44,9 @@ def add_update(tensor: Tensor, variable: Variable, value: Tensor) -> None:
 
 
 def tensor_list(tensors: Tensor | Iterable[Tensor], what: str) -> list[Tensor]:
-    """One tensor or several, as a list. `what` names them in the error."""
+    """One tensor or several, as a flat list. `what` names them in the error."""
     several = isinstance(tensors, Iterable) and not isinstance(tensors, Tensor | str | Mapping)
-    listed: list[Any] = list(tensors) if several else [tensors]
+    listed: list[Any] = nest.flatten(list(tensors)) if several else [tensors]
     for x in listed:
         if not isinstance(x, Tensor):
             raise TypeError(f"{what} must be a tensor or a list of tensors, got {type(x).__name__}")

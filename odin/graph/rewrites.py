@@ -29,8 +29,8 @@ def checked_rate(rate: Any, what: str = "a dropout rate") -> float:
 
 
 def shared_dims(x: Tensor, shared_axes: Any) -> Dims:
-    """The shape of one draw that `shared_axes` of `x` have in common."""
-    shared = as_axes(shared_axes, x.ndim, "shared_axes")
+    """The shape of one draw that `shared_axes` of `x` have in common. None shares none."""
+    shared = as_axes(() if shared_axes is None else shared_axes, x.ndim, "shared_axes")
     return tuple(1 if axis in shared else size for axis, size in enumerate(x.dims))
 
 

@@ -27,7 +27,8 @@ from odin.nnet.basic import (
     RandomizedRectifier,
     Reshape,
 )
-from odin.nnet.cells import Cell, GRUCell, LSTMCell, RNNCell
+from odin.nnet.cell import Cell
+from odin.nnet.cells import GRUCell, LSTMCell, RNNCell
 from odin.nnet.containers import Merge, Sequence
 from odin.nnet.convolution import Conv, Pool
 from odin.nnet.decorator import rnn_decorator

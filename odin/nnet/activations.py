@@ -31,10 +31,7 @@ def randrectify(
     `shared_axes` have one draw in common: "auto" (all but axis 1), "channels" (all but the last),
     "all", an int or a tuple. Bounds that are variables get `ACTIVATION_PARAMETER` and gradients.
     """
-    check_bounds(lower, upper)
-    for bound in (lower, upper):
-        if isinstance(bound, Variable):
-            roles.add_role(bound, roles.ACTIVATION_PARAMETER)
+    adopt_bounds(lower, upper)
     x, lower, upper = promote(x, lower, upper, at_least="float")
     if isinstance(shared_axes, str):
         own = {"auto": 1, "channels": x.ndim - 1, "all": None}
@@ -47,8 +44,8 @@ def randrectify(
     return result
 
 
-def check_bounds(lower: Any, upper: Any) -> None:
-    """Raise ValueError if the present values of a random rectifier's bounds are out of order."""
+def adopt_bounds(lower: Any, upper: Any) -> None:
+    """Check the order of a random rectifier's bounds, and give those that are variables a role."""
 
     def value(bound: Any) -> Any:
         if isinstance(bound, Variable):
@@ -58,6 +55,9 @@ def check_bounds(lower: Any, upper: Any) -> None:
     low, high = value(lower), value(upper)
     if low is not None and high is not None and np.any(np.greater(low, high)):
         raise ValueError(f"randrectify: lower ({low}) must not be greater than upper ({high})")
+    for bound in (lower, upper):
+        if isinstance(bound, Variable):
+            roles.add_role(bound, roles.ACTIVATION_PARAMETER)
 
 
 @op

@@ -8,10 +8,10 @@ from odin.graph import roles
 from odin.graph.ops.coerce import as_float, as_size, as_tensor
 from odin.graph.tensor import Tensor
 from odin.nnet import init
-from odin.nnet.arguments import Initializer, Shape, positive
+from odin.nnet.arguments import Initializer, Shape, as_column, positive, with_dims
 from odin.nnet.basic import Dense
-from odin.nnet.cells import Cell
-from odin.nnet.masks import clear, with_dims
+from odin.nnet.cell import Cell
+from odin.nnet.masks import clear
 from odin.nnet.wrappers import Wrapper
 from odin.utils import nest
 
@@ -53,7 +53,7 @@ class AttentionWrapper(Wrapper):
         self.combine = Dense(units, "tanh", W_init=W_init)
 
     def build(self, shape: Shape) -> None:
-        self.v = self.parameter("v", (self.units,), self.W_init, roles.WEIGHT)
+        self.v = self.parameter("v", (self.units,), as_column(self.W_init), roles.WEIGHT)
 
     def initial_state(self, batch: Any, memory: Any = None, memory_mask: Any = None) -> Any:
         """The state that attends to `memory`, whose padding `memory_mask` marks with zeros."""

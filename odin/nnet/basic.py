@@ -6,21 +6,14 @@ from typing import Any
 
 from odin import backend as K
 from odin.graph import roles, sizes
-from odin.graph.ops.coerce import as_tuple
+from odin.graph.ops.coerce import as_float, as_tuple
 from odin.graph.ops.gathering import as_indices, gather
 from odin.graph.rewrites import checked_rate
 from odin.graph.tensor import Tensor
 from odin.nnet import init
-from odin.nnet.activations import Activation, as_activation, check_bounds, dropout, randrectify
-from odin.nnet.arguments import Initializer, Shape, positive
+from odin.nnet.activations import Activation, adopt_bounds, as_activation, dropout, randrectify
+from odin.nnet.arguments import Initializer, Shape, positive, with_features
 from odin.nnet.layer import Layer
-from odin.nnet.masks import with_dims
-
-
-def with_features(layer: Layer, x: Tensor, size: Any) -> Tensor:
-    """`x`, required to have the `size` features that `layer` was built for."""
-    message = f"{layer!r} was built for {size} features, but its input has shape {{}}"
-    return with_dims(x, (*x.dims[:-1], size), message, x.dims)
 
 
 class Dense(Layer):
@@ -97,7 +90,8 @@ class Noise(Layer):
         self.std = std
 
     def call(self, x: Tensor) -> Tensor:
-        return x + K.random_normal(x.dims, std=self.std) if K.is_training() else x
+        x = as_float(x)
+        return x + K.random_normal(x.dims, 0, self.std, x.dtype) if K.is_training() else x
 
 
 class ParametricRectifier(Layer):
@@ -127,7 +121,7 @@ class RandomizedRectifier(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        check_bounds(lower, upper)
+        adopt_bounds(lower, upper)
         self.lower, self.upper, self.shared_axes = lower, upper, shared_axes
 
     def call(self, x: Tensor) -> Tensor:

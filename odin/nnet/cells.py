@@ -1,6 +1,5 @@
-"""Cells: one step of a recurrence, `cell(x, state) -> (output, state)`, on `(batch, features)`."""
+"""The built-in cells: `RNNCell`, `GRUCell` and `LSTMCell`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,51 +7,21 @@ import numpy as np
 
 from odin import backend as K
 from odin.graph import roles
-from odin.graph.loops.scan import as_tensors
-from odin.graph.primitive import FLOATS
 from odin.graph.tensor import Tensor
 from odin.nnet import init
 from odin.nnet.activations import Activation, as_activation
-from odin.nnet.arguments import Initializer, Shape, initial_value, positive
-from odin.nnet.basic import with_features
-from odin.nnet.layer import Layer
+from odin.nnet.arguments import (
+    Initializer,
+    Shape,
+    as_column,
+    initial_value,
+    positive,
+    with_dims,
+    with_features,
+)
+from odin.nnet.cell import Cell
 from odin.nnet.normalization import standardized
 from odin.utils import nest
-
-
-class Cell(Layer):
-    """Subclass it with `build(self, shape)` and `call(self, x, state) -> (output, state)`.
-
-    By default the state and the output are `(batch, units)`; else override `initial_state` and
-    `output_size`. A state may be a nested structure, with the batch on axis 0 of each tensor.
-    """
-
-    units: int
-
-    def __init__(self, units: int | None = None, *, name: str | None = None) -> None:
-        super().__init__(name=name)
-        if units is not None:
-            self.units = positive(units, f"{type(self).__name__}: units")
-
-    @functools.cached_property
-    def output_size(self) -> int:
-        """The size of the output's last axis. A subclass may assign to it."""
-        if not hasattr(self, "units"):
-            raise TypeError(f"{type(self).__name__} must have `units` or `output_size`")
-        return self.units
-
-    def initial_state(self, batch: Any) -> Any:
-        """The state before the first step. `batch` is an integer, or an entry of `K.shape(x)`."""
-        return K.zeros((batch, self.units if hasattr(self, "units") else self.output_size))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # These go by position, since `call` may name them otherwise.
-        args += tuple(kwargs.pop(key) for key in ("x", "state")[len(args) :] if key in kwargs)
-        return super().__call__(*map(as_tensors, args[:2]), *args[2:], **kwargs)
-
-    def _map_hidden(self, function: Callable[[Tensor], Tensor], state: Any) -> Any:
-        """`state`, with `function` applied to the parts of it that dropout may touch."""
-        return nest.map_leaves(lambda x: function(x) if x.dtype in FLOATS else x, state)
 
 
 class _Gated(Cell):
@@ -110,7 +79,16 @@ class _Gated(Cell):
 
     def _weight(self, name: str, shape: Shape, default: Any = init.glorot_uniform) -> Tensor:
         chosen = default if self.W_init is None else self.W_init
+        chosen = as_column(chosen) if len(shape) == 1 else chosen
         return self.parameter(name, shape, chosen, roles.WEIGHT)
+
+    def _checked(self, state: Any, key: str = "h") -> Tensor:
+        """The part `key` of the state, which must be `(batch, its size)`."""
+        size = self._state_sizes()[key]
+        wanted = f"the state {key} of {self!r} is (batch, {size}), as from initial_state(batch)"
+        if not isinstance(state, Tensor):
+            raise ValueError(f"{wanted}; got {nest.describe(state)}")
+        return with_dims(state, (*state.dims[:-1], size), wanted + "; got shape {}", state.dims)
 
     def _from_input(self, x: Tensor) -> Tensor:
         return with_features(self, x, self.W.shape[0]) @ self.W
@@ -130,7 +108,7 @@ class RNNCell(_Gated):
         self._build_gates(shape, [0.0])
 
     def call(self, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        h = self.activation(self._from_input(x) + h @ self.U + self.b)
+        h = self.activation(self._from_input(x) + self._checked(h) @ self.U + self.b)
         return h, h
 
 
@@ -157,7 +135,7 @@ class GRUCell(_Gated):
             self.b_hidden = self.parameter("b_hidden", (self.units,), 0.0, roles.BIAS)
 
     def call(self, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        n = 2 * self.units
+        h, n = self._checked(h), 2 * self.units
         z = self._from_input(x) + self.b
         hidden = h @ (self.U if self.reset_after else self.U[:, :n])
         r, u = K.split(K.sigmoid(z[..., :n] + hidden[..., :n]), 2, -1)
@@ -217,7 +195,7 @@ class LSTMCell(_Gated):
     def call(self, x: Tensor, state: Any) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         if not isinstance(state, tuple | list) or len(state) != 2:
             raise ValueError(f"the state of {self!r} is a pair (h, c), got {nest.describe(state)}")
-        h, c = state
+        h, c = self._checked(state[0]), self._checked(state[1], "c")
         z = self._from_input(x) + h @ self.U
         if self.layer_norm:
             blocks = zip("ifgo", K.split(z, 4, -1), K.split(self.b, 4), strict=True)

@@ -26,7 +26,7 @@ def encode(root: Layer) -> dict[str, Any]:
                 return {"layer": seen[id(value)]}
             arguments = {key: convert(item) for key, item in _arguments(value).items()}
             seen[id(value)] = len(seen)
-            return {"class": type(value).__name__, **arguments}
+            return {"class": _name(type(value)), **arguments}
         if isinstance(value, list | tuple):
             items = [convert(item) for item in value]
             return items if isinstance(value, list) else {"tuple": items}
@@ -37,21 +37,22 @@ def encode(root: Layer) -> dict[str, Any]:
         if isinstance(value, functools.partial):
             return {"partial": convert([value.func, list(value.args), value.keywords])}
         if (inspect.isfunction(value) or inspect.isclass(value)) and value.__name__ != "<lambda>":
-            return {"function": value.__name__}
+            return {"function": _name(value)}
         return value.item() if isinstance(value, np.generic) else value
 
     config: dict[str, Any] = convert(root)
     return config
 
 
-def decode(config: Mapping[str, Any], custom_objects: Mapping[str, Any]) -> Any:
-    """A new layer from its config. Names are looked up, never imported."""
+def decode(root: type[Layer], config: Mapping[str, Any], custom_objects: Mapping[str, Any]) -> Any:
+    """A new layer from its config, by default a `root`. Names are looked up, never imported."""
+    known = {_name(root): root, **custom_objects}
     made: list[Layer] = []
 
     def convert(value: Any) -> Any:
         match value:
             case {"class": str(name), **arguments}:
-                cls = _named(name, custom_objects)
+                cls = _named(name, known)
                 if not (inspect.isclass(cls) and issubclass(cls, Layer)):
                     raise ValueError(f"the config's class {name!r} is not a layer")
                 made.append(_construct(cls, {str(k): convert(v) for k, v in arguments.items()}))
@@ -67,12 +68,12 @@ def decode(config: Mapping[str, Any], custom_objects: Mapping[str, Any]) -> Any:
             case {"partial": [function, args, keywords]}:
                 return functools.partial(convert(function), *convert(args), **convert(keywords))
             case {"function": str(name)}:
-                return _named(name, custom_objects)
+                return _named(name, known)
             case list():
                 return [convert(item) for item in value]
         return value
 
-    return convert(config)
+    return convert({"class": _name(root), **config})
 
 
 def fresh_copy(root: Layer) -> Any:
@@ -82,9 +83,19 @@ def fresh_copy(root: Layer) -> Any:
     def copy(value: Any) -> Any:
         if isinstance(value, Layer) and id(value) not in copies:
             copies[id(value)] = _construct(type(value), nest.map_leaves(copy, _arguments(value)))
+            _copy_settings(value, copies[id(value)])
         return copies.get(id(value), value)
 
     return copy(root)
+
+
+def _copy_settings(old: Layer, new: Layer) -> None:
+    """Carry over plain attributes that were assigned after construction, as in `cell.units = 8`."""
+    for key, value in vars(old).items():
+        plain = isinstance(value, int | float | str) and not key.startswith("_")
+        # Once it is built, a value that differs may be the work of `build` or `call`.
+        if plain and not (old.built and key in vars(new)):
+            vars(new)[key] = value
 
 
 def _parameters(cls: type[Layer]) -> list[inspect.Parameter]:
@@ -113,15 +124,26 @@ def _construct(cls: type[Layer], arguments: dict[str, Any]) -> Layer:
     return cls(**arguments)
 
 
-def _named(name: str, custom_objects: Mapping[str, Any]) -> Any:
+def _built_in(name: str) -> Any:
+    """ODIN's own class or function of this name, if it has one."""
     from odin import backend, nnet
 
-    if name in custom_objects:
-        return custom_objects[name]
-    for module in (nnet, nnet.init, backend):
-        if name in module.__all__:
-            return getattr(module, name)
-    raise ValueError(
-        f"the config names {name!r}, which is not part of ODIN. "
-        f"Pass it in: from_config(config, custom_objects={{{name!r}: {name}}})."
-    )
+    modules = (module for module in (nnet, nnet.init, backend) if name in module.__all__)
+    return next((getattr(module, name) for module in modules), None)
+
+
+def _name(value: Any) -> str:
+    """The name of a class or function; with its module, if it would be taken for ODIN's own."""
+    own = _built_in(value.__name__)
+    return value.__name__ if own is None or own is value else f"{value.__module__}.{value.__name__}"
+
+
+def _named(name: str, custom_objects: Mapping[str, Any]) -> Any:
+    short = name.rpartition(".")[2]
+    found = custom_objects.get(name, custom_objects.get(short, _built_in(name)))
+    if found is None:
+        raise ValueError(
+            f"the config names {name!r}, which is not part of ODIN. "
+            f"Pass it in: from_config(config, custom_objects={{{name!r}: {short}}})."
+        )
+    return found

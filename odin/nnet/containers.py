@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence as Several
 from typing import Any
 
 from odin import backend as K
+from odin.graph.ops.coerce import as_tensor
 from odin.graph.tensor import Tensor
 from odin.nnet.arguments import one_of
 from odin.nnet.layer import Layer
@@ -20,7 +21,24 @@ _PAIRWISE: dict[str, Part] = {
 }
 
 
-class Sequence(Layer):
+class _Container(Layer):
+    """Calls its parts, and follows the mask through them."""
+
+    _timeless: frozenset[int] = frozenset()  # the parts whose last call removed the time axis
+
+    def _apply(self, position: int, part: Part, x: Any, mask: Any) -> Any:
+        y = _call(part, x, mask)
+        lost = not _tells_mask(part) and _loses_time(part, x, y, mask)
+        self._timeless = self._timeless | {position} if lost else self._timeless - {position}
+        return y
+
+    def _mask_after(self, position: int, part: Any, mask: Any) -> Any:
+        if mask is None or position in self._timeless:
+            return None
+        return part.output_mask(mask) if _tells_mask(part) else mask
+
+
+class Sequence(_Container):
     """Layers and plain functions, applied in order.
 
     Each gets zeros for padding, and `mask` too if it takes one. The mask changes with each
@@ -30,30 +48,23 @@ class Sequence(Layer):
     def __init__(self, layers: Several[Part], *, name: str | None = None) -> None:
         super().__init__(name=name)
         self.layers = _checked_parts("Sequence", layers)
-        self._timeless: set[int] = set()  # the positions of the parts that removed the time axis
 
     def call(self, x: Any, mask: Any = None) -> Any:
-        self._timeless = set()
         for position, part in enumerate(self.layers):
-            y = _apply(part, x, mask)
-            if _loses_time(x, y):
-                self._timeless.add(position)
-            x, mask = y, self._mask_after(position, mask)
+            x = self._apply(position, part, x, mask)
+            mask = self._mask_after(position, part, mask)
         return x
 
     def output_mask(self, mask: Any) -> Any:
-        for position in range(len(self.layers)):
-            mask = self._mask_after(position, mask)
+        for position, part in enumerate(self.layers):
+            mask = self._mask_after(position, part, mask)
         return mask
-
-    def _mask_after(self, position: int, mask: Any) -> Any:
-        return None if position in self._timeless else _output_mask(self.layers[position], mask)
 
     def __getitem__(self, index: int) -> Part:
         return self.layers[index]
 
 
-class Merge(Layer):
+class Merge(_Container):
     """Combine a list of tensors by "concat" (along `axis`), "sum", "mean", "product", "max", "min".
 
     With `branches`, combine their results instead: on one input, or on one input each. A position
@@ -79,14 +90,14 @@ class Merge(Layer):
             wanted = f"one input or {len(self.branches)}" if self.branches else "a list of tensors"
             raise ValueError(f"{self!r} takes {wanted}, got {x!r}")
         if self.branches:
-            x = [_apply(part, item, mask) for part, item in zip(self.branches, x, strict=True)]
+            x = [self._apply(i, part, x[i], mask) for i, part in enumerate(self.branches)]
         if self.mode == "concat":
             return K.concatenate(x, self.axis)
         total: Tensor = functools.reduce(_PAIRWISE[self.mode], x)
         return total / len(x) if self.mode == "mean" else total
 
     def output_mask(self, mask: Any) -> Any:
-        masks = [_output_mask(part, mask) for part in self.branches] or [mask]
+        masks = [self._mask_after(i, part, mask) for i, part in enumerate(self.branches)] or [mask]
         distinct = list({id(m): m for m in masks if m is not None}.values())
         return functools.reduce(K.logical_and, distinct) if distinct else None
 
@@ -101,7 +112,7 @@ def _checked_parts(place: str, parts: Any) -> list[Part]:
     return list(parts)
 
 
-def _apply(part: Part, x: Any, mask: Any) -> Any:
+def _call(part: Part, x: Any, mask: Any) -> Any:
     if mask is None:
         return part(x)
     if isinstance(x, Tensor):
@@ -109,11 +120,23 @@ def _apply(part: Part, x: Any, mask: Any) -> Any:
     return part(x, mask=mask) if accepts_mask(part) else part(x)
 
 
-def _output_mask(part: Part, mask: Any) -> Any:
-    return part.output_mask(mask) if isinstance(part, Layer) and mask is not None else mask
+def _tells_mask(part: Part) -> bool:
+    """Whether `part` has an `output_mask` of its own."""
+    return isinstance(part, Layer) and type(part).output_mask is not Layer.output_mask
 
 
-def _loses_time(x: Any, y: Any) -> bool:
-    if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
+def _loses_time(part: Part, x: Any, y: Any, mask: Any) -> bool:
+    """Whether `part` removed the time axis when it made `y` from `x`."""
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor)) or y.ndim >= x.ndim:
         return False
-    return y.ndim < x.ndim and y.shape[1:2] != x.shape[1:2]
+    if y.ndim < 2 or y.shape[1] != x.shape[1]:
+        return True
+    if (time := x.shape[1]) is None:
+        return False
+    # Axis 1 may be as long as time by chance, so see whether it grows with the input.
+    longer = K.zeros((x.dims[0], time + 1, *x.dims[2:]), x.dtype)
+    flags = None if mask is None else K.ones(longer.dims[:2], as_tensor(mask).dtype)
+    try:
+        return bool(_call(part, longer, flags).shape[1] == time)
+    except ValueError:  # the part takes only this length, so go by the other axes
+        return time in x.shape[2:]

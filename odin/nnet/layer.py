@@ -51,7 +51,7 @@ class Layer:
         layer._created = []
         return layer
 
-    def __init__(self, *, name: str | None = None) -> None:
+    def __init__(self, name: str | None = None) -> None:
         if name is not None:
             self.name = name
 
@@ -73,9 +73,7 @@ class Layer:
             if first not in kwargs:
                 raise TypeError(f"{self!r} needs its input, {first!r}")
             args = (kwargs.pop(first),)
-        x, args = as_tensors(args[0]), args[1:]
-        self._build_once(next((leaf.shape for leaf in nest.flatten(x)), ()))
-        result = self.call(self._labelled(x, roles.INPUT), *args, **kwargs)
+        result = self.call(self._entered(args[0]), *args[1:], **kwargs)
         return self._labelled(result, roles.OUTPUT)
 
     def parameter(
@@ -185,8 +183,7 @@ class Layer:
         """A new layer, not yet built. `custom_objects` holds your classes and functions by name."""
         from odin.nnet.configs import decode
 
-        known = {cls.__name__: cls, **(custom_objects or {})}
-        layer: Self = decode({"class": cls.__name__, **config}, known)
+        layer: Self = decode(cls, config, custom_objects or {})
         return layer
 
     def __repr__(self) -> str:
@@ -239,6 +236,12 @@ class Layer:
             delivery.resume()
 
     _prepare_step = _build_once  # rnn_decorator calls it before it runs a decorated method
+
+    def _entered(self, x: Any) -> Any:
+        """The first input as `call` gets it, with the layer built for it."""
+        x = as_tensors(x)
+        self._build_once(next((leaf.shape for leaf in nest.flatten(x)), ()))
+        return self._labelled(x, roles.INPUT)
 
     def _labelled(self, value: Any, role: roles.Role) -> Any:
         """`value`, with copies of its tensors that have `role`. Labels cannot leave a step."""

@@ -13,7 +13,8 @@ from odin.graph.primitive import INTEGERS
 from odin.graph.primitives.elementwise import IDENTITY
 from odin.graph.primitives.indexing import GATHER, checked_indices
 from odin.graph.tensor import Tensor
-from odin.nnet.masks import clear, spread, with_dims
+from odin.nnet.arguments import with_dims
+from odin.nnet.masks import clear, spread
 
 __all__ = ["absolute_error", "accuracy", "binary_cross_entropy", "cross_entropy", "squared_error"]
 

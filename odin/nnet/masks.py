@@ -6,9 +6,8 @@ from typing import Any
 
 from odin import backend as K
 from odin.graph.ops.coerce import as_tensor
-from odin.graph.primitive import Requirement
-from odin.graph.sizes import Dim, Dims
-from odin.graph.tensor import Tensor, require
+from odin.graph.tensor import Tensor
+from odin.nnet.arguments import with_dims
 from odin.nnet.decorator import rnn_decorator
 from odin.nnet.layer import Layer
 
@@ -24,12 +23,6 @@ def accepts_mask(layer: Callable[..., Any]) -> bool:
         return "mask" in inspect.signature(function).parameters
     except ValueError:  # some built-in functions have no signature
         return False
-
-
-def with_dims(x: Tensor, dims: Dims, message: str, *shown: Dim | Dims) -> Tensor:
-    """`x`, required to have exactly `dims`. Each `{}` in `message` is filled from `shown`."""
-    pairs = [(x.ndim, len(dims)), *zip(x.dims, dims, strict=False)]
-    return require(x, *[Requirement(a, b, True, message, shown) for a, b in pairs])
 
 
 def spread(mask: Any, x: Tensor, place: str) -> Tensor:

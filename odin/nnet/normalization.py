@@ -9,8 +9,7 @@ from odin.graph.primitives.elementwise import IDENTITY
 from odin.graph.query import LAYER, add_update
 from odin.graph.state import current_step
 from odin.graph.tensor import Tensor
-from odin.nnet.arguments import Shape
-from odin.nnet.basic import with_features
+from odin.nnet.arguments import Shape, with_features
 from odin.nnet.layer import Layer
 from odin.nnet.masks import clear
 

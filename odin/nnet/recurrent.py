@@ -3,17 +3,37 @@
 from typing import Any
 
 from odin import backend as K
+from odin.graph import roles
 from odin.graph.loops.scan import as_tensors
 from odin.graph.tensor import Tensor
-from odin.nnet.cells import Cell, GRUCell, LSTMCell
+from odin.nnet.cell import Cell, checked_cell
+from odin.nnet.cells import GRUCell, LSTMCell
 from odin.nnet.configs import fresh_copy
 from odin.nnet.decorator import rnn_decorator
 from odin.nnet.layer import Layer
-from odin.nnet.wrappers import checked_cell
 from odin.utils import nest
 
 
-class RNN(Layer):
+class _Recurrent(Layer):
+    """A layer that has a final state to give, besides its outputs."""
+
+    def call(self, x: Any, mask: Any = None, state: Any = None, reset: Any = None) -> Any:
+        return self._run(x, mask, state, reset)[0]
+
+    def run(self, x: Any, mask: Any = None, state: Any = None, reset: Any = None) -> Any:
+        """`(outputs, final state)`, starting from `state` or else the cell's `initial_state`.
+
+        `mask` and `reset` are `(batch, time)`. `reset` marks the first step of each segment, where
+        a row returns to the cell's `initial_state`, never to `state`.
+        """
+        outputs, final = self._run(self._entered(x), mask, state, reset)
+        return self._labelled(outputs, roles.OUTPUT), final
+
+    def _run(self, x: Any, mask: Any, state: Any, reset: Any) -> Any:
+        raise NotImplementedError
+
+
+class RNN(_Recurrent):
     """Run `cell` over time: `rnn(x, mask=None, state=None, reset=None)` gives its outputs.
 
     They are `(batch, time, output_size)`, in input order and zero where masked. Without
@@ -32,15 +52,7 @@ class RNN(Layer):
         self.cell = checked_cell(cell, self)
         self.backwards, self.return_sequences = backwards, return_sequences
 
-    def call(self, x: Any, mask: Any = None, state: Any = None, reset: Any = None) -> Any:
-        return self.run(x, mask, state, reset)[0]
-
-    def run(self, x: Any, mask: Any = None, state: Any = None, reset: Any = None) -> Any:
-        """`(outputs, final state)`, starting from `state` or else the cell's `initial_state`.
-
-        `mask` and `reset` are `(batch, time)`. `reset` marks the first step of each segment, where
-        a row returns to the cell's `initial_state`, never to `state`.
-        """
+    def _run(self, x: Any, mask: Any, state: Any, reset: Any) -> Any:
         x = as_tensors(x)
         first: Tensor = nest.flatten(x)[0]
         if first.ndim < 2:
@@ -108,7 +120,7 @@ class GRU(_OfOneCell):
     _make_cell = GRUCell
 
 
-class Bidirectional(Layer):
+class Bidirectional(_Recurrent):
     """`rnn` and a freshly initialised backward copy, with their outputs joined in that order.
 
     It is called like an `RNN`; its state is the pair `(forward, backward)`.
@@ -124,18 +136,14 @@ class Bidirectional(Layer):
         self.backward: RNN = fresh_copy(rnn)
         self.backward.backwards, self.backward.name = True, f"{rnn.name}_backward"
 
-    def call(self, x: Any, mask: Any = None, state: Any = None, reset: Any = None) -> Any:
-        return self.run(x, mask, state, reset)[0]
-
-    def run(self, x: Any, mask: Any = None, state: Any = None, reset: Any = None) -> Any:
-        """`(outputs, (forward final state, backward final state))`."""
+    def _run(self, x: Any, mask: Any, state: Any, reset: Any) -> Any:
         state = (None, None) if state is None else state
         if not isinstance(state, tuple | list) or len(state) != 2:
             raise ValueError(
                 f"the state of {self!r} is a pair (forward, backward), got {nest.describe(state)}"
             )
-        ahead, last = self.forward.run(x, mask, state[0], reset)
-        behind, first = self.backward.run(x, mask, state[1], reset)
+        ahead, last = self.forward._run(x, mask, state[0], reset)
+        behind, first = self.backward._run(x, mask, state[1], reset)
         return K.concatenate([ahead, behind], -1), (last, first)
 
     def output_mask(self, mask: Any) -> Any:

@@ -13,18 +13,10 @@ from odin.graph.primitives.elementwise import IDENTITY
 from odin.graph.rewrites import checked_rate, drop
 from odin.graph.tensor import Tensor
 from odin.nnet import init, tree
-from odin.nnet.arguments import Initializer, Shape
+from odin.nnet.arguments import Initializer, Shape, with_dims
 from odin.nnet.basic import Dense, Embedding
-from odin.nnet.cells import Cell
-from odin.nnet.masks import with_dims
+from odin.nnet.cell import Cell, checked_cell
 from odin.utils import nest
-
-
-def checked_cell(cell: Any, place: object) -> Cell:
-    """`cell`, which must be a `Cell`."""
-    if not isinstance(cell, Cell):
-        raise TypeError(f"{type(place).__name__} takes a cell, such as N.GRUCell(32); got {cell!r}")
-    return cell
 
 
 class MultiRNNCell(Cell):

@@ -294,3 +294,25 @@ def stack(**options):
 def test_mistakes_are_explained(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_the_backward_copy_keeps_settings_assigned_after_construction():
+    rnn = N.RNN(Accumulator())
+    rnn.cell.units, rnn.return_sequences = 4, False
+    assert_allclose(N.Bidirectional(rnn)(X).eval(), np.tile(X.sum(1), 2), atol=1e-5)
+
+
+def test_a_matrix_initialiser_serves_vectors_of_weights_too():
+    lstm = N.LSTMCell(2, peepholes=True, W_init=N.init.orthogonal)
+    cell = N.AttentionWrapper(lstm, 3, W_init=N.init.orthogonal)
+    cell(X[:, 0], cell.initial_state(3, MEMORY))
+    assert_allclose([np.linalg.norm(v.get_value()) for v in (lstm.peep["i"], cell.v)], 1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("rnn", [N.LSTM(2), N.Bidirectional(N.GRU(2))], ids=repr)
+def test_run_labels_its_input_and_outputs_as_a_call_does(rnn):
+    outputs, final = rnn.run(X)
+    graph = N.ComputationGraph([outputs, final])
+    assert graph.outputs == [outputs, *nest.flatten(final)]
+    assert graph.find(N.roles.OUTPUT, layer=rnn) == [outputs]
+    assert [x.shape for x in graph.find(N.roles.INPUT)] == [X.shape]

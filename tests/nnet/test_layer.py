@@ -164,6 +164,22 @@ def test_a_config_goes_through_json_and_makes_the_same_layer():
     assert_array_equal(*K.eval(outputs))
 
 
+def test_a_class_named_like_a_built_in_one_is_not_taken_for_it():
+    class Dense(N.Layer):
+        def __init__(self, name):
+            super().__init__(name)
+
+    config = N.Sequence([Dense("mine")]).get_config()
+    with pytest.raises(ValueError, match="Dense', which is not part of ODIN"):
+        N.Sequence.from_config(config)
+    assert type(N.Sequence.from_config(config, {"Dense": Dense})[0]) is Dense
+    assert Dense.from_config(Dense("mine").get_config()).name == "mine"
+
+
+def test_an_initialiser_may_give_a_tensor():
+    assert_allclose(N.Dense(1, W_init=K.ones)(X).eval(), X.sum(-1, keepdims=True), rtol=1e-6)
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 @pytest.mark.parametrize("function", [halve, lambda x: x / 2])
 def test_copies_have_equal_weights_of_their_own(clone, function):
@@ -190,6 +206,10 @@ def test_copies_have_equal_weights_of_their_own(clone, function):
         (lambda: N.Conv(2, 3, pad="full"), ValueError, "pad must be one of"),
         (lambda: N.Conv(2, 3)(X[0]), ValueError, "Add a channel axis"),
         (lambda: N.Merge("sum")(X), ValueError, "a list of tensors"),
+        (lambda: N.Dense(2, b_init=K.variable([1, 2]))(X), TypeError, "a number, an array or"),
+        (lambda: N.Sequence([N.GRUCell(2)])(X), TypeError, r"one step.*N.RNN\(cell\)"),
+        (lambda: N.GRUCell(2)(X[:, 0], None), ValueError, r"initial_state\(batch\); got None"),
+        (lambda: N.GRU(2)(X, state=X[:, 0]), ValueError, r"is \(batch, 2\).*shape \(2, 3\)"),
         (lambda: N.Layer()(X), NotImplementedError, "must define call"),
     ],
 )

@@ -150,6 +150,12 @@ def test_padding_changes_no_output_gradient_or_statistic(engine):
         (lambda x: x[:, 0], False),
         (lambda x, mask: K.sum(x, 1) / K.sum(mask, 1, keepdims=True), False),
         (N.Merge("sum", [N.Dense(2), N.Conv(2, 3, pad="same")]), True),
+        (N.Merge("concat", [lambda x: K.sum(x, 1), lambda x: K.max(x, 1)]), False),
+        # As many features as steps, so the shapes alone do not say which axis is left.
+        (N.Sequence([N.Dense(5), lambda x: x[:, 0]]), False),
+        (lambda x, mask: K.sum(x, 1) @ np.ones((3, 5)), False),
+        (N.Sequence([N.Dense(5), lambda x: x[..., 0], lambda x: x[..., None]]), True),
+        (N.Sequence([lambda x: K.sum(x, -1) * np.arange(5), lambda x: x[..., None]]), True),
     ],
 )
 def test_a_sequence_passes_the_mask_on_while_there_is_a_time_axis(part, kept):
@@ -157,6 +163,22 @@ def test_a_sequence_passes_the_mask_on_while_there_is_a_time_axis(part, kept):
     y = model(np.where(MASK[..., None], X, np.nan), mask=MASK)
     assert np.isfinite(y.eval()).all()
     assert_array_equal(model.output_mask(MASK), MASK if kept else None)
+
+
+def test_a_part_with_an_output_mask_is_believed():
+    model = N.Sequence([N.Sequence([N.Conv(1, 2, strides=2), lambda x: x[..., 0]]), K.tanh])
+    model(X, mask=MASK)
+    assert model.output_mask(MASK).tolist() == [[True, True], [True, False]]
+
+
+def test_no_shared_axes_may_be_spelt_none():
+    with K.training():
+        assert set(N.Dropout(0.5, shared_axes=None)(np.ones(64)).eval()) == {0, 2}
+
+
+def test_bounds_that_are_variables_belong_to_a_rectifier_before_its_first_call():
+    lower, upper = K.variable(0.1), K.variable(0.4)
+    assert N.RandomizedRectifier(lower, upper).parameters == [lower, upper]
 
 
 def test_a_mask_that_no_longer_fits_raises():

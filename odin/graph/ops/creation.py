@@ -74,9 +74,9 @@ def shape(x: Any) -> tuple[Any, ...]:
     return tuple(size if isinstance(size, int) else leaves.size_tensor(size) for size in dims)
 
 
-def full(shape: Any, value: Any, dtype: Any = None) -> Tensor:
-    """A tensor of `shape` filled with `value`, whose dtype it has by default."""
-    value = as_tensor(value, None if dtype is None else as_dtype(dtype))
+def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    """A tensor of `shape` filled with `fill_value`, whose dtype it has by default."""
+    value = as_tensor(fill_value, None if dtype is None else as_dtype(dtype))
     return broadcast_operand("full", value, as_dims(shape))
 
 
