@@ -53,7 +53,7 @@ MISTAKES = {
     "a state that is not listed": (
         lambda: looped(cell, states=(), h=K.zeros((1, 4))),
         ValueError,
-        r"has 0 state\(s\).*list every result, outputs too, in states=",
+        "has no states: name its results in states=",
     ),
     "a misspelt state": (
         lambda: looped(cell, states="hidden"),

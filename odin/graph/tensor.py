@@ -160,14 +160,17 @@ class Tensor:
             "or K.scatter_add; give a variable a new value with set_value()."
         )
 
-    def __iter__(self) -> Iterator[Tensor]:
+    def __len__(self) -> int:
         length = self.shape[0] if self.dims else None
         if length is None:
             raise TypeError(
-                f"cannot iterate over {self!r}: it has no first axis of a fixed size. Index it, "
-                "or run over a free axis with N.rnn_decorator or K.scan."
+                f"{self!r} has no first axis of a fixed size. Get the size of a free axis with "
+                "K.shape(x), and run over one with N.rnn_decorator or K.scan."
             )
-        return (self[i] for i in range(length))
+        return length
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f" {self.name!r}"

@@ -26,6 +26,8 @@ class Variable(Tensor):
 
     def set_value(self, value: Any) -> None:
         """Replace the value with a copy of `value`, which must have the same shape."""
+        if isinstance(value, Tensor):
+            value = value.eval()
         array = as_array(value, self.dtype, f"the new value of {self!r}")
         if array.shape != self.shape:
             raise ValueError(

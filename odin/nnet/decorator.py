@@ -117,7 +117,7 @@ class _Step:
         options = Options(**given)
         name = self.name if options.name is None else options.name
         others, extra = self._bind(name, args, kwargs), args[len(self.places) :]
-        owner = getattr(self.function, "__self__", others.get("self"))
+        owner = getattr(self.function, "__self__", others.get("self", self.function))
 
         if prepare := getattr(owner, "_prepare_step", None):
             self._build(prepare, owner, others, iterate)

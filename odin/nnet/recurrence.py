@@ -1,13 +1,13 @@
 """One call of a decorated step: batch-major sequences, initial states, masks and resets."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from odin.graph.loops.guard import per_row
 from odin.graph.loops.scan import State, as_tensors, float_dtype, trace
 from odin.graph.ops.coerce import as_size, as_tensor
-from odin.graph.primitive import Requirement
+from odin.graph.primitive import FLOATS, Requirement
 from odin.graph.primitives.elementwise import cast, select
 from odin.graph.primitives.layout import broadcast, filled, narrow, swap
 from odin.graph.sizes import Dim
@@ -55,8 +55,9 @@ class Recurrence:
         self.place = f"step {name!r}"
         self.floats = float_dtype([sequences, states])
         repeat = options.repeat_states
-        self.repeated = [repeat] if isinstance(repeat, str) else repeat
-        if isinstance(self.repeated, list | tuple):
+        repeat = [repeat] if isinstance(repeat, str) else repeat
+        self.repeated = list(repeat) if isinstance(repeat, Collection) else bool(repeat)
+        if isinstance(self.repeated, list):
             for key in self.repeated:
                 if states.get(key) is None:
                     raise ValueError(
@@ -66,10 +67,10 @@ class Recurrence:
 
     def once(self, run: Run) -> Any:
         """Run the step a single time, and return what it returns."""
-        for field in fields(Options):
-            for_loops = field.name not in ("repeat_states", "batch_size", "name")
-            if for_loops and getattr(self.options, field.name) is not field.default:
-                raise ValueError(f"{self.place}: {field.name} has no meaning with iterate=False")
+        for key in ("backwards", "n_steps", "mask", "reset", "reset_to"):
+            value = getattr(self.options, key)
+            if value if key == "backwards" else value is not None:
+                raise ValueError(f"{self.place}: {key} has no meaning with iterate=False")
         states = self.states
         if self.repeated:
             batch = self._batch(nest.flatten(self.sequences))
@@ -129,6 +130,12 @@ class Recurrence:
         last, stacked = trace(
             step, states, series, length, name=self.name, reverse=bool(options.backwards), mask=mask
         )
+        for state, start, x in zip(states, restarts, last, strict=False):
+            if start.dtype in FLOATS and x.dtype not in FLOATS:
+                raise TypeError(
+                    f"{self.place}: reset_to is {start.dtype} for state {state.label!r}, which is "
+                    f"{x.dtype}. Give it the dtype of the state."
+                )
 
         def arranged(values: list[Tensor]) -> list[Any]:
             found = nest.unflatten(initial, values) | nest.unflatten(
@@ -152,9 +159,18 @@ class Recurrence:
             )
         return cast(flags, "bool")
 
+    def _size(self, key: str) -> Dim:
+        try:
+            size = as_size(getattr(self.options, key))
+        except TypeError as error:
+            raise TypeError(f"{self.place}, {key}: {error}") from None
+        if isinstance(size, int) and size < 0:
+            raise ValueError(f"{self.place}: {key} cannot be negative, got {size}")
+        return size
+
     def _batch(self, sequences: Sequence[Tensor]) -> Dim:
         if self.options.batch_size is not None:
-            return as_size(self.options.batch_size)
+            return self._size("batch_size")
         states = [(key, x) for key, value in self.states.items() for x in nest.flatten(value)]
         with_batch = [x for key, x in states if not self._new_axis(key, x)]
         found = [x.dims[0] for x in sequences or with_batch if x.ndim]
@@ -170,9 +186,7 @@ class Recurrence:
         if not inputs and n_steps is None:
             raise ValueError(f"{self.place} has no sequence to take the length from: give n_steps")
         time = inputs[0][1].dims[1] if inputs else 0
-        length = time if n_steps is None else as_size(n_steps)
-        if isinstance(length, int) and length < 0:
-            raise ValueError(f"{self.place}: n_steps cannot be negative, got {length}")
+        length = time if n_steps is None else self._size("n_steps")
         series = []
         for key, x in inputs:
             first = repr(inputs[0][0])
@@ -195,11 +209,16 @@ class Recurrence:
         return length, series
 
     def _new_axis(self, key: str, x: Tensor) -> bool:
-        if isinstance(self.repeated, list | tuple):
+        if isinstance(self.repeated, list):
             return key in self.repeated
-        return bool(self.repeated) and x.ndim <= 1 and None not in x.shape
+        return self.repeated and x.ndim <= 1 and None not in x.shape
 
     def _advice(self, key: str) -> str:
+        if self.repeated is True:
+            return (
+                " repeat_states=True repeats a first axis only if it is declared with size 1; "
+                f"repeat_states=[{key!r}] adds a batch axis to any shape."
+            )
         return (
             " To start every row from the same value, pass repeat_states=True, "
             f"or repeat_states=[{key!r}] to give it a batch axis."
@@ -251,6 +270,8 @@ class Recurrence:
         listed = (
             list(values) if isinstance(values, list | tuple) else [values] * (values is not None)
         )
+        if not self.states:
+            raise ValueError(f"{self.place} has no states: name its results in states=[...]")
         for names in (list(self.states), fewer):
             template = self.states[names[0]] if len(names) == 1 else None
             if isinstance(template, list | tuple) and _matches(template, values):
@@ -259,8 +280,7 @@ class Recurrence:
                 return dict(zip(names, as_tensors(tuple(listed), self.floats), strict=True))
         raise ValueError(
             f"{self.place} {verb} {len(listed)} value(s), but it has {len(self.states)} state(s): "
-            f"{list(self.states)}. There must be one value per state, in that order; "
-            "list every result, outputs too, in states=[...]."
+            f"{list(self.states)}. There must be one value per state, in that order."
         )
 
     def _leaves(self, key: str, value: Any, verb: str) -> list[Tensor]:

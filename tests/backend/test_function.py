@@ -121,6 +121,8 @@ def test_a_variable_copies_what_it_is_given_and_gives():
     second.set_value(value)
     value[:] = first.get_value()[:] = 5
     assert first.get_value().tolist() == second.get_value().tolist() == [1, 1]
+    first.set_value(second * 3)
+    assert first.get_value().tolist() == [3, 3] and len(first) == 2
 
 
 def test_a_loop_sees_each_new_value_of_its_weights(mode):

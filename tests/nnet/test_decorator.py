@@ -53,6 +53,19 @@ def test_a_bound_method_may_be_decorated_by_a_call():
     assert step.__name__ == "plain"
 
 
+def test_a_callable_object_is_its_own_self():
+    class Callable(Leaky):
+        __call__ = Leaky.plain
+
+    assert values(N.rnn_decorator(Callable(), sequences="x", states="h")()) == [[[105, 110]]]
+
+
+def test_a_python_integer_may_start_a_float_state():
+    (h,) = accumulate(row(0.5, 1, 2), 0, repeat_states=True, reset=row(0, 0, 1))
+    np.testing.assert_array_equal(h.eval(), row(0.5, 1.5, 2), strict=True)
+    assert K.scan(lambda total, x: (total + x, None), 0, [0.5, 1])[0].eval() == 1.5
+
+
 @pytest.mark.parametrize("attribute", [3, "text", [], print])
 def test_an_attribute_that_is_no_tensor_is_not_a_state(attribute):
     cell = Leaky()
@@ -226,6 +239,12 @@ def test_reset_restarts_from_the_initial_state_or_from_reset_to():
     assert values(back) == [[[103, 102, 13]]]
 
 
+def test_reset_to_is_not_rounded_to_fit_a_state():
+    count = N.rnn_decorator(lambda n: n + 1, states="n")
+    with pytest.raises(TypeError, match="reset_to is float32 for state 'n', which is int64"):
+        count([0], reset=row(0, 1), reset_to=0.5)
+
+
 def test_a_reset_on_the_first_step_drops_a_carried_state():
     assert values(accumulate(row(1, 2), [10.0], reset=row(1, 0), reset_to=0.0)) == [[[1, 3]]]
 
@@ -332,6 +351,7 @@ def test_a_wrong_step_raises_with_its_name(body, error, message):
         ({"repeat_states": ["c"]}, ValueError, "repeat_states names 'c'"),
         ({"n_steps": 4}, ValueError, "n_steps is 4, but 'x' has only 3 steps"),
         ({"n_steps": -1}, ValueError, "n_steps cannot be negative"),
+        ({"n_steps": 2.0}, TypeError, "n_steps: a size must be an integer"),
         ({"batch_size": 5}, ValueError, "'x' has 2 rows, but batch_size has 5"),
         ({"mask": np.ones((2, 3, 1))}, ValueError, r"mask must be \(batch, time\)"),
         ({"reset": np.ones((2, 4))}, ValueError, "'reset' has 4 steps, but 'x' has 3"),

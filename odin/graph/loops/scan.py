@@ -12,7 +12,7 @@ from odin.graph.loops.guard import guard
 from odin.graph.ops.coerce import as_size, as_tensor
 from odin.graph.primitive import FLOATS, Requirement
 from odin.graph.primitives.elementwise import cast
-from odin.graph.primitives.layout import broadcast, filled
+from odin.graph.primitives.layout import broadcast, filled, unbroadcast
 from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.loop import Loop, run_loop
 from odin.graph.sizes import Dim
@@ -21,6 +21,7 @@ from odin.graph.tensor import Tensor, next_serial, require
 from odin.utils import nest
 
 Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
+_NUMBER = "number"  # tags a state that starts as a Python int, such as 0, which may mean a float
 
 
 @dataclass(frozen=True)
@@ -102,9 +103,11 @@ def _advising(name: str, states: Sequence[State]) -> Iterator[None]:
 
 
 def _fitted(name: str, state: State, old: Tensor, new: Tensor) -> Tensor:
-    """`new` as the next value of a state. Only a wider float keeps its own dtype."""
+    """`new` as the next value of a state. Its dtype differs only if the state must widen to it."""
     place = f"step {name!r} returned state {state.label!r}"
-    if new.dtype.rstrip("2346") != old.dtype.rstrip("2346"):
+    was_number = old.dtype not in FLOATS and _NUMBER in unbroadcast(state.value).tags
+    widens = new.dtype == FLOATS[-1] or (was_number and new.dtype in FLOATS)
+    if new.dtype.rstrip("2346") != old.dtype.rstrip("2346") and not (widens and was_number):
         raise TypeError(
             f"{place} as {new.dtype}, but it started as {old.dtype}. A state keeps its kind of "
             f"dtype: start it as {new.dtype}, or use K.cast."
@@ -115,7 +118,7 @@ def _fitted(name: str, state: State, old: Tensor, new: Tensor) -> Tensor:
     )
     pairs = [(new.ndim, old.ndim), *zip(new.dims, old.dims, strict=False)]
     new = require(new, *[Requirement(a, b, True, message, (new.dims, old.dims)) for a, b in pairs])
-    return new if new.dtype == FLOATS[-1] else cast(new, old.dtype)
+    return new if widens else cast(new, old.dtype)
 
 
 def float_dtype(values: Any) -> str | None:
@@ -139,7 +142,10 @@ def as_tensors(value: Any, floats: str | None = None) -> Any:
             return type(value)(*items)
         return items if isinstance(value, list) else tuple(items)
     array = real_array(value, "the value")
-    return as_tensor(array, floats if array.dtype.kind == "f" else None)
+    tensor = as_tensor(array, floats if array.dtype.kind == "f" else None)
+    if type(value) is int:
+        tensor.tags[_NUMBER] = True
+    return tensor
 
 
 def _is_array(value: Any) -> bool:
