@@ -67,6 +67,8 @@ def _float_targets(name: str, tensors: Tensor | Iterable[Tensor]) -> list[Tensor
 class Collector(Variable):
     """The variables `parts`, end to end. Writing to it writes to them, and the other way round."""
 
+    _cached: tuple[Any, list[Any]]  # the flat value, and the values of the parts that it holds
+
     def __init__(self, parts: Sequence[Variable]) -> None:
         self.parts = tuple(parts)
         super().__init__(self._joined())

@@ -27,6 +27,7 @@ from odin.nnet.init import glorot_uniform
 from odin.utils import nest
 
 _BOOKKEEPING = ("_given", "_created", "_delivery")
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])")
 _in_cloudpickle = ContextVar("in_cloudpickle", default=False)
 
 
@@ -46,7 +47,8 @@ class Layer:
         # Not in __init__, so that a subclass need not call it.
         forbid_in_step(f"a {cls.__name__} layer")
         layer = super().__new__(cls)
-        layer.name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", cls.__name__).lower()
+        if not hasattr(cls, "name"):
+            layer.name = _WORD_BREAK.sub("_", cls.__name__).lower()
         layer._given = tuple(list(a) if type(a) is list else a for a in args), kwargs
         layer._created = []
         return layer

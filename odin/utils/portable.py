@@ -50,8 +50,10 @@ class functionable:  # noqa: N801 (used like a function, as functools.partial is
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.func(*self.args, *args, **(self.keywords | kwargs))
 
-    @property
-    def __signature__(self) -> inspect.Signature:
+    def __getattr__(self, name: str) -> inspect.Signature:
+        # Not a property, which `inspect` would take for the signature of the class too.
+        if name != "__signature__":
+            raise AttributeError(f"'functionable' object has no attribute {name!r}")
         return inspect.signature(functools.partial(self.func, *self.args, **self.keywords))
 
     def __repr__(self) -> str:

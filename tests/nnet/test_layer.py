@@ -176,6 +176,14 @@ def test_a_class_named_like_a_built_in_one_is_not_taken_for_it():
     assert Dense.from_config(Dense("mine").get_config()).name == "mine"
 
 
+def test_a_name_comes_from_the_constructor_else_the_class():
+    class Labelled(N.Layer):
+        name = "label"
+
+    names = [layer.name for layer in (N.GRUCell(2), Labelled(), Labelled(name="given"))]
+    assert names == ["gru_cell", "label", "given"]
+
+
 def test_an_initialiser_may_give_a_tensor():
     assert_allclose(N.Dense(1, W_init=K.ones)(X).eval(), X.sum(-1, keepdims=True), rtol=1e-6)
 
