@@ -10,15 +10,16 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from odin.utils.files import atomic_write
 
-# No -ffast-math: NaN and infinity propagate, and sums keep their order.
+# No -ffast-math: NaN and infinity propagate, and sums keep their order. Multiply-adds are fused
+# only where the C asks, so that a value has the same bits wherever it is computed.
 _FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-shared", "-pthread", "-pipe", "-w", "-Wno-psabi")
-_SEMANTICS = ("-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
+_SEMANTICS = ("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
 _TIMEOUT = 300
 _DIGEST = hashlib.sha256().digest_size
 _loaded: dict[str, ctypes.CDLL] = {}
@@ -113,8 +114,11 @@ def _run(command: Sequence[str]) -> str:
     return done.stdout
 
 
-def build(sources: Sequence[str]) -> list[ctypes.CDLL]:
-    """Load the library of each C source, compiling in parallel those that are not in the cache."""
+def build(sources: Sequence[str], fused: Container[str] = ()) -> list[ctypes.CDLL]:
+    """Load the library of each C source, compiling in parallel those that are not in the cache.
+
+    In the sources that are in `fused`, the compiler may fuse any multiplication and addition.
+    """
     compiler = find_compiler()
     if compiler is None:
         named = os.environ.get("CC", "").strip()
@@ -129,7 +133,8 @@ def build(sources: Sequence[str]) -> list[ctypes.CDLL]:
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(functools.partial(_compile, command), missing, missing.values()))
+            commands = [command + ["-ffp-contract=fast"] * (x in fused) for x in missing.values()]
+            list(pool.map(_compile, commands, missing, missing.values()))
     return [_loaded[str(path)] for path in paths]
 
 

@@ -74,7 +74,9 @@ class Resources:
         base = c_text("base.h")
         products = [f"{base}typedef {C_TYPES[d]} real;\n{c_text('products.c')}" for d in dtypes]
         drivers = base + "".join(map(c_text, ["threads.c", "loops.c", "maps.c"]))
-        libraries = iter(build([*products, *(kernel.source for kernel in kernels), drivers]))
+        libraries = iter(
+            build([*products, *(kernel.source for kernel in kernels), drivers], products)
+        )
         for dtype in dtypes:
             library = self.products[dtype] = next(libraries)
             library.odin_pack.argtypes = (

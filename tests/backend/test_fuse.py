@@ -21,7 +21,9 @@ def way(request, monkeypatch):
 def sources(monkeypatch):
     """The distinct C sources that have been asked for."""
     seen, build = set(), runtime.build
-    monkeypatch.setattr(runtime, "build", lambda texts: seen.update(texts) or build(texts))
+    monkeypatch.setattr(
+        runtime, "build", lambda texts, *rest: seen.update(texts) or build(texts, *rest)
+    )
     return seen
 
 

@@ -8,17 +8,20 @@ from odin.graph import sizes, walk
 from odin.graph.primitives.indexing import GATHER
 from odin.graph.primitives.layout import CONCAT, PAD
 from odin.graph.primitives.loop import SCAN, Loop
+from odin.graph.primitives.reductions import MAX
 from odin.graph.tensor import Tensor
 
 Network = dict[Hashable, dict[Hashable, float]]
 
 
 def _is_cheap(node: Tensor) -> bool:
-    return node.op.elementwise or node.op.view or node.op in (CONCAT, PAD, GATHER)
+    # A maximum is compared with its operand, which an engine may round differently the second
+    # time. So it is taken again with that operand, never saved beside it.
+    return node.op.elementwise or node.op.view or node.op in (CONCAT, PAD, GATHER, MAX)
 
 
 def choose_saved(loop: Loop, needed: Sequence[Tensor]) -> list[Tensor]:
-    """The fewest elements from which `needed` follows without a product or a reduction.
+    """The fewest elements from which `needed` follows without a product or a sum.
 
     That is a minimum cut between what cannot be recomputed and `needed`. Of equal cuts, the one
     nearest to `needed` recomputes least: an LSTM saves its gates, not their arguments.

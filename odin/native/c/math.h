@@ -37,6 +37,16 @@
 
 INLINE V F(abs)(V x) { return (V)((Bits)x & ~(Bits)ALL(-0.0)); }
 
+/* a * b + c, in one instruction where that can be asked for. */
+INLINE V F(fma)(V a, V b, V c) {
+#if ONE_REGISTER && defined(__FMA__)
+    __asm__(PACKED("vfmadd213") " %2, %1, %0" : "+v"(a) : "v"(b), "v"(c));
+    return a;
+#else
+    return a * b + c;
+#endif
+}
+
 /* x within [-limit, limit]. NaN stays NaN. */
 INLINE V F(clamp)(V x, T limit) {
 #if ONE_REGISTER
@@ -70,15 +80,15 @@ INLINE V F(scale)(V x, V n) {
 
 /* Write x as n*log(2) + r with r small, and return exp(r) - 1 by its Taylor series. */
 INLINE V F(reduce)(V x, V *n) {
-    *n = (x * (T)1.4426950408889634 + ROUNDER) - ROUNDER;
-    V r = (x - *n * (T)LN2_HIGH) - *n * (T)LN2_LOW;
+    *n = F(fma)(x, ALL(1.4426950408889634), ALL(ROUNDER)) - ROUNDER;
+    V r = F(fma)(*n, ALL(-LN2_LOW), F(fma)(*n, ALL(-LN2_HIGH), x));
     double factorial = EXP_TERMS == 7 ? 5040.0 : 6227020800.0;
     V sum = ALL(1 / factorial);
-    _Pragma("GCC unroll 16") for (int k = EXP_TERMS; k > 2; k--) {
+    UNROLL for (int k = EXP_TERMS; k > 2; k--) {
         factorial /= k;
-        sum = sum * r + (T)(1 / factorial);
+        sum = F(fma)(sum, r, ALL(1 / factorial));
     }
-    return sum * (r * r) + r;
+    return F(fma)(sum, r * r, r);
 }
 
 INLINE V F(exp)(V x) {
@@ -89,7 +99,7 @@ INLINE V F(exp)(V x) {
 /* exp(x) - 1 for x within [-40, 40], beyond which the 1 or the exp(x) is lost anyway. */
 INLINE V F(bounded_expm1)(V x) {
     V n, small = F(reduce)(F(clamp)(x, 40), &n), power = F(scale)(ALL(1), n);
-    return power * small + (power - 1);
+    return F(fma)(small, power, power - 1);
 }
 
 INLINE V F(expm1)(V x) { return CHOOSE(x > 40, F(exp)(x), F(bounded_expm1)(x)); }
@@ -106,7 +116,7 @@ INLINE V F(log)(V x) {
     Bits whole = (bits - (Bits)ALL(0.7071067811865476)) >> MANTISSA;
     V n = (V)(whole + (Bits)ALL(ROUNDER)) - ROUNDER - F(select)(subnormal, ALL(60), ALL(0));
     V f = (V)(bits - (whole << MANTISSA)) - 1, s = f / (f + 2), sum = ALL(0);
-    _Pragma("GCC unroll 16") for (int k = LOG_TERMS; k > 0; k--)
+    UNROLL for (int k = LOG_TERMS; k > 0; k--)
         sum = (sum + (T)(2.0 / (2 * k + 1))) * (s * s);
     V result = n * (T)LN2_HIGH + (f + (s * (sum - f) + n * (T)LN2_LOW));
     V infinity = ALL(__builtin_inf());

@@ -8,7 +8,6 @@
 #endif
 #define WIDTH (VECTORS * LANES)
 #define PANEL_ROW_BYTES (VECTORS * VECTOR_BYTES)
-#define UNROLL _Pragma("GCC unroll 6")
 #define PACKED_DEPTH 512 /* rows of a panel taken at a time: they must stay in the second cache */
 #define LOCAL_DEPTH 256  /* the same, when the panel is packed on the stack */
 #define LOCAL_ROWS 510

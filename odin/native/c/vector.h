@@ -90,7 +90,7 @@ DEFINE_COMMON(i32, i32v) DEFINE_COMMON(i64, i64v) DEFINE_COMMON(b8, b8v)
 
 INLINE b8v first_lanes(i64 n) {
     b8v index;
-    _Pragma("GCC unroll 16") EACH_LANE index[lane] = lane;
+    UNROLL EACH_LANE index[lane] = lane;
     return index < (b8v){0} + (i32)n;
 }
 
