@@ -9,6 +9,7 @@ import time
 import numpy as np
 
 from benchmarks.streaming import show
+from benchmarks.timing import row
 from examples.char_rnn import CharModel
 from odin import backend as K, nnet as N, training as T
 
@@ -38,15 +39,8 @@ def measure() -> list[dict]:
             side()
             own.append((time.perf_counter() - start) / STEPS_A_ROUND * 1e3)
     with_trainer, bare = (statistics.median(own[1:]) for own in times)  # The first round compiles.
-    return [
-        {
-            "label": f"character model, a step of Trainer.fit, batch {BATCH} of {LENGTH}",
-            "odin": with_trainer,
-            "peer": "a bare K.function loop",
-            "peer_value": bare,
-            "unit": "ms",
-        }
-    ]
+    label, peer = "character model, a step of Trainer.fit", "a bare K.function loop"
+    return [row(label, with_trainer, peer, bare, "ms", target=1 / 1.1)]
 
 
 if __name__ == "__main__":

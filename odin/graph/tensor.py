@@ -129,7 +129,8 @@ class Tensor:
         return self
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, int | float | np.ndarray | np.generic):
+        items = other if isinstance(other, list) and other else [other]
+        if all(isinstance(item, int | float | np.ndarray | np.generic) for item in items):
             raise TypeError(
                 "== and != compare tensors by identity, not by value. "
                 "Use K.equal(a, b) or K.not_equal(a, b)."

@@ -79,6 +79,7 @@ class LoopKernel:
                 allocators.append(_then(memory.allocator(shape, y.dtype), _zeroed, is_per_row))
             elif index >= len(loop.nexts):
                 turned = index in batch_major and body.rows.get(body.loop.results[index]) == Rows(0)
+                turned = turned and min(batch, length) > 1
                 shape = (shape[0], length, *shape[1:]) if turned else (length, *shape)
                 allocators.append(_then(memory.allocator(shape, y.dtype), _swapped, turned))
             else:

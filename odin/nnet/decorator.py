@@ -117,7 +117,7 @@ class _Step:
         options = Options(**given)
         name = self.name if options.name is None else options.name
         others, extra = self._bind(name, args, kwargs), args[len(self.places) :]
-        owner = getattr(self.function, "__self__", others.get("self", self.function))
+        owner = self._owner(args, others)
 
         if prepare := getattr(owner, "_prepare_step", None):
             self._build(prepare, owner, others, iterate)
@@ -146,6 +146,13 @@ class _Step:
             options,
         )
         return recurrence.iterate(run) if iterate else recurrence.once(run)
+
+    def _owner(self, args: tuple[Any, ...], others: dict[str, Any]) -> Any:
+        """The object whose method the step is, whatever its first parameter is called."""
+        method = getattr(type(args[0]), self.name, None) if args else None
+        if getattr(method, "__wrapped__", None) is self.function:
+            return args[0]
+        return getattr(self.function, "__self__", others.get("self", self.function))
 
     def _bind(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments of a call by name, without those that go to the step's `*args`."""

@@ -70,7 +70,9 @@ class Forward:
         parameters = list(inspect.signature(model.call).parameters)
         options: dict[str, Any] = {}
         if isinstance(model, N.Seq2Seq) and self._own_mask is None:
-            self._mask, self._unaware = tuple(feed.mask for feed in self._inputs), []
+            feeds = dict(zip(layout.keys or parameters, self._inputs, strict=False))
+            self._mask = tuple(feeds[name].mask for name in parameters if name in feeds)
+            self._unaware = []
         if self._mask is not None and accepts_mask(model):
             options["mask"] = self._mask
         for name, feed in zip(layout.keys or parameters, self._inputs, strict=False):

@@ -13,7 +13,8 @@ from odin.native.maps import MapKernel
 from odin.native.runtime import Resources
 
 EDGES = {
-    "f": [0, -0.0, 1, -1, 0.5, 1.5, -2.5, 7, -3, 1e-30, 1e-42, 88.5, -100, 1e30, np.inf, -np.inf, np.nan],
+    "f": [0, -0.0, 1, -1, 0.5, 1.5, -2.5, 7, -3, 1e-30, 1e-42, 88.5, -100, 1e30,
+          np.inf, -np.inf, np.nan],
     "i": [0, 1, -1, 2, 3, -7, 11, 2**31 - 1, -(2**31)],
     "b": [False, True, True],
 }  # fmt: skip

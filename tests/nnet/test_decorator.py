@@ -389,3 +389,14 @@ def test_strict_allows_only_variables_constants_and_arguments():
     assert strictly(lambda x, c=context: x + c).eval({context: [5]}) == 6
     with pytest.raises(TypeError, match="strict, but closes over .*'context'"):
         strictly(lambda x: x + context)
+
+
+def test_a_method_finds_its_object_under_any_name():
+    class Counter:
+        h = K.constant([[5.0]])
+
+        @N.rnn_decorator(sequences="x", states="h")
+        def step(this, x, h):  # noqa: N805
+            return h + x
+
+    assert Counter().step(np.ones((1, 2, 1))).final[0].eval() == 7

@@ -265,3 +265,11 @@ def test_a_model_that_would_average_the_padding_is_refused():
 
     with pytest.raises(TypeError, match="Mean.call takes no mask"):
         regression(Mean()).predict(RAGGED)
+
+
+def test_the_masks_of_a_seq2seq_follow_the_names_of_its_inputs():
+    sources, targets = [np.array([2, 3, 4]), np.array([2])], [np.array([2, 1]), np.array([3, 3, 1])]
+    trainer = T.Trainer(N.Seq2Seq(6, 5, 4), N.losses.cross_entropy, T.Adam())
+    by_name = trainer.predict({"target": targets, "source": sources})
+    for named, placed in zip(by_name, trainer.predict((sources, targets)), strict=True):
+        np.testing.assert_array_equal(named, placed)
