@@ -128,19 +128,21 @@ def substitute(
 ) -> list[Tensor]:
     """Copy a graph with some tensors replaced by others of the same shape and dtype.
 
-    Sizes read from a replaced placeholder are read from its replacement. Nodes that do not change
-    are shared; copies keep their labels, and are reported as `on_copy(old, new)`. The replacements
-    are used as they are, so one may be built on the tensor that it replaces.
+    Sizes read from a placeholder that is replaced or cut off are read from the replacement. Nodes
+    that do not change are shared; copies keep their labels, and are reported as `on_copy(old,
+    new)`. Replacements are used as they are, so one may be built on the tensor that it replaces.
     """
     values: dict[Symbol, Dim] = {}
+    staying = set(toposort(outputs, replacements)).difference(replacements)
+    staying.update(toposort(replacements.values()))
     for old, new in replacements.items():
-        if old.op is PLACEHOLDER:
-            for before, after in zip(old.dims, new.dims, strict=True):
-                if before != after:
-                    own = (s for s in sizes.symbols(before) if s.source is old)
-                    values.update(dict.fromkeys(own, after))
-            if "symbol" in old.tags:
-                values[old.tags["symbol"]] = _as_size(new)
+        for before, after in zip(old.dims, new.dims, strict=True):
+            for symbol in sizes.symbols(before):
+                leaves = symbol.source is old or symbol.source not in staying
+                if leaves and sizes.of_atom(symbol) == before != after:
+                    values[symbol] = after
+        if old.op is PLACEHOLDER and "symbol" in old.tags:
+            values[old.tags["symbol"]] = _as_size(new)
     known = dict(replacements)
 
     def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:

@@ -21,7 +21,7 @@ from odin.graph.primitives.reductions import SUM
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 
-START, BEFORE, STEP, AFTER, END = range(5)
+BEFORE, STEP, AFTER = range(3)
 
 
 class Body:
@@ -34,9 +34,13 @@ class Body:
     """
 
     def __init__(self, loop: Loop) -> None:
-        loop = _with_plain_products(loop, _rows(loop))
-        loop = _with_copies(loop)
+        given, loop = loop, _with_copies(_with_plain_products(loop, _rows(loop)))
         self.loop, self.order, self.rows = loop, walk.body(loop), _rows(loop)
+        # The rewritten body may split along another axis, through what was taken to be shared.
+        shared = [y for y, old in zip(loop.totals, given.totals, strict=True) if y.ndim != old.ndim]
+        shared += [x.inputs[1] if x.op is DOT else x for x in self.order if x.op in (DOT, CONTRACT)]
+        if not self.rows.keys().isdisjoint(shared):
+            self.rows = {}
         self.sunk = {y for y in _final_sums(loop) if y not in self.rows}
         self.phase = _phases(loop)
 

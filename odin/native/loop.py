@@ -15,7 +15,7 @@ from odin.graph.primitives.products import CONTRACT, DOT
 from odin.graph.sizes import Dim
 from odin.native.body import STEP, Body
 from odin.native.layout import LINE, Layout
-from odin.native.runtime import Resources, address
+from odin.native.runtime import ELEMENT_WORK, Resources, address
 from odin.native.source import is_product, write_kernel
 from odin.native.stages import Stages
 
@@ -24,7 +24,6 @@ _CHUNK_ROWS = 256  # rows times steps in the products before and after the steps
 _CHUNK_BYTES = 1 << 22
 _LONG_WORK = 1 << 36  # a good part of a second
 _STEP_WORK = 256  # that even the smallest step takes
-_ELEMENT_WORK = 8  # an element-wise result takes about as long as this many multiply-adds
 
 
 class LoopKernel:
@@ -113,7 +112,7 @@ class LoopKernel:
                 elements = math.prod(map(size_of, self._body.local(node.inputs[0])))
                 work += elements * size_of(node.dims[-1])
             elif node.inputs and not node.op.view:
-                work += math.prod(map(size_of, self._body.local(node))) * _ELEMENT_WORK
+                work += math.prod(map(size_of, self._body.local(node))) * ELEMENT_WORK
         return work
 
     def _sizes(

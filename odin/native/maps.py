@@ -24,13 +24,12 @@ from odin.native.expressions import (
     literal,
     prelude,
 )
-from odin.native.runtime import C_TYPES, Resources, address, c_text
+from odin.native.runtime import C_TYPES, ELEMENT_WORK, Resources, address, c_text
 
 PASSED_ON = {BROADCAST, IDENTITY, STOP_GRADIENT}
 FUSABLE = ELEMENTWISE | PASSED_ON
 MOST_OPERANDS = 48  # the driver keeps a run of each on the stack
 _UFUNCS: dict[Any, np.ufunc] = {SUM: np.add, PROD: np.multiply, MAX: np.maximum}
-_ELEMENT_WORK = 8
 _LONG_SUM = 4096
 
 
@@ -101,7 +100,7 @@ class MapKernel:
         """The function from `operands` to `results`, for one shape signature."""
         shape = tuple(map(size_of, self.dims))
         elements = math.prod(shape)
-        tasks = resources.tasks(elements * (self.operations + 1) * _ELEMENT_WORK // 2)
+        tasks = resources.tasks(elements * self.operations * ELEMENT_WORK)
         reduced = {axis for y in self.reductions for axis in y.attrs["axes"]}
         # An axis that no reduction runs over spares the threads a large partial result each.
         long = [axis for axis, size in enumerate(shape) if size >= 4 * tasks]

@@ -14,6 +14,7 @@ from odin.native.memory import Memory
 from odin.utils.locks import ForkSafeLock
 
 C_TYPES = {"float32": "f32", "float64": "f64", "int32": "i32", "int64": "i64", "bool": "b8"}
+ELEMENT_WORK = 8  # an element-wise result takes about as long as this many multiply-adds
 _WORK_PER_TASK = 1 << 19  # multiply-adds that are worth handing to another thread
 
 _pools: dict[int, int] = {}  # by the address of the runtime that the threads run in

@@ -15,7 +15,7 @@ from odin.graph.primitives.products import CONTRACT, DOT
 from odin.graph.primitives.reductions import SUM
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
-from odin.native.body import AFTER, END, START, STEP, Body
+from odin.native.body import AFTER, BEFORE, STEP, Body
 from odin.native.coverage import SCALAR_OPS
 from odin.native.expressions import COMBINE
 
@@ -86,7 +86,7 @@ class Stages:
             if node in self.stored or node.op is CONTRACT
             for item in self._work_for(node)
         ]
-        self.phases: dict[int, list[Stage]] = {phase: [] for phase in range(START, END + 1)}
+        self.phases: dict[int, list[Stage]] = {BEFORE: [], STEP: [], AFTER: []}
         self.reads: dict[tuple[int, int], set[Tensor]] = defaultdict(set)
         self.written: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
         self._loads: dict[Tensor, dict[Tensor, bool]] = {}

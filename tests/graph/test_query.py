@@ -149,3 +149,11 @@ def test_training_a_collector_trains_the_layer(engine, x):
     layer.set_weights([[[1], [2]], [3]])
     assert_array_equal(collector.get_value(), [1, 2, 3])
     assert step(DATA) == 33
+
+
+def test_replacing_an_inner_tensor_frees_the_graph_of_the_input_behind_it():
+    x, stand_in = K.placeholder((None, 3)), K.placeholder((None, 3))
+    inner = x * 2
+    graph = N.ComputationGraph(K.mean(inner)).replace({inner: stand_in})
+    assert graph.placeholders == [stand_in]
+    assert K.function([stand_in], graph.outputs[0])(np.full((4, 3), 5)) == 5

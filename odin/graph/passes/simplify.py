@@ -1,4 +1,4 @@
-"""Merge equal nodes and remove needless ones. No rule here changes a value, a NaN included."""
+"""Merge equal nodes and remove needless ones. No rule changes more than the sign of a zero."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace

@@ -10,7 +10,7 @@
 #define PANEL_ROW_BYTES (VECTORS * VECTOR_BYTES)
 #define PACKED_DEPTH 512 /* rows of a panel taken at a time: they must stay in the second cache */
 #define LOCAL_DEPTH 256  /* the same, when the panel is packed on the stack */
-#define LOCAL_ROWS 510
+#define LOCAL_ROWS 512   /* at most this many rows share such a panel */
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
 
@@ -125,7 +125,7 @@ struct product {
 
 static void product(struct product p) {
     real panel[LOCAL_DEPTH * WIDTH] __attribute__((aligned(64)));
-    const i64 height = p.m ? (p.m - 1) / ((p.m - 1) / (LOCAL_ROWS + 2) + 1) + 1 : 1;
+    const i64 height = p.m ? (p.m - 1) / ((p.m - 1) / LOCAL_ROWS + 1) + 1 : 1;
     for (i64 l = 0; l == 0 || l < p.k; l += LOCAL_DEPTH) {
         const i64 depth = smaller(p.k - l, LOCAL_DEPTH);
         struct tile job = {depth, p.a_row, p.a_column, p.c_row, p.add || l, 0, panel, (const char *)panel};

@@ -208,7 +208,7 @@ def looped(model, x, ids, mask, reset, memory, *initial):
     return [*result[0], result[1], *result.final[0]]
 
 
-def evaluate(program, build, dtype, **settings):
+def evaluate(program, build, dtype, nudge=0, **settings):
     """The results of `build` and their gradients, and the function's account of itself."""
     arrays, model = data(program), Model(program, dtype)
     inputs = []
@@ -225,13 +225,25 @@ def evaluate(program, build, dtype, **settings):
         gradients += K.gradients(sum(K.mean(K.sin(g)) for g in gradients), wrt)
     with config.override(threads=program.threads, **settings):
         function = K.function(inputs, used + gradients)
+    arrays = [x.astype(dtype) * (1 + nudge) if x.dtype.kind == "f" else x for x in arrays]
     return function(*arrays), function.explain()
+
+
+def is_chaotic(program):
+    """Whether one ulp in the inputs moves the reference itself by a quarter of the tolerance."""
+    plain, ulp = {"backend": "numpy", "fusion": False}, float(np.finfo(program.dtype).eps)
+    before, after = (evaluate(program, unrolled, "float64", n, **plain)[0] for n in (0, ulp))
+    pairs = zip(before, after, strict=True)
+    return any(np.abs(a - b).max() > margin(program, a) / 4 for a, b in pairs)
+
+
+def margin(program, wanted):
+    return {"float32": 2e-4, "float64": 1e-10}[program.dtype] * (np.abs(wanted).max() + 0.01)
 
 
 def check(program, *settings):
     """Compare the loop, under each of `settings`, with the unrolled step."""
     expected, _ = evaluate(program, unrolled, "float64", backend="numpy", fusion=False)
-    tolerance = {"float32": 2e-4, "float64": 1e-10}[program.dtype]
     for setting in settings:
         results, account = evaluate(program, looped, program.dtype, **setting)
         if setting["fusion"] and all(op[0] != "nested" for op in program.ops):
@@ -239,5 +251,4 @@ def check(program, *settings):
         for result, wanted in zip(results, expected, strict=True):
             assert result.dtype == program.dtype and result.shape == wanted.shape
             assert np.isfinite(wanted).all()
-            margin = tolerance * (np.abs(wanted).max() + 0.01)
-            np.testing.assert_allclose(result, wanted, rtol=0, atol=margin, err_msg=account)
+            np.testing.assert_allclose(result, wanted, 0, margin(program, wanted), err_msg=account)

@@ -3,16 +3,17 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 
 from odin.backend.engines import load_engine
 from odin.native import runtime
-from tests.graph.loops.programs import check, programs
+from tests.graph.loops import scans
+from tests.graph.loops.programs import check, is_chaotic, programs
 
 COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "24"))
 
 
-def generated(count):
+def generated(count, strategy):
     def decorate(test):
         limits = settings(
             max_examples=count,
@@ -21,7 +22,7 @@ def generated(count):
             phases=[Phase.generate],
             suppress_health_check=list(HealthCheck),
         )
-        return seed(int(os.environ.get("ODIN_TEST_SEED", "0")))(limits(given(programs())(test)))
+        return seed(int(os.environ.get("ODIN_TEST_SEED", "0")))(limits(given(strategy)(test)))
 
     return decorate
 
@@ -31,9 +32,15 @@ def _threads_for_any_work(monkeypatch):
     monkeypatch.setattr(runtime, "_WORK_PER_TASK", 1)
 
 
-@generated(COUNT)
+@generated(COUNT, programs())
 def test_kernels_and_python_loops_match_an_unrolled_loop(program):
+    assume(not is_chaotic(program))
     check(program, {"backend": "numpy", "fusion": True}, {"backend": "numpy", "fusion": False})
+
+
+@generated(COUNT, scans.programs)
+def test_scans_with_no_batch_axis_match_an_unrolled_loop(program):
+    scans.check(*program)
 
 
 @pytest.fixture(scope="module", params=["tensorflow", "theano", "jax"])
@@ -42,6 +49,7 @@ def backend(request):
     return request.param
 
 
-@generated(max(4, COUNT // 20))
+@generated(max(4, COUNT // 20), programs())
 def test_the_other_engines_match_an_unrolled_loop(backend, program):
+    assume(not is_chaotic(program))
     check(program, {"backend": backend, "fusion": True}, {"backend": backend, "fusion": False})

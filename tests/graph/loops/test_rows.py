@@ -1,8 +1,11 @@
 """Steps that merge the batch with another axis, or have one row, are still guarded and split."""
 
+import numpy as np
 import pytest
 
+from odin import backend as K
 from tests.graph.loops.programs import Program, check, evaluate, looped
+from tests.helpers import normal
 
 NATIVE, PLAIN = {"backend": "numpy", "fusion": True}, {"backend": "numpy", "fusion": False}
 
@@ -21,3 +24,17 @@ def test_a_merged_batch_axis_keeps_its_guards(batch, free):
 def test_a_merged_batch_axis_is_split_over_threads():
     _, account = evaluate(masked(7, True, "merged", "merged"), looped, "float64", **NATIVE)
     assert account.count("rows split over threads") == 2
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_thin_product_whose_columns_become_the_rows(rows):
+    x, W = K.constant(normal(4, rows, 1), "float64"), K.variable(normal(1, 5), "float64")
+
+    def step(h, v):
+        return K.tanh(h + (K.sum(v @ W, axis=0) if rows > 1 else (v @ W)[0])), None
+
+    h = start = K.zeros((5,), "float64")
+    for v in x:
+        h, _ = step(h, v)
+    scanned, plain = (K.gradients(K.sum(y), W) for y in (K.scan(step, start, x)[0], h))
+    np.testing.assert_allclose(scanned.eval(), plain.eval(), rtol=1e-12)
