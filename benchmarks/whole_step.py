@@ -1,12 +1,13 @@
 """A whole training step of the character model beside PyTorch, and `K.fuse` beside NumPy."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from benchmarks.timing import assert_agree, in_turns, row
 from examples.char_rnn import CharModel
-from odin import backend as K, nnet as N, training as T
+from odin import backend as K, config, nnet as N, training as T
 
 VOCABULARY, EMBEDDING, UNITS, BATCH, LENGTH = 65, 64, 256, 32, 100
 
@@ -50,9 +51,14 @@ def character_model() -> Iterator[dict]:
 
 
 def fused_sum() -> Iterator[dict]:
-    a, b, c = np.random.default_rng(0).random((3, 10_000_000), "float32")
+    a, b, c = arrays = np.random.default_rng(0).random((3, 10_000_000), "float32")
     fused = K.fuse(lambda a, b, c: K.sum((a - b) ** 2 * c))
     calls = {"ODIN": lambda: fused(a, b, c), "NumPy": lambda: np.sum((a - b) ** 2 * c)}
     assert_agree([calls["ODIN"]()], [calls["NumPy"]()], "the sum")
-    ours, theirs = (seconds * 1e3 for seconds in in_turns(calls).values())
+    threads = config.get("threads")
+    parts = np.array_split(arrays.ravel(), threads)
+    with ThreadPoolExecutor(threads) as pool:
+        calls["reading"] = lambda: list(pool.map(np.max, parts))
+        ours, theirs, floor = (seconds * 1e3 for seconds in in_turns(calls, 21).values())
     yield row("K.fuse, 10 million floats", ours, "NumPy", theirs, "ms", target=3)
+    yield row("K.fuse, 10 million floats", ours, "reading the arrays once", floor, "ms")

@@ -31,6 +31,7 @@ FUSABLE = ELEMENTWISE | PASSED_ON
 MOST_OPERANDS = 48  # the driver keeps a run of each on the stack
 _UFUNCS: dict[Any, np.ufunc] = {SUM: np.add, PROD: np.multiply, MAX: np.maximum}
 _LONG_SUM = 4096
+_BYTES_AHEAD = 1024  # large maps wait for memory, and the processor alone fetches too late
 
 
 class MapKernel:
@@ -66,6 +67,7 @@ class MapKernel:
                 names[node] = f"x{i}"
                 head.append(f"const {c_type} *const input{i} = ({c_type} *)operands[{i}];")
                 if node.dims:
+                    lines.append(f"__builtin_prefetch((char *)(input{i} + j) + {_BYTES_AHEAD});")
                     lines.append(f"const {c_type}v x{i} = load_{c_type}(input{i} + j, used);")
                 else:
                     head.append(f"const {c_type}v x{i} = splat_{c_type}(*input{i});")
