@@ -221,7 +221,8 @@ raw("MatrixDiagPartV3", input=X, k=1, padding_value=0.0)
 raw("MatrixDiagV3", diagonal=real(2, 3), k=-1, num_rows=-1, num_cols=-1, padding_value=0.0)
 raw("MatrixDeterminant", input=SQUARE)
 raw("Cholesky", input=np.tril(HERMITIAN))
-raw("Cholesky", input=floats([[1, 2], [2, 1]], [[2, 1], [1, 2]]))
+# Where it fails, TensorFlow leaves the upper triangle uninitialised.
+raw("Cholesky", lambda lower: [np.tril(lower)], input=floats([[1, 2], [2, 1]], [[2, 1], [1, 2]]))
 for flag in (False, True):
     raw("MatrixInverse", input=SQUARE, adjoint=flag)
     raw("MatrixSolve", matrix=SQUARE, rhs=cplx(2, 3, 1), adjoint=flag)

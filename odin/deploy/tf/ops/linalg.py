@@ -1,5 +1,6 @@
 """Products, diagonals, factorisations and Fourier transforms, over any leading batch axes."""
 
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -80,7 +81,7 @@ def from_diagonals(
 @op("DiagPart")
 def diag_part(x: Array) -> Array:
     shape = x.shape[: x.ndim // 2]
-    return x.reshape(np.prod(shape), np.prod(shape)).diagonal().reshape(shape)
+    return x.reshape(math.prod(shape), math.prod(shape)).diagonal().reshape(shape)
 
 
 @op("MatrixInverse")

@@ -36,7 +36,9 @@ def _reduction(ufunc: np.ufunc) -> Kernel:
 @op("Mean")
 def mean(x: Array, axes: Array, *, keep_dims: bool) -> Array:
     over = _axes(x, axes)
-    total = x.sum(over, np.float32 if x.dtype == np.float16 else None, keepdims=keep_dims)
+    total = np.add.reduce(
+        x, over, np.float32 if x.dtype == np.float16 else None, keepdims=keep_dims
+    )
     return truncating_divide(total, math.prod(x.shape[axis] for axis in over))
 
 
