@@ -36,9 +36,8 @@ def _reduction(ufunc: np.ufunc) -> Kernel:
 @op("Mean")
 def mean(x: Array, axes: Array, *, keep_dims: bool) -> Array:
     over = _axes(x, axes)
-    total = np.add.reduce(
-        x, over, np.float32 if x.dtype == np.float16 else None, keepdims=keep_dims
-    )
+    total = x.sum(over, np.float32 if x.dtype == np.float16 else None, keepdims=True)
+    total = total if keep_dims else total.squeeze(over)
     return truncating_divide(total, math.prod(x.shape[axis] for axis in over))
 
 
