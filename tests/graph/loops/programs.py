@@ -229,10 +229,11 @@ def evaluate(program, build, dtype, nudge=0, **settings):
     return function(*arrays), function.explain()
 
 
-def is_chaotic(program):
-    """Whether one ulp in the inputs moves the reference itself by a quarter of the tolerance."""
+def is_ill_conditioned(program):
+    """Whether the unrolled step itself, in the program's dtype and one ulp off, is unreliable."""
     plain, ulp = {"backend": "numpy", "fusion": False}, float(np.finfo(program.dtype).eps)
-    before, after = (evaluate(program, unrolled, "float64", n, **plain)[0] for n in (0, ulp))
+    before, _ = evaluate(program, unrolled, "float64", **plain)
+    after, _ = evaluate(program, unrolled, program.dtype, ulp, **plain)
     pairs = zip(before, after, strict=True)
     return any(np.abs(a - b).max() > margin(program, a) / 4 for a, b in pairs)
 

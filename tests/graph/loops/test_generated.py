@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from odin.backend.engines import load_engine
 from odin.native import runtime
 from tests.graph.loops import scans
-from tests.graph.loops.programs import check, is_chaotic, programs
+from tests.graph.loops.programs import check, is_ill_conditioned, programs
 
 COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "24"))
 
@@ -34,7 +34,7 @@ def _threads_for_any_work(monkeypatch):
 
 @generated(COUNT, programs())
 def test_kernels_and_python_loops_match_an_unrolled_loop(program):
-    assume(not is_chaotic(program))
+    assume(not is_ill_conditioned(program))
     check(program, {"backend": "numpy", "fusion": True}, {"backend": "numpy", "fusion": False})
 
 
@@ -51,5 +51,5 @@ def backend(request):
 
 @generated(max(4, COUNT // 20), programs())
 def test_the_other_engines_match_an_unrolled_loop(backend, program):
-    assume(not is_chaotic(program))
+    assume(not is_ill_conditioned(program))
     check(program, {"backend": backend, "fusion": True}, {"backend": backend, "fusion": False})
