@@ -225,7 +225,11 @@ def evaluate(program, build, dtype, nudge=0, **settings):
         gradients += K.gradients(sum(K.mean(K.sin(g)) for g in gradients), wrt)
     with config.override(threads=program.threads, **settings):
         function = K.function(inputs, used + gradients)
-    arrays = [x.astype(dtype) * (1 + nudge) if x.dtype.kind == "f" else x for x in arrays]
+    signs = np.random.default_rng(0).integers
+    arrays = [
+        x.astype(dtype) * (1 + nudge * signs(-1, 2, x.shape)) if x.dtype.kind == "f" else x
+        for x in arrays
+    ]
     return function(*arrays), function.explain()
 
 
