@@ -21,8 +21,7 @@ def _libraries() -> Any:
 
 def with_blas_threads(step: Step, segment: Segment, threads: int) -> Step:
     """`step`, during which BLAS uses at most `threads`, if it runs products on fewer than all."""
-    given = set(segment.inputs)
-    nodes = walk.with_bodies(x for x in walk.toposort(segment.outputs, given) if x not in given)
+    nodes = walk.with_bodies(segment.nodes)
     if threads >= (os.cpu_count() or 1) or not any(x.op in (DOT, CONTRACT, MATMUL) for x in nodes):
         return step
     if all(library["num_threads"] <= threads for library in _libraries().info()):

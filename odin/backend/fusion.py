@@ -33,8 +33,7 @@ _MOST_NODES = 400
 
 def fused_step(segment: Segment, resources: Resources) -> Step:
     """The step that runs `segment`. Which parts use kernels is decided for each shape signature."""
-    given = set(segment.inputs)
-    order = [x for x in walk.toposort(segment.outputs, given) if x not in given]
+    given, order = set(segment.inputs), segment.nodes
     readers = walk.consumers(order)
     units = _units(order, readers)
     kernels: dict[Tensor, MapKernel] = {}

@@ -31,15 +31,19 @@ class Segment:
     outputs: tuple[Tensor, ...]
 
     @cached_property
+    def nodes(self) -> list[Tensor]:
+        """The nodes that it computes, each after its inputs."""
+        given = set(self.inputs)
+        return [node for node in walk.toposort(self.outputs, given) if node not in given]
+
+    @cached_property
     def sizes(self) -> tuple[Size, ...]:
         """Every free size among the attributes of its nodes, loop bodies included.
 
         The sizes of what a loop stacks are there too, since a loop of no steps cannot see them.
         """
-        given = set(self.inputs)
-        nodes = [node for node in walk.toposort(self.outputs, given) if node not in given]
         found: list[Dim] = []
-        for node in walk.with_bodies(nodes):
+        for node in walk.with_bodies(self.nodes):
             found += walk.free_sizes(node)
             if node.op is SCAN:
                 found += [size for x in node.attrs["loop"].outputs for size in x.dims]
