@@ -24,6 +24,7 @@ def describe_file(path: str | os.PathLike[str]) -> str:
     if kind == storage.KIND:
         sections = _interface(*storage.load(path))
     else:
+        tensorfile.read(path, kind, version)  # checks the arrays too
         arrays = {name: Spec(shape, dtype) for name, (dtype, shape) in entries.items()}
         sections = {"contents": _table(_brief(document)), "arrays": _table(arrays)}
     return f"{_printable(title)}\n{_render(sections)}"

@@ -1,17 +1,14 @@
 """The checkpoint file: all that a run needs to go on, replaced as a whole."""
 
 import dataclasses
-import json
 import os
 import typing
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from odin.nnet import weights
 from odin.utils import tensorfile
 from odin.utils.tensorfile import FormatError
 
@@ -63,9 +60,8 @@ def prepare(folder: str | os.PathLike[str]) -> Path:
 def write(path: Path, snapshot: Snapshot) -> None:
     """Replace the checkpoint. If that fails, the earlier one is still there."""
     document = {name: value for name, value in vars(snapshot).items() if name != "arrays"}
-    document["checksums"] = weights.checksums(snapshot.arrays)
     try:
-        tensorfile.write(path, KIND, VERSION, document | {"crc": _crc(document)}, snapshot.arrays)
+        tensorfile.write(path, KIND, VERSION, document, snapshot.arrays)
     except OSError as error:
         error.add_note(f"The checkpoint {path} was not saved. An earlier one is still usable.")
         raise
@@ -75,14 +71,7 @@ def read(path: Path) -> Snapshot | None:
     """The checkpoint, or None if there is none yet. A damaged one raises FormatError."""
     if not path.exists():
         return None
-    document, arrays = tensorfile.read(path, KIND, VERSION)
-    content = {k: v for k, v in document.items() if k not in ("kind", "version", "crc")}
-    if document.get("crc") != _crc(content):
-        raise FormatError(f"{path} is damaged: its document has changed since it was written.")
-    listed = content.get("checksums")
-    weights.verify(path, listed, arrays)
-    if odd := sorted(arrays.keys() ^ typing.cast(dict[str, int], listed).keys()):
-        raise FormatError(f"{path} is damaged: array {odd[0]!r} is missing or was added.")
+    content, arrays = tensorfile.read(path, KIND, VERSION)
     fields = {field.name: field.type for field in dataclasses.fields(Snapshot)[:-1]}
     for name, kind in fields.items():
         if not _is_a(content.get(name), kind):
@@ -90,10 +79,6 @@ def read(path: Path) -> Snapshot | None:
     if {len(values) for values in content["history"].values()} - {content["epoch"]}:
         raise FormatError(f"{path} is damaged: its history does not have one value per epoch.")
     return Snapshot(**{name: content[name] for name in fields}, arrays=arrays)
-
-
-def _crc(document: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps(document, separators=(",", ":")).encode())
 
 
 def _is_a(value: Any, kind: Any) -> bool:

@@ -1,13 +1,15 @@
 """The container of every ODIN file: named arrays and one JSON document, as safetensors.
 
 The document is the only metadata entry, so equal content gives equal bytes. It always has a
-``kind`` ("model", "weights", ...) and that kind's format ``version``.
+``kind`` ("model", "weights", ...) and that kind's format ``version``. The container adds its
+checksums to the document, and takes them out again when it has checked them.
 """
 
 import json
 import os
 import re
 import stat
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +25,10 @@ MAX_HEADER_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 100
 
 _KEY = "odin"
+_CHECKS = frozenset({"checksums", "layout", "crc"})
+_OWN_KEYS = _CHECKS | {"kind", "version"}
+# All that the first release wrote. Its models have none.
+_EARLIER_CHECKS = {"weights": {"checksums"}, "checkpoint": {"checksums", "crc"}}
 _DTYPES = {
     "BOOL": "bool",
     "F16": "float16",
@@ -52,10 +58,16 @@ def write(
     from safetensors.numpy import save
 
     path = Path(path).expanduser()
-    if "kind" in document or "version" in document:
-        raise ValueError(f"cannot write {path}: 'kind' and 'version' are the container's own keys.")
-    text = json.dumps({"kind": kind, "version": version, **document}, separators=(",", ":"))
-    data = save(_storable(path, arrays), metadata={_KEY: text})
+    if taken := sorted(_OWN_KEYS & document.keys()):
+        raise ValueError(f"cannot write {path}: {taken} are among the container's own keys.")
+    arrays = _storable(path, arrays)
+    content = {
+        **document,
+        "checksums": {name: _checksum(arrays[name]) for name in sorted(arrays)},
+        "layout": _layout(kind, version, {name: array.shape for name, array in arrays.items()}),
+    }
+    text = _json({"kind": kind, "version": version, **content, "crc": _crc(content)})
+    data = save(arrays, metadata={_KEY: text})
     # Refuse now what `read` would refuse later, when the original may be gone.
     _check_limits(path, int.from_bytes(data[:8], "little"))
     _check_depth(path, text)
@@ -83,13 +95,55 @@ def read(
                 f"to version {version}. Upgrade it: pip install -U odin-nn"
             )
         _check_fits_in_memory(path)
-        return document, {name: _array(path, file, name) for name in entries}
+        checksums = _verify_header(path, document, entries)
+        return document, {name: _array(path, file, name, checksums) for name in entries}
 
 
 def read_header(path: str | os.PathLike[str]) -> tuple[Document, Entries]:
     """Return the document and each array's ``(dtype, shape)``, for any kind and version."""
-    with _open(Path(path).expanduser()) as (_, document, entries):
+    path = Path(path).expanduser()
+    with _open(path) as (_, document, entries):
+        _verify_header(path, document, entries)
         return document, entries
+
+
+def _json(data: Any) -> str:
+    return json.dumps(data, separators=(",", ":"))
+
+
+def _crc(data: Any) -> int:
+    return zlib.crc32(_json(data).encode())
+
+
+def _layout(kind: str, version: int, shapes: Mapping[str, tuple[int, ...]]) -> int:
+    return _crc([kind, version, sorted(shapes.items())])
+
+
+def _checksum(array: np.ndarray) -> int:
+    stored = array.astype(array.dtype.newbyteorder("<"), copy=False)
+    return zlib.crc32(stored.data, zlib.crc32(array.dtype.name.encode()))
+
+
+def _verify_header(path: Path, document: Document, entries: Entries) -> dict[str, Any]:
+    """Take the checks out of `document`, and return those of the arrays, which are still to do."""
+    kind, found = document["kind"], _CHECKS & document.keys()
+    if found not in (_CHECKS, _EARLIER_CHECKS.get(kind, set())):
+        raise FormatError(f"{path} is damaged: some of its checksums are missing.")
+    content = {k: v for k, v in document.items() if k not in ("kind", "version", "crc")}
+    if "crc" in found and document.pop("crc") != _crc(content):
+        raise FormatError(f"{path} is damaged: its document has changed since it was written.")
+    checksums = document.pop("checksums", {})
+    if not isinstance(checksums, dict):
+        raise FormatError(f"{path} is damaged: it has no checksums.")
+    if found and (odd := sorted(checksums.keys() ^ entries.keys())):
+        raise FormatError(f"{path} is damaged: array {odd[0]!r} is missing or was added.")
+    shapes = {name: shape for name, (_, shape) in entries.items()}
+    if "layout" in found and document.pop("layout") != _layout(kind, document["version"], shapes):
+        raise FormatError(
+            f"{path} is damaged: its kind, its version or an array's shape has changed since it "
+            "was written."
+        )
+    return checksums
 
 
 def _storable(path: Path, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -195,10 +249,12 @@ def _entry(path: Path, file: Any, name: str) -> tuple[str, tuple[int, ...]]:
     return _DTYPES[view.get_dtype()], tuple(view.get_shape())
 
 
-def _array(path: Path, file: Any, name: str) -> np.ndarray:
+def _array(path: Path, file: Any, name: str, checksums: Mapping[str, Any]) -> np.ndarray:
     try:
         array: np.ndarray = file.get_tensor(name)
     except (ValueError, OverflowError, TypeError) as error:  # a shape that NumPy cannot hold
         raise FormatError(f"{path} is damaged: array {name!r}: {error}") from None
+    if name in checksums and checksums[name] != _checksum(array):
+        raise FormatError(f"{path} is damaged: array {name!r} has changed since it was written.")
     # Compiled code relies on a bool being 0 or 1, and a file may hold any byte.
     return np.asarray(array.view(np.uint8) != 0) if array.dtype == bool else array

@@ -91,6 +91,7 @@ def test_mutated_documents(name, fusion, count, tmp_path):
 
 @pytest.mark.parametrize("name", INPUTS)
 def test_mutated_bytes(name, tmp_path):
+    """The fixtures have no checksums, so the damage reaches the decoder."""
     rng, seen = random.Random(0), set()
     with odin.config.override(fusion=False):
         for _ in range(150):

@@ -1,6 +1,9 @@
+import contextlib
+import itertools
 import json
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -143,3 +146,48 @@ def test_bools_are_normalised(path):
     entry = {"dtype": "BOOL", "shape": [2], "data_offsets": [0, 2]}
     write_raw(path, '{"kind": "model", "version": 1}', {"x": entry}, b"\x07\x00")
     assert tensorfile.read(path, "model", 1)[1]["x"].tobytes() == b"\x01\x00"
+
+
+def accepted_flips(path, kind, data, positions):
+    """What `read` gives for each copy of `data` with one bit flipped that it does not refuse."""
+    for position, bit in itertools.product(positions, range(8)):
+        path.write_bytes(
+            data[:position] + bytes([data[position] ^ 1 << bit]) + data[position + 1 :]
+        )
+        with contextlib.suppress(FormatError):
+            yield position, tensorfile.read(path, kind, 9)
+
+
+@pytest.mark.parametrize("kind", ["model", "weights", "checkpoint"])
+def test_every_flipped_bit_is_reported(path, kind):
+    arrays = {"w": np.float32([1.5]), "none": np.zeros((0, 3)), "flag": np.array([True])}
+    tensorfile.write(path, kind, 1, {"rate": 0.25}, arrays)
+    data = path.read_bytes()
+    assert not list(accepted_flips(path, kind, data, range(len(data))))
+
+
+def test_a_changed_shape_or_dtype_is_reported(path):
+    tensorfile.write(path, "model", 1, {}, {"x": np.ones((2, 3), "float32")})
+    data = path.read_bytes()
+    for old, new in [(b"[2,3]", b"[3,2]"), (b"F32", b"I32")]:
+        path.write_bytes(data.replace(old, new))
+        with pytest.raises(FormatError, match="has changed since"):
+            tensorfile.read(path, "model", 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "changes"),
+    [
+        ("weights", "nnet/fixtures/weights_v1.safetensors", []),
+        ("checkpoint", "training/fixtures/checkpoint_v1.safetensors", [(b"Adam", b"Edam")]),
+    ],
+)
+def test_the_first_releases_checksums_are_still_checked(path, kind, name, changes):
+    data = (Path(__file__).parents[1] / name).read_bytes()
+    path.write_bytes(data)
+    assert tensorfile.read(path, kind, 1)[1]
+    assert not list(accepted_flips(path, kind, data, [len(data) - 1]))
+    for old, new in [(b"checksums", b"checksumz"), *changes]:
+        path.write_bytes(data.replace(old, new))
+        with pytest.raises(FormatError, match="is damaged"):
+            tensorfile.read(path, kind, 1)
