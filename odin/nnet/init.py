@@ -13,6 +13,8 @@ from odin.graph.arrays import floatx
 
 __all__ = ["glorot_uniform", "he_normal", "normal", "orthogonal", "uniform", "zeros"]
 
+_LARGEST_QR = 2048  # its time grows with the cube of the size
+
 
 def zeros(shape: Sequence[int]) -> np.ndarray:
     """All zeros."""
@@ -41,13 +43,33 @@ def he_normal(shape: Sequence[int], gain: float = 1.0) -> np.ndarray:
 
 
 def orthogonal(shape: Sequence[int], gain: float = 1.0) -> np.ndarray:
-    """`gain` times a matrix with orthonormal rows or columns; leading axes count as rows."""
+    """`gain` times a matrix with orthonormal rows or columns; leading axes count as rows.
+
+    The draw is uniform over such matrices unless both sides exceed 2048. Then it is a product of
+    random signs and cosine transforms, which is as orthogonal and far quicker.
+    """
     if len(shape) < 2:
         raise ValueError(f"orthogonal needs a shape with at least two axes, got {tuple(shape)}")
     rows, columns = math.prod(shape[:-1]), shape[-1]
-    q, r = np.linalg.qr(streams.generator().normal(size=(max(rows, columns), min(rows, columns))))
+    short, long = sorted((rows, columns))
+    if short > _LARGEST_QR:
+        q = _mixed_rows(short, long, gain)
+        return np.ascontiguousarray(q if rows <= columns else q.T, floatx()).reshape(shape)
+    q, r = np.linalg.qr(streams.generator().normal(size=(long, short)))
     q *= gain * np.sign(np.diagonal(r))  # without these signs the draw would not be uniform
     return np.ascontiguousarray(q if rows >= columns else q.T, floatx()).reshape(shape)
+
+
+def _mixed_rows(count: int, size: int, gain: float) -> np.ndarray:
+    """`count` orthogonal rows of length `gain`, mixed until their entries look normal."""
+    from scipy import fft
+
+    generator, rows = streams.generator(), np.zeros((count, size))
+    rows[np.arange(count), generator.permutation(size)[:count]] = gain
+    for _ in range(3):
+        rows *= generator.choice([-1.0, 1.0], size)
+        rows = fft.dct(rows, norm="ortho", overwrite_x=True)
+    return rows
 
 
 def _fans(shape: Sequence[int]) -> tuple[int, int]:

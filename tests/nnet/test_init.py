@@ -33,3 +33,16 @@ def test_variance_dtype_and_seed(function, variance):
 @pytest.mark.parametrize("shape", [(5, 5), (7, 3), (3, 7)])
 def test_orthogonal(shape):
     assert_allclose(np.linalg.svd(init.orthogonal(shape, gain=2))[1], 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(2049, 2049), (2050, 2304), (2304, 2050)])
+def test_a_large_orthogonal_matrix_needs_no_factorisation(shape, monkeypatch):
+    monkeypatch.delattr(np.linalg, "qr")
+    q = init.orthogonal(shape, gain=2)
+    assert (q.shape, q.dtype) == (shape, "float32")
+    rows = q if shape[0] <= shape[1] else q.T
+    probe = np.random.default_rng(0).normal(size=(len(rows), 4))
+    assert_allclose(rows @ (rows.T @ probe), 4 * probe, atol=1e-5)
+    z = q * np.sqrt(max(shape)) / 2  # standard normal, as in a uniform draw
+    assert_allclose([z.mean(), np.mean(z**4)], [0, 3], atol=0.05)
+    assert abs(np.trace(q)) < 10
