@@ -1,5 +1,6 @@
 """`N`: the recurrent decorator, layers, cells, activations, losses, roles and graph queries."""
 
+from odin import _released
 from odin.backend.cudnn import cudnn_available, cudnn_version
 from odin.graph import roles
 from odin.graph.query import ComputationGraph, add_auxiliary
@@ -30,7 +31,7 @@ from odin.nnet.basic import (
 from odin.nnet.cell import Cell
 from odin.nnet.cells import GRUCell, LSTMCell, RNNCell
 from odin.nnet.containers import Merge, Sequence
-from odin.nnet.convolution import Conv, Pool
+from odin.nnet.convolution import Conv, GlobalPool, Pool
 from odin.nnet.decorator import rnn_decorator
 from odin.nnet.layer import Layer
 from odin.nnet.normalization import BatchNorm, LayerNorm
@@ -63,6 +64,7 @@ __all__ = [
     "EmbeddingWrapper",
     "Flatten",
     "GRUCell",
+    "GlobalPool",
     "LSTMCell",
     "Layer",
     "LayerNorm",
@@ -101,3 +103,5 @@ __all__ = [
     "silu",
     "softsign",
 ]
+
+_released.publish(__name__)

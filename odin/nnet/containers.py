@@ -1,6 +1,7 @@
 """Layers made of layers: one after another, or side by side."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence as Several
 from typing import Any
 
@@ -9,7 +10,7 @@ from odin.graph.ops.coerce import as_tensor
 from odin.graph.tensor import Tensor
 from odin.nnet.arguments import one_of
 from odin.nnet.layer import Layer
-from odin.nnet.masks import accepts_mask, clear
+from odin.nnet.masks import accepts_mask, clear, intersection
 
 Part = Callable[..., Any]
 _PAIRWISE: dict[str, Part] = {
@@ -25,12 +26,30 @@ class _Container(Layer):
     """Calls its parts, and follows the mask through them."""
 
     _timeless: frozenset[int] = frozenset()  # the parts whose last call removed the time axis
+    _warned: frozenset[int] = frozenset()
 
     def _apply(self, position: int, part: Part, x: Any, mask: Any) -> Any:
         y = _call(part, x, mask)
         lost = not _tells_mask(part) and _loses_time(part, x, y, mask)
         self._timeless = self._timeless | {position} if lost else self._timeless - {position}
+        if position not in self._warned and self._pools_padding(position, part, x, y, mask):
+            warnings.warn(
+                f"part {position} of {self!r}, {getattr(part, '__name__', part)}, removes the time "
+                "axis but takes no mask, so its result may depend on the padding. Use "
+                'N.GlobalPool("avg"), "max" or "last", or a function with a parameter `mask`.',
+                stacklevel=4,
+            )
+            self._warned |= {position}
         return y
+
+    def _pools_padding(self, position: int, part: Part, x: Any, y: Any, mask: Any) -> bool:
+        """Whether `part`, which made `y` from `x`, merged the steps without knowing the mask."""
+        if mask is None or accepts_mask(part) or as_tensor(mask).ndim < 2:
+            return False
+        if self._mask_after(position, part, mask) is None:
+            return True
+        plain = isinstance(x, Tensor) and isinstance(y, Tensor) and not _tells_mask(part)
+        return plain and y.shape[1:2] == (1,) != x.shape[1:2]  # as with keepdims
 
     def _mask_after(self, position: int, part: Any, mask: Any) -> Any:
         if mask is None or position in self._timeless:
@@ -68,7 +87,7 @@ class Merge(_Container):
     """Combine a list of tensors by "concat" (along `axis`), "sum", "mean", "product", "max", "min".
 
     With `branches`, combine their results instead: on one input, or on one input each. A position
-    of the result is valid if it is valid in every branch.
+    of the result is valid if it is valid in every branch, and has their mean weight.
     """
 
     def __init__(
@@ -99,7 +118,7 @@ class Merge(_Container):
     def output_mask(self, mask: Any) -> Any:
         masks = [self._mask_after(i, part, mask) for i, part in enumerate(self.branches)] or [mask]
         distinct = list({id(m): m for m in masks if m is not None}.values())
-        return functools.reduce(K.logical_and, distinct) if distinct else None
+        return intersection(distinct) if len(distinct) > 1 else next(iter(distinct), None)
 
 
 def _checked_parts(place: str, parts: Any) -> list[Part]:

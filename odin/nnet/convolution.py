@@ -1,13 +1,12 @@
-"""`Conv` and `Pool`. With a `(batch, time)` mask, each row gets what it would get unpadded."""
+"""Convolution and pooling. With a mask, each row gets what it would get unpadded."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 from odin import backend as K
-from odin.graph import roles
-from odin.graph.ops.coerce import as_float, as_tensor, as_tuple, is_several, op
+from odin.graph import roles, sizes
+from odin.graph.ops.coerce import as_float, as_tensor, as_tuple, is_several, literal, op
 from odin.graph.ops.convolution import MODES, Window, windows
 from odin.graph.ops.tiling import extend
 from odin.graph.primitives.indexing import GATHER
@@ -16,7 +15,7 @@ from odin.nnet import init
 from odin.nnet.activations import Activation, as_activation
 from odin.nnet.arguments import Initializer, Shape, one_of, positive
 from odin.nnet.layer import Layer
-from odin.nnet.masks import clear
+from odin.nnet.masks import clear, intersection, spread
 
 
 class Conv(Layer):
@@ -104,6 +103,42 @@ class Pool(Layer):
         return None if mask is None else _valid_outputs(mask, self._in_time)
 
 
+class GlobalPool(Layer):
+    """The "avg", "max" or "last" of the unmasked cells, from `(batch, *space, channels)`.
+
+    The result is `(batch, channels)`, with zeros for a row that is all padding.
+    """
+
+    def __init__(self, mode: str = "avg", *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.mode = one_of(mode, ["avg", "max", "last"], "GlobalPool: mode")
+
+    def call(self, x: Tensor, mask: Any = None) -> Tensor:
+        if x.ndim < 3:
+            raise ValueError(
+                f"GlobalPool takes (batch, *space, channels), got shape {x.shape}. "
+                "Add a channel axis with x[..., None]."
+            )
+        shape = (x.dims[0], sizes.product(x.dims[1:-1]), x.dims[-1])
+        cells = K.reshape(as_float(x), shape)
+        if mask is None:
+            if self.mode == "last":
+                return cells[:, -1]
+            return K.mean(cells, 1) if self.mode == "avg" else K.max(cells, 1)
+        flags = K.cast(spread(mask, x, "GlobalPool"), "bool")
+        width = flags.dims[-1]  # 1, unless the mask covers the channels too
+        flags = K.reshape(K.broadcast_to(flags, (*x.dims[:-1], width)), (*shape[:2], width))
+        count = K.sum(flags, 1)
+        if self.mode == "max":
+            return K.where(count, K.max(K.where(flags, cells, -math.inf), 1), 0)
+        if self.mode == "last":
+            return K.sum(K.where(flags & K.equal(K.cumsum(flags, 1), count[:, None]), cells, 0), 1)
+        return K.sum(K.where(flags, cells, 0), 1) / K.cast(K.maximum(count, 1), cells.dtype)
+
+    def output_mask(self, mask: Any) -> None:
+        return None
+
+
 def _first_window(name: str, size: Any, strides: Any, dilation: Any, pad: str) -> Window:
     """The window along time. It checks the arguments, though the input's rank is not known yet."""
     ranks = [len(as_tuple(value)) for value in (size, strides, dilation) if is_several(value)]
@@ -157,10 +192,15 @@ def _slide(
 
 @op
 def _valid_outputs(mask: Any, window: Window) -> Tensor:
-    """A "valid" output needs all of its window; another needs only the cell that it stands for."""
-    flags, stride = _flags(mask), window.stride
+    """A "valid" output needs all of its window, and has its mean weight.
+
+    Another has the entry of the cell that it stands for.
+    """
+    flags, mask, stride = _flags(mask), as_tensor(mask), window.stride
+    if (known := literal(mask)) is not None and (known == known.astype(bool)).all():
+        mask = flags  # an array with no weights in it gives booleans, which can index
     if stride > 1:
-        flags = _shifted(flags, _first_valid(flags) % stride, stride, 0, False)
+        mask = _shifted(mask, _first_valid(flags) % stride, stride, 0, False)
     if window.pad == "valid":
-        return functools.reduce(K.logical_and, window.taps("a mask", flags, 1))
-    return flags[:, ::stride]
+        return intersection(list(window.taps("a mask", mask, 1)))
+    return mask[:, ::stride]

@@ -1,11 +1,12 @@
 """Masks. One covers the leading axes of a tensor, usually `(batch, time)`; zero marks padding."""
 
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from odin import backend as K
-from odin.graph.ops.coerce import as_tensor
+from odin.graph.ops.coerce import as_tensor, op
 from odin.graph.tensor import Tensor
 from odin.nnet.arguments import with_dims
 from odin.nnet.decorator import rnn_decorator
@@ -41,3 +42,14 @@ def clear(x: Tensor, mask: Any, place: str, fill: float = 0) -> Tensor:
     if mask is None:
         return x
     return K.where(spread(mask, x, place), x, as_tensor(fill, x.dtype))
+
+
+@op
+def intersection(masks: Sequence[Any]) -> Tensor:
+    """A mask that is valid where all of `masks` are. It has the mean of their weights, if any."""
+    tensors = [as_tensor(mask) for mask in masks]
+    valid: Tensor = functools.reduce(K.logical_and, tensors)
+    if not (weights := [mask for mask in tensors if mask.dtype != "bool"]):
+        return valid
+    total = functools.reduce(K.add, weights)
+    return K.where(valid, K.cast(total / len(weights), total.dtype), 0)

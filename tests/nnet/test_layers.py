@@ -98,12 +98,13 @@ def test_each_padded_row_gets_what_it_would_get_alone(width):
     x, flags = K.placeholder((None, None, *width, 2)), K.placeholder((None, None))
     with config.override(fusion=False):
         for layer in windowed_layers():
-            y, valid = K.eval(
+            y, weights = K.eval(
                 [layer(x, mask=flags), layer.output_mask(flags)], {x: data, flags: mask}
             )
-            alone = K.function([x], layer(x))
+            alone, valid = K.function([x], layer(x)), layer.output_mask(mask.astype(float))
             assert not y[~valid].any()
             assert_array_equal(layer.output_mask(mask), valid)
+            assert_array_equal(weights, valid)
             for row, (a, b) in enumerate(spans):
                 assert_allclose(y[row][valid[row]], alone(data[row : row + 1, a:b])[0], atol=1e-5)
 
@@ -158,6 +159,7 @@ def test_padding_changes_no_output_gradient_or_statistic(engine):
         (N.Sequence([lambda x: K.sum(x, -1) * np.arange(5), lambda x: x[..., None]]), True),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*GlobalPool")
 def test_a_sequence_passes_the_mask_on_while_there_is_a_time_axis(part, kept):
     model = N.Sequence([part, N.BatchNorm(), N.Dense(2)])
     y = model(np.where(MASK[..., None], X, np.nan), mask=MASK)
