@@ -16,7 +16,9 @@ __all__ = ["backend", "config", "deploy", "load", "nnet", "save", "training", "u
 def __getattr__(name: str) -> Any:
     """Import each part on first use, so that `import odin` stays quick."""
     if name in ("load", "save"):
-        return getattr(importlib.import_module("odin.nnet.weights"), name)
+        function = getattr(importlib.import_module("odin.nnet.weights"), name)
+        function.__module__ = __name__  # as a pickle should name it
+        return function
     if name in __all__:
         return importlib.import_module(f"odin.{name}")
     raise AttributeError(f"module 'odin' has no attribute {name!r}")

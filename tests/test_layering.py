@@ -11,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
+    {"_released"},
     {"utils", "config"},
     {"graph"},
     {"native"},
@@ -31,7 +32,7 @@ ENGINE_USERS = {
 IMPORTED_WHEN_NEEDED = {
     *ENGINE_USERS,
     *("scipy", "safetensors", "tqdm", "cloudpickle", "threadpoolctl", "platformdirs"),
-    *("pandas", "matplotlib", "mpi4py"),
+    *("charset_normalizer", "pandas", "matplotlib", "mpi4py"),
 }
 
 
@@ -84,3 +85,8 @@ def test_importing_loads_nothing_heavy_and_writes_nothing(tmp_path):
     assert "odin.config" in loaded
     assert IMPORTED_WHEN_NEEDED.intersection(loaded) == set()
     assert os.listdir(tmp_path) == []
+
+
+def test_importing_odin_alone_loads_no_numpy():
+    code = "import sys, odin; print(*sys.modules)"
+    assert "numpy" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -1,5 +1,6 @@
 """Ship a model as one file that runs without a framework, and import TensorFlow models."""
 
+from odin import _released
 from odin.deploy.description import describe_file
 from odin.deploy.ensemble import Ensemble
 from odin.deploy.model import Model, export, from_tensorflow
@@ -16,3 +17,5 @@ __all__ = [
     "from_tensorflow",
     "register_op",
 ]
+
+_released.publish(__name__)

@@ -1,5 +1,6 @@
 """Optimizers, schedules, and `Trainer` with its callbacks."""
 
+from odin import _released
 from odin.training import schedules
 from odin.training.callbacks import Callback, CSVLogger, EarlyStopping, Run
 from odin.training.custom import universal
@@ -27,3 +28,5 @@ __all__ = [
     "universal",
     "windows",
 ]
+
+_released.publish(__name__)

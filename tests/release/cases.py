@@ -154,8 +154,14 @@ def use_imported(model):
     return {"sums": model(x=[1, -5, 3])["sums"], "inputs": model.inputs}
 
 
-def started(model):
-    stream = model.stream()
+def started(wrap):
+    """A stream that has had a call, of the model or of what `wrap` makes of it."""
+    x, h = K.placeholder((None, None, 3)), K.placeholder((None, 2))
+    y, last = built(N.GRU(2)).run(x, state=h)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model")
+        deploy.export(path, {"x": x, "h": h}, {"y": y, "last": last}, {"h": "last"})
+        stream = wrap(deploy.Model(path)).stream()
     stream(x=X)
     return stream
 
@@ -257,9 +263,9 @@ PICKLED = {
     "imported": (lambda: deploy.Model(IMPORTED), use_imported),
     "imported tensor": (lambda: deploy.Model(IMPORTED)["sums"], lambda t: t.eval({"x": [1, 2]})),
     "interface": (lambda: exported().inputs, lambda inputs: [inputs["x"].shape, inputs["h"].dtype]),
-    "stream": (lambda: started(exported()), lambda stream: stream(x=X)),
+    "stream": (lambda: started(lambda model: model), lambda stream: stream(x=X)),
     "Ensemble": (lambda: deploy.Ensemble([exported(), exported()], "max"), use_exported),
-    "ensemble stream": (lambda: started(deploy.Ensemble([exported()])), lambda s: s(x=X)),
+    "ensemble stream": (lambda: started(lambda m: deploy.Ensemble([m])), lambda s: s(x=X)),
     "Trainer": (trainer, fit),
     "History": (lambda: fit(trainer()), lambda history: [type(history) is T.History, history]),
     "Run": (lambda: used(Keep()).run, lambda run: [run.epoch, run.step, use_layer(run.model)]),
