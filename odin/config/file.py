@@ -5,9 +5,7 @@ edit keep everything else, even in a file that has a mistake in it.
 """
 
 import functools
-import json
 import re
-import tomllib
 import unicodedata
 from pathlib import Path
 from typing import Any
@@ -15,11 +13,8 @@ from typing import Any
 from odin.config.settings import KEYS, ConfigError, parse, parse_key
 from odin.utils.files import atomic_write, decode_text
 
-_ASSIGNMENT = re.compile(
-    r"""(?P<head>\s*(?:odin\s*\.\s*)?["']?\s*(?P<key>\w+)\s*["']?\s*[=:]\s*)"""
-    r"""(?P<value>[^#]*?)(?P<tail>\s*(?:#.*)?)""",
-    re.IGNORECASE,
-)
+# What a line that is not TOML was meant to say, as in `backend: jax`.
+_ATTEMPT = re.compile(r"""(?:odin ?\. ?)?["']? ?(?P<key>\w+) ?["']? ?[=:](?P<value>[^#]*).*""")
 
 
 @functools.lru_cache(maxsize=16)
@@ -47,29 +42,43 @@ def write_setting(path: str, key: str, value: object) -> str:
 
     Comments, other keys and line endings stay; the file is written as UTF-8.
     """
-    key, literal = parse_key(key), _literal(key, value)
+    key, value = parse_key(key), parse(key, value)
     content = Path(path).read_bytes() if Path(path).exists() else b""
-    assignment = f"{key} = {literal}"
-    lines, found = [], False
-    for line in _lines(path, content):
-        match = _ASSIGNMENT.fullmatch(line)
-        if match and match["key"].lower() == key:
-            lines.append(assignment + match["tail"])
-            found = True
-        else:
-            lines.append(line)
-    if not found:
-        lines.append(assignment)
+    lines = _lines(path, content)
+    edits = [_edited(line, key, value) for line in lines]
+    lines = [edit or line for edit, line in zip(edits, lines, strict=True)]
+    if not any(edits):
+        lines.append(_assignment(key, value))
     ending = "\r\n" if b"\r" in content else "\n"
     with atomic_write(path) as file:
         file.write("".join(line + ending for line in lines).encode())
-    return assignment
+    return _assignment(key, value)
 
 
-def _literal(key: str, value: object) -> str:
-    """A valid value as TOML, which spells strings, integers and booleans as JSON does."""
-    value = parse(key, value)
-    return json.dumps("none" if value is None else value)
+def _storable(value: object) -> object:
+    return "none" if value is None else value  # TOML has no null.
+
+
+def _assignment(key: str, value: object) -> str:
+    import tomlkit
+
+    return tomlkit.dumps({key: _storable(value)}).strip()
+
+
+def _edited(line: str, key: str, value: object) -> str | None:
+    """`line` with a new value for `key`, or None if it does not set `key`."""
+    code = line.partition("#")[0].rstrip()
+    comment = line.removeprefix(code)
+    if (document := _parsed(code)) is None:
+        attempt = _ATTEMPT.fullmatch(_plain(code).lower())
+        return _assignment(key, value) + comment if attempt and attempt["key"] == key else None
+    table = _table(document)
+    for name in table:
+        if name.strip() == key:
+            del table[name]
+            table[key] = _storable(value)
+            return str(document.as_string()).strip() + comment
+    return None
 
 
 def _lines(path: str, content: bytes) -> list[str]:
@@ -80,26 +89,41 @@ def _lines(path: str, content: bytes) -> list[str]:
     return text.removesuffix("\n").split("\n") if text else []
 
 
+def _plain(line: str) -> str:
+    """Word processors and input methods bring no-break spaces and full-width letters."""
+    return " ".join(unicodedata.normalize("NFKC", line).split())
+
+
+def _parsed(line: str) -> Any:
+    """One line as a TOML document, in lower case since TOML refuses `True`; None if it is not."""
+    import tomlkit
+
+    try:
+        return tomlkit.parse(_plain(line).lower())
+    except tomlkit.exceptions.TOMLKitError:
+        return None
+
+
+def _table(document: Any) -> Any:
+    """The part of a line's document that holds settings: its `odin` table, or all of it."""
+    tables = (v for name, v in document.items() if name.strip() == "odin" and isinstance(v, dict))
+    return next(tables, document)
+
+
 def _entries(line: str) -> dict[str, Any]:
     """The keys and values on one line: none for a comment or the `[odin]` header."""
-    # Word processors and input methods bring no-break spaces and full-width letters.
-    plain = " ".join(unicodedata.normalize("NFKC", line).split())
-    for spelling in (plain, plain.lower()):  # TOML itself refuses True and FALSE.
-        try:
-            entries = tomllib.loads(spelling)
-        except tomllib.TOMLDecodeError:
-            continue
-        for name, table in entries.items():
-            if isinstance(table, dict):
-                if name.strip().lower() == "odin":
-                    return table
-                raise ConfigError(
-                    f"unexpected table in {plain!r}. The file is flat: put {', '.join(KEYS)} "
-                    "at the top, or under [odin]."
-                )
-        return entries
-    example = 'backend = "jax"'
-    if match := _ASSIGNMENT.fullmatch(plain):
-        value = match["value"].strip("\"'\u2018\u2019\u201c\u201d,; ")
-        example = f"{parse_key(match['key'])} = {_literal(match['key'], value)}"
-    raise ConfigError(f"{plain!r} is not valid TOML. Write it like this: {example}")
+    if (document := _parsed(line)) is None:
+        key, value = "backend", "jax"
+        if attempt := _ATTEMPT.fullmatch(_plain(line)):
+            key = parse_key(attempt["key"])
+            value = parse(key, attempt["value"].strip("\"'\u2018\u2019\u201c\u201d,; "))
+        raise ConfigError(
+            f"{_plain(line)!r} is not valid TOML. Write it like this: {_assignment(key, value)}"
+        )
+    entries: dict[str, Any] = _table(document).unwrap()
+    if any(isinstance(value, dict) for value in entries.values()):
+        raise ConfigError(
+            f"unexpected table in {_plain(line)!r}. The file is flat: put {', '.join(KEYS)} "
+            "at the top, or under [odin]."
+        )
+    return entries

@@ -106,8 +106,15 @@ def defaults() -> dict[str, Any]:
         "floatx": "float32",
         "seed": None,
         "fusion": True,
-        "threads": usable_cores(),
+        "threads": min([usable_cores(), *_thread_limits()]),
     }
+
+
+def _thread_limits() -> list[int]:
+    """What the user or a scheduler allows each process. OpenMP's may be a list, outermost first."""
+    names = ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK")
+    words = [os.environ.get(name, "").partition(",")[0].strip() for name in names]
+    return [int(word) for word in words if word.isdecimal() and int(word)]
 
 
 def usable_cores(cgroup: str = "/sys/fs/cgroup") -> int:

@@ -1,7 +1,7 @@
 """Writing files so that a failure loses nothing, and reading text however it was saved."""
 
-import codecs
 import contextlib
+import math
 import os
 import stat
 from collections.abc import Iterator
@@ -10,12 +10,8 @@ from typing import BinaryIO
 
 __all__ = ["atomic_write", "decode_text", "read_text"]
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-)
+# Left to choose among all code pages, the library takes a few Western accents for Urdu or Cyrillic.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 @contextlib.contextmanager
@@ -50,14 +46,13 @@ def decode_text(data: bytes) -> str:
     Reads UTF-8 and UTF-16, with or without a byte order mark, and UTF-32 with one. Other 8-bit
     text is read as Windows-1252. Raises `ValueError` for bytes that are not text.
     """
-    for encoding in _likely_encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise ValueError("the content is not text; save it as UTF-8 or UTF-16")
+    from charset_normalizer import from_bytes
+
+    # The threshold lets through text that is mostly symbols, such as a ruled comment.
+    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+    if match is None or "\0" in (text := str(match)):
+        raise ValueError("the content is not text; save it as UTF-8 or UTF-16")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -67,14 +62,3 @@ def read_text(path: str | os.PathLike[str]) -> str:
         return decode_text(data)
     except ValueError as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
-
-
-def _likely_encodings(data: bytes) -> tuple[str, ...]:
-    for marks, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(marks):
-            return (encoding,)
-    # In UTF-16, spaces, line ends and Latin letters all have their zero byte on the same side.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) > max(2 * min(even, odd), len(data) // 200):
-        return ("utf-16-be" if even > odd else "utf-16-le",)
-    return ("utf-8", "cp1252")

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from odin import config
@@ -15,6 +18,8 @@ PLAIN = '# café\nbackend = "theano"  # why\nfusion = false\nseed = 0\n'
         PLAIN.replace("=", "\uff1d").encode(),
         PLAIN.replace(" ", "\u00a0").encode(),
         ("[odin]\n" + PLAIN).encode(),
+        (PLAIN + "[odin]\n" + PLAIN).encode(),
+        *(("# ½ ± ¾ ─┐ C++\n" + PLAIN).encode(e) for e in ("utf-8", "utf-8-sig", "utf-16-le")),
         b"\n [ ODIN ] \n\tBackend=' PyTensor '\n Fusion = False\nodin.seed = '0'",
     ],
 )
@@ -49,6 +54,11 @@ def test_errors_name_the_file(project, content, message):
         (b"seed = 1", b'seed = 1\nbackend = "tensorflow"\n'),
         (b'# backend = "jax"\n', b'# backend = "jax"\nbackend = "tensorflow"\n'),
         (b'[odin]\r\nBACKEND="jax"  # why\r\n', b'[odin]\r\nbackend = "tensorflow"  # why\r\n'),
+        (b"odin.backend = 'jax'", b'odin.backend = "tensorflow"\n'),
+        (b"odin = {backend = 'jax'}", b'odin = {backend = "tensorflow"}\n'),
+        (b"Backend: jax # Why", b'backend = "tensorflow" # Why\n'),
+        ("backend\uff1d'jax' # Größe".encode(), 'backend = "tensorflow" # Größe\n'.encode()),
+        ("# naïve\n".encode("cp1252"), '# naïve\nbackend = "tensorflow"\n'.encode()),
         ("backend = mxnet\n\nseed = 1\n".encode("utf-16"), b'backend = "tensorflow"\n\nseed = 1\n'),
     ],
 )
@@ -57,3 +67,11 @@ def test_an_edit_keeps_everything_else(tmp_path, before, after):
     path.write_bytes(before)
     write_setting(str(path), "backend", "tf")
     assert path.read_bytes() == after
+
+
+def test_the_readers_are_imported_only_for_a_file(project):
+    code = "import sys, odin.config; odin.config.current(); print(*sys.modules)"
+    for expected in (set(), readers := {"tomlkit", "charset_normalizer"}):
+        loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+        assert readers.intersection(loaded) == expected
+        (project / "odin.toml").write_text("seed = 1")

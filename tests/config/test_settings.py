@@ -67,3 +67,16 @@ def test_cores_follow_affinity_and_container_quota(tmp_path, monkeypatch, files,
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(str(tmp_path)) == cores
+
+
+@pytest.mark.parametrize(
+    ("openmp", "slurm", "threads"),
+    [("1", "", 1), ("", "1", 1), ("4,2", "6", 4), ("4", " 3 ", 3), ("64", "", 8), ("0", "x", 8)],
+)
+def test_default_threads_follow_openmp_and_slurm(project, monkeypatch, openmp, slurm, threads):
+    monkeypatch.setattr("odin.config.settings.usable_cores", lambda: 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", openmp)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", slurm)
+    assert (config.get("threads"), config.source("threads")) == (threads, "default")
+    monkeypatch.setenv("ODIN", "threads=5")
+    assert config.get("threads") == 5

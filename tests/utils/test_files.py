@@ -59,11 +59,19 @@ def test_errors_name_the_path_given_not_the_temporary(tmp_path, name, error):
     assert (caught.value.filename, os.listdir(tmp_path)) == (str(tmp_path / name), ["folder"])
 
 
-@pytest.mark.parametrize("text", ["", "a", "naïve\ntext\n", "Привет, мир\n", "你好一个世界 🙂\n\n"])
+@pytest.mark.parametrize(
+    "text", ["", "a = 1", "naïve\ntext\n", "Привет, мир\n", "你好一个世界 🙂\n\n"]
+)
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_every_encoding_and_line_ending_gives_the_same_text(text, ending):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         assert decode_text(text.replace("\n", ending).encode(encoding)) == text, encoding
+
+
+def test_one_letter_is_read_unless_it_is_utf_16_without_a_mark():
+    """Then its two bytes are a letter in either order, and nothing tells which was meant."""
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+        assert decode_text("a".encode(encoding)) == "a", encoding
 
 
 def test_windows_text_is_read():
