@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from odin.training.collation import is_collated, with_tuples
 from odin.training.columns import Column, Dense, Ragged, as_column
 
 MOST_BUCKETS = 5  # An engine may compile once for each.
@@ -261,15 +262,19 @@ class Stream:
     def _read(self, epoch: int) -> Iterator[Dataset]:
         if hasattr(self.batches, "set_epoch"):
             self.batches.set_epoch(epoch)
-        number = 0
+        number, collated = 0, False
         for number, batch in enumerate(self.batches, 1):
             if self.targets and not (isinstance(batch, tuple | list) and len(batch) in (2, 3)):
                 raise TypeError(
                     f"without y, {self.name} must give batches (x, y) or (x, y, mask); "
                     f"batch {number} is {batch!r:.60}"
                 )
+            if number == 1:  # A later batch of sequences may look collated by chance.
+                collated = is_collated(self.batches, batch, self.targets)
+            parts = with_tuples(batch) if collated else batch if self.targets else [batch]
+            x, y, mask = (*parts, None, None)[:3]
             try:
-                data = Dataset(*(batch if self.targets else [batch]), truncate=self.truncate)  # type: ignore[misc]
+                data = Dataset(x, y if self.targets else None, mask, self.truncate)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"batch {number} of {self.name}: {error}") from None
             yield data

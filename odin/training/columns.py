@@ -6,6 +6,42 @@ from typing import Any
 import numpy as np
 
 from odin.graph.arrays import floatx
+from odin.graph.tensor import Tensor
+
+_IN_MEMORY = ("__dlpack__", "iloc", "toarray")  # any library's tensors, pandas, sparse matrices
+
+
+class Stored:
+    """An array that stays where it is kept, such as an h5py dataset, and is read in slices."""
+
+    def __init__(self, source: Any) -> None:
+        self.source, self.shape = source, tuple(map(int, source.shape))
+        self.ndim, self.dtype = len(self.shape), np.asarray(source[:1]).dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.source[:], dtype)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        """`rows` or `rows, steps`. Rows in any order are read as ascending runs of neighbours."""
+        rows, *steps = index if isinstance(index, tuple) else [index]
+        if isinstance(rows, slice):
+            return np.asarray(self.source[index if steps else rows])
+        wanted, order = np.unique(rows, return_inverse=True)
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
+        # An MPI rank's share may have no rows.
+        slices = [slice(int(run[0]), int(run[-1]) + 1) if len(run) else slice(1) for run in runs]
+        return np.concatenate([self[(part, *steps)] for part in slices])[order]
+
+
+def _as_array(data: Any) -> np.ndarray | Stored:
+    """Whatever has a shape and slices is left unread, unless it is known to be in memory."""
+    if not hasattr(data, "shape") or any(hasattr(data, name) for name in _IN_MEMORY):
+        return np.asarray(data)
+    sliced = data.shape and hasattr(data, "__getitem__") and not isinstance(data, Tensor)
+    return Stored(data) if sliced else np.asarray(data)
 
 
 class Dense:
@@ -13,7 +49,9 @@ class Dense:
 
     lengths = None
 
-    def __init__(self, name: str, array: np.ndarray, labels: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self, name: str, array: np.ndarray | Stored, labels: Sequence[Any] | None = None
+    ) -> None:
         self.name, self.array, self.labels = name, array, labels
         self.row_shape: tuple[int | None, ...] = array.shape[1:]
         self.dtype = _graph_dtype(name, array.dtype)
@@ -31,7 +69,7 @@ class Ragged:
 
     labels = None
 
-    def __init__(self, name: str, sequences: list[np.ndarray]) -> None:
+    def __init__(self, name: str, sequences: Sequence[np.ndarray | Stored]) -> None:
         self.name, self.sequences = name, sequences
         self.lengths = np.array([len(sequence) for sequence in sequences], np.int64)
         # An empty list says nothing about the dtype or the other axes.
@@ -75,7 +113,7 @@ def as_column(name: str, data: Any) -> Column:
         raise ValueError(f"{name} is a masked array; fill it with .filled(), and pass a mask")
     if isinstance(data, list) or (isinstance(data, np.ndarray) and data.dtype == object):
         return _from_items(name, list(data) if np.iterable(data) else [])
-    array = np.asarray(data)
+    array = _as_array(data)
     if array.ndim == 0:
         hint = "; convert it with .toarray()" if hasattr(data, "toarray") else ""
         raise TypeError(
@@ -89,7 +127,7 @@ def _from_items(name: str, items: list[Any]) -> Column:
     arrays = []
     for i, item in enumerate(items):
         try:
-            arrays.append(np.asarray(item))
+            arrays.append(_as_array(item))
         except ValueError:
             raise ValueError(
                 f"{name}[{i}] is not rectangular. The steps of a sequence must have one shape."
@@ -98,7 +136,10 @@ def _from_items(name: str, items: list[Any]) -> Column:
             raise TypeError(f"{name}[{i}] is not numeric: {item!r:.60}. Encode it as numbers.")
         if (arrays[-1].ndim == 0) != (arrays[0].ndim == 0):
             raise ValueError(f"{name} mixes numbers and sequences: see {name}[0] and {name}[{i}]")
-    if len({array.shape for array in arrays}) > 1:
+    shapes = {array.shape for array in arrays}
+    if shapes == {(0,)}:  # Empty lists have no dtype, and integers serve as ids and as values.
+        return Ragged(name, [np.zeros(0, np.int64)] * len(arrays))
+    if len(shapes) > 1:
         return Ragged(name, arrays)
     return Dense(name, np.array(arrays))
 

@@ -23,5 +23,6 @@ def windows(data: Any, length: int, horizon: int = 1) -> tuple[np.ndarray, np.nd
             f"the series has {len(column)} steps, but length={length} and horizon={horizon} "
             f"need at least {length + horizon}"
         )
-    runs = np.moveaxis(sliding_window_view(column.array, length + horizon, axis=0), -1, 1)
+    series = np.asarray(column.array)
+    runs = np.moveaxis(sliding_window_view(series, length + horizon, axis=0), -1, 1)
     return runs[:, :length], runs[:, length:]

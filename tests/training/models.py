@@ -58,3 +58,15 @@ class At(T.Callback):
     def on_step_end(self, run, logs):
         if run.step == self.step:
             self.act(run)
+
+
+class OnDisk:
+    """Like an h5py dataset, but stricter: it can only be sliced. It notes its largest read."""
+
+    def __init__(self, array):
+        self._array, self.shape, self.most_read = array, array.shape, 0
+
+    def __getitem__(self, index):
+        assert all(isinstance(i, slice) for i in (index if isinstance(index, tuple) else [index]))
+        self.most_read = max(self.most_read, self._array[index].size)
+        return self._array[index].copy()

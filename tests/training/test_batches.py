@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from odin import nnet as N, training as T
+from odin import backend as K, nnet as N, training as T
 from odin.training.batches import MOST_BUCKETS, Dataset, Table, bucket_widths
-from tests.training.models import Scale, classifier, sequences, table
+from tests.training.models import OnDisk, Scale, classifier, sequences, table, tagger, weights
 
 X, Y = table(6)
 
@@ -49,6 +49,111 @@ def test_a_memory_map_is_read_a_batch_at_a_time(tmp_path):
         tracemalloc.stop()
     assert history["loss"] == [pytest.approx(1999 / 2000)]
     assert peak < x.nbytes / 8
+
+
+def trained(make, *data, **options):
+    K.set_seed(0)
+    (trainer := make()).fit(*data, epochs=2, batch_size=4, **options)
+    return weights(trainer).tolist()
+
+
+def test_what_can_be_sliced_is_read_a_batch_at_a_time():
+    x, y = table(41)
+    stored = OnDisk(x)
+    assert trained(classifier, stored, OnDisk(y)) == trained(classifier, x, y)
+    np.testing.assert_array_equal(identity().predict(stored, batch_size=4), x)
+    assert stored.most_read == 4 * 3
+    np.testing.assert_array_equal(T.windows(stored, 3)[0], T.windows(x, 3)[0])
+
+
+@pytest.mark.parametrize("lengths", [[9] * 5, [9, 4, 0, 7, 9]])
+def test_stored_sequences_are_read_a_piece_at_a_time(lengths):
+    x, y = sequences(lengths)
+    stored = [OnDisk(np.stack(x))] if len(set(lengths)) == 1 else list(map(OnDisk, x))
+    given = stored if len(stored) > 1 else stored[0]
+    assert trained(tagger, given, y, truncate=2) == trained(tagger, x, y, truncate=2)
+    assert max(part.most_read for part in stored) == (4 if len(stored) > 1 else 9 * 2)
+
+
+@pytest.mark.parametrize("return_sequences", [False, True])
+def test_sequences_may_all_be_empty(return_sequences):
+    model = N.Sequence(
+        [N.Embedding(3, 2), N.GRU(2, return_sequences=return_sequences), N.Dense(2, b_init=1)]
+    )
+    trainer = T.Trainer(model, N.losses.cross_entropy, T.SGD())
+    for empty in ([[]], [np.array([])] * 2):
+        found, expected = trainer.predict(empty), trainer.predict([[], [1]])
+        assert type(found) is type(expected) and len(found) == len(empty)
+        np.testing.assert_array_equal(found[0], expected[0], strict=True)
+
+
+class Foreign:
+    """Another library's tensor."""
+
+    def __init__(self, array):
+        self._array, self.shape = array, array.shape
+
+    def __array__(self, dtype=None, copy=None):
+        return self._array
+
+
+def default_collate(examples):
+    """As PyTorch's: arrays are stacked, and tuples become lists."""
+    if isinstance(examples[0], tuple):
+        return [default_collate(part) for part in zip(*examples, strict=True)]
+    return Foreign(np.stack(examples))
+
+
+class Loader:
+    def __init__(self, examples, size, collate_fn=default_collate):
+        self.examples, self.size, self.collate_fn = list(examples), size, collate_fn
+
+    def __iter__(self):
+        for start in range(0, len(self.examples), self.size):
+            yield self.collate_fn(self.examples[start : start + self.size])
+
+
+class Difference(N.Layer):
+    def call(self, a, b):
+        return a - 2 * b
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("wrap", [lambda loader: loader, iter], ids=["loader", "iterator"])
+def test_a_loader_turns_tuples_into_lists(size, wrap):
+    a, b, y = X, X**2, X + 1
+    two = T.Trainer(Difference(), N.losses.squared_error, T.SGD())
+    pairs = Loader(zip(zip(a, b, strict=True), y, strict=True), size)
+    assert two.evaluate(wrap(pairs))["loss"] == pytest.approx(np.mean((a - 2 * b - y) ** 2))
+    np.testing.assert_allclose(two.predict(wrap(pairs)), a - 2 * b, rtol=1e-6)
+    for examples in (zip(a, y, strict=True), zip(a), a, zip(a, y, np.ones(6), strict=True)):
+        np.testing.assert_array_equal(identity().predict(wrap(Loader(examples, size))), a)
+
+
+def test_collated_numpy_arrays_and_several_targets():
+    def loss(output, target):
+        return K.mean(output * target[0] + target[1])
+
+    a, b = X[:2], X[2:4]
+    trainer = T.Trainer(Difference(), loss, T.SGD())
+    expected = trainer.evaluate((a, b), (b, a))
+    assert (
+        trainer.evaluate(Loader([((p, q), (q, p)) for p, q in zip(a, b, strict=True)], 2))
+        == expected
+    )
+    trainer = T.Trainer(Difference(), N.losses.squared_error, T.SGD())
+    assert trainer.evaluate([[[a, b], a]]) == trainer.evaluate((a, b), a)
+    np.testing.assert_array_equal(identity().predict(iter([[X, Y]])), X)
+
+
+def test_lists_of_sequences_in_a_stream_are_still_rows():
+    x, y = sequences([3, 1, 2, 2])  # The second batch looks like two inputs of two rows.
+    trainer = tagger()
+    found = trainer.evaluate([[x[:2], y[:2]], [x[2:], np.stack(y[2:])]])
+    assert found == pytest.approx(trainer.evaluate(x, y))
+    for stream in (iter([x[2:]]), Loader(map(Foreign, x[2:]), 2, list)):
+        with pytest.warns(UserWarning, match="numpy.stack"):
+            np.testing.assert_array_equal(identity().predict(stream), x[2:])
 
 
 def test_memory_stays_flat_over_2000_steps():
