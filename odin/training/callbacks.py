@@ -2,9 +2,12 @@
 
 import csv
 import io
+import itertools
 import math
 import os
-from collections.abc import Mapping
+import re
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +18,17 @@ from odin.training.checks import count, number
 from odin.training.history import History
 from odin.training.optimizer import Optimizer
 from odin.utils.files import atomic_write
+
+# Words in the name of a figure that say which way is better.
+_HIGHER = re.compile(
+    r".*accuracy.*|.*acc|auc(pr|roc)?|au(roc|prc?)|(roc|pr)auc|precision|recall|sensitivity"
+    r"|specificity|f\d+|fbeta|fscore|r2|m?iou|dice|jaccard|m?ap|mrr|ndcg|mcc"
+    r"|matthews|kappa|pearsonr?|spearmanr?|corr(elation)?|bleu|rouge|psnr|ssim|reward|likelihood"
+)
+_LOWER = re.compile(
+    r".*(loss|error|entropy)|err|r?msl?e|mae|s?mape|mase|nll|ppl|perplexity|bpc|[wce]er|kld?"
+    r"|divergence|distance|cost|hinge|huber|brier|ctc|b?ce"
+)
 
 
 @dataclass
@@ -28,6 +42,7 @@ class Run:
     epoch: int = 0
     step: int = 0
     stopping: bool = False
+    callbacks: Sequence["Callback"] = ()
 
     def stop(self) -> None:
         """End `fit` before the next step."""
@@ -46,8 +61,11 @@ class Callback:
     def on_step_end(self, run: Run, logs: Mapping[str, float]) -> None:
         """Called after each update, with the loss and metrics of its batch."""
 
-    def on_epoch_end(self, run: Run, logs: Mapping[str, float]) -> None:
-        """Called after each epoch and its validation, with what has just joined the history."""
+    def on_epoch_end(self, run: Run, logs: dict[str, float]) -> None:
+        """Called after each epoch and its validation, with what has just joined the history.
+
+        A number that is set in `logs` joins the history too, and later callbacks see it.
+        """
 
     def on_fit_end(self, run: Run) -> None:
         """Called last, after the final checkpoint, unless an error or a signal ended `fit`."""
@@ -64,7 +82,7 @@ class EarlyStopping(Callback):
     """Stop when `monitor` has not improved, by more than `min_delta`, for `patience` epochs.
 
     With `restore_best`, the model ends with the weights of the best epoch. `mode` is "min" or
-    "max"; by default "max" for a name that has "accuracy" in it.
+    "max"; by default the name decides, as "val_f1" or "val_mse" does. An unknown name warns.
     """
 
     def __init__(
@@ -80,7 +98,7 @@ class EarlyStopping(Callback):
             raise ValueError(f"mode must be 'min' or 'max', got {mode!r}")
         self.monitor, self.restore_best = monitor, restore_best
         self.patience, self.min_delta = count("patience", patience), number("min_delta", min_delta)
-        self.mode = mode or ("max" if "accuracy" in monitor else "min")
+        self.mode = mode or _mode_of(monitor)
         self._forget()
 
     def _forget(self) -> None:
@@ -88,12 +106,18 @@ class EarlyStopping(Callback):
         self.best_epoch = 0
         self._weights: dict[str, np.ndarray] = {}
 
-    def on_fit_begin(self, run: Run) -> None:
-        if self.monitor not in run.history:
+    def _require(self, reported: Mapping[str, Any]) -> None:
+        if self.monitor not in reported:
             raise ValueError(
                 f"EarlyStopping monitors {self.monitor!r}, but fit reports only "
-                f"{', '.join(map(repr, run.history))}. Choose one of those, or pass `validation`."
+                f"{', '.join(map(repr, reported))}. Choose one of those, pass `validation`, or "
+                "list it after a callback that sets that figure in `logs` at every epoch."
             )
+
+    def on_fit_begin(self, run: Run) -> None:
+        earlier = itertools.takewhile(lambda callback: callback is not self, run.callbacks)
+        if all(type(callback) in (EarlyStopping, CSVLogger) for callback in earlier):
+            self._require(run.history)  # Nothing can add the figure, so do not wait for an epoch.
         self._forget()
         self.best_epoch = run.epoch
 
@@ -103,9 +127,10 @@ class EarlyStopping(Callback):
             run.stop()
 
     def on_epoch_end(self, run: Run, logs: Mapping[str, float]) -> None:
+        self._require(logs)
         value = logs[self.monitor]
         if (self.best - value if self.mode == "min" else value - self.best) > self.min_delta:
-            self.best, self.best_epoch = value, run.epoch
+            self.best, self.best_epoch = float(value), run.epoch
             if self.restore_best:
                 self._weights = {k: v.get_value() for k, v in run.model.named_variables().items()}
 
@@ -124,8 +149,24 @@ class EarlyStopping(Callback):
             self._weights = {key.removeprefix("weights/"): state[key] for key in kept}
 
 
+def _mode_of(monitor: str) -> str:
+    """The last known word decides, as in "dice_loss", unless the name says that it is negated."""
+    words = re.findall(r"f\d+|r2|[a-z]+", monitor.lower())
+    known = [word for word in words if _LOWER.fullmatch(word) or _HIGHER.fullmatch(word)]
+    if known and not {"neg", "negative"}.intersection(words):
+        return "min" if _LOWER.fullmatch(known[-1]) else "max"
+    warnings.warn(
+        f"EarlyStopping cannot tell whether a higher or a lower {monitor!r} is better, and keeps "
+        "the lowest. Give mode='max' or mode='min'.",
+        stacklevel=3,
+    )
+    return "min"
+
+
 class CSVLogger(Callback):
     """Keep the history in a CSV file, one row per epoch. An existing file is replaced."""
+
+    _written = ""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.expanduser(path)
@@ -133,13 +174,24 @@ class CSVLogger(Callback):
     def on_fit_begin(self, run: Run) -> None:
         if run.rank == 0:
             os.makedirs(os.path.dirname(self.path) or ".", exist_ok=True)
-        self.on_epoch_end(run, {})
+        self._written = ""
+        self._write(run)
 
     def on_epoch_end(self, run: Run, logs: Mapping[str, float]) -> None:
+        self._write(run)
+
+    def on_epoch_begin(self, run: Run) -> None:
+        self._write(run)  # A later callback may have added a figure to the epoch before.
+
+    def on_fit_end(self, run: Run) -> None:
+        self._write(run)
+
+    def _write(self, run: Run) -> None:
         # Written whole, so that an epoch which is repeated after a crash is never there twice.
-        if run.rank == 0:
-            text = io.StringIO()
-            rows = zip(range(1, run.epoch + 1), *run.history.values(), strict=True)
-            csv.writer(text, lineterminator="\n").writerows([["epoch", *run.history], *rows])
+        text = io.StringIO()
+        rows = zip(range(1, run.epoch + 1), *run.history.values(), strict=True)
+        csv.writer(text, lineterminator="\n").writerows([["epoch", *run.history], *rows])
+        if run.rank == 0 and text.getvalue() != self._written:
             with atomic_write(self.path) as file:
                 file.write(text.getvalue().encode())
+            self._written = text.getvalue()

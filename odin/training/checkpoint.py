@@ -1,9 +1,10 @@
 """The checkpoint file: all that a run needs to go on, replaced as a whole."""
 
+import contextlib
 import dataclasses
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from odin.utils import tensorfile
 from odin.utils.tensorfile import FormatError
 
 KIND, VERSION = "checkpoint", 1
-FILE_NAME = "checkpoint.safetensors"
+FILE_NAME, LOCK_NAME = "checkpoint.safetensors", ".checkpoint.lock"
 
 
 @dataclasses.dataclass
@@ -44,17 +45,32 @@ def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray
     return {f"{prefix}/{name}": array for name, array in arrays.items()}
 
 
-def prepare(folder: str | os.PathLike[str]) -> Path:
-    """Make `folder`, clear what a killed save left there, and return the checkpoint's path."""
+@contextlib.contextmanager
+def claim(folder: str | os.PathLike[str], writing: bool) -> Iterator[Path]:
+    """Make `folder`, and give the checkpoint's path. A run that is `writing` has it to itself.
+
+    The lock is the operating system's, so it ends with its process, however that dies.
+    """
+    import filelock
+
     folder = Path(folder).expanduser()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"checkpoint must be a folder, but {folder} is a file")
     folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
-        raise PermissionError(f"cannot write checkpoints in {folder}: permission denied")
-    for leftover in folder.glob(f".{FILE_NAME}.*.tmp"):
-        leftover.unlink(missing_ok=True)
-    return folder / FILE_NAME
+    with contextlib.ExitStack() as held:
+        if writing:
+            if not os.access(folder, os.W_OK):
+                raise PermissionError(f"cannot write checkpoints in {folder}: permission denied")
+            try:
+                held.enter_context(filelock.FileLock(folder / LOCK_NAME, timeout=0))
+            except filelock.Timeout:
+                raise RuntimeError(
+                    f"another run is using the checkpoint folder {folder}. Wait for it to end, or "
+                    "give each run a folder of its own."
+                ) from None
+            for leftover in folder.glob(f".{FILE_NAME}.*.tmp"):  # from a save that was killed
+                leftover.unlink(missing_ok=True)
+        yield folder / FILE_NAME
 
 
 def write(path: Path, snapshot: Snapshot) -> None:

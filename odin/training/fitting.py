@@ -131,6 +131,8 @@ class Fitting:
                 getattr(callback, event)(self._run, *logs)
             except BaseException as error:
                 errors.append(error)
+            if event == "on_epoch_end":
+                self._run.history._amend(*logs)
         if errors:
             raise errors[0]
 

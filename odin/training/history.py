@@ -1,5 +1,6 @@
 """The figures of each epoch."""
 
+import numbers
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,13 @@ class History(dict[str, list[float]]):
             values = self.setdefault(name, [])
             values += [float("nan")] * (before - len(values)) + [logs.get(name, float("nan"))]
 
+    def _amend(self, logs: Mapping[str, Any]) -> None:
+        """Take the numbers in `logs`, which a callback may have set, as the last epoch's."""
+        for name, value in logs.items():
+            scalar = getattr(value, "shape", None) == () and hasattr(value, "item")
+            if isinstance(value.item() if scalar else value, numbers.Real):
+                self.setdefault(name, [float("nan")] * len(self["loss"]))[-1] = float(value)
+
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Return a Matplotlib figure with one panel per name, and save it if `path` is given."""
         try:
@@ -27,7 +35,7 @@ class History(dict[str, list[float]]):
             raise ImportError("plotting needs Matplotlib: pip install 'odin-nn[plot]'") from error
         if not self.get("loss"):
             raise ValueError("there is nothing to plot: no epoch has finished")
-        names = [name for name in self if not name.startswith("val_")]
+        names = list(dict.fromkeys(name.removeprefix("val_") for name in self))
         figure = Figure(figsize=(5 * len(names), 3.6), layout="constrained")
         for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
             for key, label in ((name, "training"), (f"val_{name}", "validation")):

@@ -6,12 +6,14 @@ import os
 import signal
 import sys
 import time
+import warnings
 import zlib
 from typing import Any, TypeVar
 
 import numpy as np
 
 from odin import config
+from odin.config.settings import usable_cores
 
 Value = TypeVar("Value")
 
@@ -59,12 +61,10 @@ class MPIGroup(Group):
         _end_job_on_exception()
         host = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         if config.source("threads") == "default":
-            share = max((os.cpu_count() or 1) // host.size, 1)
-            usable = config.get("threads")
             # A launcher that binds ranks to cores has divided them already.
-            if len(set(host.allgather(_cores()))) == 1:
-                share = max(usable // host.size, 1)
-            config.update(threads=min(share, usable))
+            bound = len(set(host.allgather(_cores()))) > 1
+            share = ((os.cpu_count() or 1) if bound else usable_cores()) // host.size
+            config.update(threads=min(max(share, 1), config.get("threads")))
         host.Free()
 
     def largest(self, what: str, *values: int) -> tuple[int, ...]:
@@ -131,19 +131,50 @@ def _cores() -> frozenset[int]:
     return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ())
 
 
+def _number(*names: str) -> int | None:
+    """The number in the first of these environment variables that holds one."""
+    words = (os.environ.get(name, "") for name in names)
+    return next((int(word) for word in words if word.isdecimal()), None)
+
+
+def _opted_out() -> bool:
+    return os.environ.get("ODIN_MPI", "").strip().lower() in ("0", "false", "off", "no")
+
+
+def _slurm_tasks() -> int:
+    """How many tasks `srun` started. A batch script has SLURM_NTASKS too, but is one process."""
+    in_step = _number("SLURM_PROCID") or "PMIX_RANK" in os.environ
+    return _number("SLURM_STEP_NUM_TASKS", *(["SLURM_NTASKS"] if in_step else [])) or 1
+
+
 @functools.cache
 def current_group() -> Group:
     """The ranks of the job if an MPI launcher started several, and else this process alone."""
-    sizes = [os.environ[name] for name in _SIZE_VARIABLES if name in os.environ]
-    launched = int(sizes[0]) if sizes and sizes[0].isdigit() else None
-    if launched == 1 or (launched is None and "PMIX_RANK" not in os.environ):
+    launched = _number(*_SIZE_VARIABLES)
+    if launched == 1 or _opted_out():
         return Group()
+    group = _join(launched) if launched or "PMIX_RANK" in os.environ else Group()
+    if group.size == 1 and (tasks := _slurm_tasks()) > 1:
+        warnings.warn(
+            f"srun started {tasks} tasks without MPI, so each trains alone, as rank 0. To train "
+            "together, start them with `srun --mpi=pmix`, `srun --mpi=pmi2` or mpiexec. If they "
+            "are separate runs, set ODIN_MPI=0.",
+            stacklevel=3,
+        )
+    return group
+
+
+def _join(launched: int | None) -> Group:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
+        # PMIx gives no count. If there are other ranks after all, they raise.
+        if launched is None and not _number("PMIX_RANK") and _slurm_tasks() == 1:
+            return Group()
         raise ImportError(
             "this process was started by an MPI launcher, but mpi4py cannot be loaded, so each "
-            f"rank would train alone ({error}). Install it: pip install 'odin-nn[mpi]'"
+            f"rank would train alone ({error}). Install it: pip install 'odin-nn[mpi]'. If they "
+            "are separate runs, set ODIN_MPI=0."
         ) from error
     if launched not in (None, MPI.COMM_WORLD.size):
         raise RuntimeError(
@@ -155,5 +186,5 @@ def current_group() -> Group:
 
 # MPICH's launcher overlooks a rank that fails before it has joined, say while loading its data, and
 # the others wait for it for ever. It does notice a death by signal.
-if "PMI_FD" in os.environ and os.environ.get("PMI_SIZE", "1") != "1":
+if "PMI_FD" in os.environ and os.environ.get("PMI_SIZE", "1") != "1" and not _opted_out():
     _end_job_on_exception()

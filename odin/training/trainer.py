@@ -1,5 +1,6 @@
 """`Trainer`: fit, evaluate and predict."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Iterable, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from odin import backend as K, config, nnet as N
+from odin import config, nnet as N
 from odin.graph import streams
 from odin.training import checkpoint as checkpoints, checks
 from odin.training.batches import Dataset, Signature, Source, Stream, Table, is_stream
@@ -21,7 +22,7 @@ from odin.training.parallel import Group, current_group
 from odin.training.prediction import Predictor, join
 from odin.training.progress import wanted
 from odin.training.state import Means, State
-from odin.training.steps import Programs, SharedStep, Step
+from odin.training.steps import Evaluation, Programs, SharedStep, Step
 
 
 class Trainer:
@@ -29,11 +30,11 @@ class Trainer:
 
     Args:
         metrics: functions like the loss, to report: a list, or a dict that names them.
-        parameters: the variables to train; by default every `PARAMETER` under the loss.
+        parameters: the variables and layers to train; by default every `PARAMETER` under the loss.
         transform: maps the training `ComputationGraph`, whose one output is the loss, to another.
 
-    `x` is an array, a memory map, a DataFrame, a list of sequences of unequal length, or a tuple or
-    dict of those, and `y` likewise. Without `y`, `x` gives batches `(x, y)` or `(x, y, mask)`.
+    `x` is an array, in memory or on disk, a DataFrame, a list of sequences of unequal length, or a
+    tuple or dict of those, and `y` likewise. Without `y`, `x` gives `(x, y)` or `(x, y, mask)`.
     """
 
     def __init__(
@@ -100,6 +101,7 @@ class Trainer:
 
         Raises:
             FloatingPointError: before an update whose loss or gradient is not finite.
+            RuntimeError: if another run is using the `checkpoint` folder.
         """
         epochs, seconds = checks.count("epochs", epochs, 0), None
         truncate = None if truncate is None else checks.count("truncate", truncate)
@@ -109,42 +111,52 @@ class Trainer:
         for stream in (source, held_out):
             if epochs > 1 and isinstance(stream, Stream):
                 stream.require_repeatable()
-        group, settings, path = self._group, config.current(), None
+        group, settings = self._group, config.current()
+        folder: contextlib.AbstractContextManager[Path | None] = contextlib.nullcontext()
         if checkpoint is not None:
             seconds = checks.number("checkpoint_seconds", checkpoint_seconds)
-            path = checkpoints.prepare(checkpoint) if group.rank == 0 else None
-        saved = group.first("the checkpoint", checkpoints.read(path) if path else None)
+            if group.rank == 0:
+                folder = checkpoints.claim(checkpoint, writing=epochs > 0)
 
         def step_for(data: Dataset, start: int) -> Step | SharedStep:
-            return self._steps.get(data.signature, settings, truncate and start > 0)
+            key = settings, self._objective.frozen()
+            return self._steps.get(data.signature, key, truncate and start > 0)
 
-        # The first graph builds the model and the optimizer's state, which a checkpoint then fills.
-        parameters = step_for(source.sample(saved.epoch if saved else 0), 0).parameters
-        # A fault in the validation data should not wait for the end of an epoch.
-        if held_out is not None and isinstance(validation, tuple | list):
-            self._evaluations.get(held_out.sample(0).signature, settings)
-        names = list(self._objective.scores)
-        reported = names + [f"val_{name}" for name in names if held_out is not None]
-        run = Run(self.model, self.optimizer, History({name: [] for name in reported}), group.rank)
-        plan = {"truncate": truncate, "processes": group.size if truncate else None}
-        if isinstance(source, Table):
-            plan |= {"rows": source.data.rows, "batch_size": source.batch_size, "shuffle": shuffle}
-        paths = self._objective.paths(parameters)
-        state = State(run, names, paths, callbacks, plan, streams.current().advance())
-        self._begin(state, saved, path, callbacks)
-        Fitting(
-            state=state,
-            group=group,
-            source=source,
-            step_for=step_for,
-            validate=None if held_out is None else lambda: self._measure(held_out, group),
-            callbacks=callbacks,
-            epochs=epochs,
-            shuffle=shuffle,
-            path=path,
-            save_seconds=seconds,
-            progress=group.rank == 0 and wanted(progress),
-        ).run()
+        with folder as path:
+            saved = group.first("the checkpoint", checkpoints.read(path) if path else None)
+
+            # The first graph builds the model and the optimizer's state, for a checkpoint to fill.
+            parameters = step_for(source.sample(saved.epoch if saved else 0), 0).parameters
+            # A fault in the validation data should not wait for the end of an epoch.
+            if held_out is not None and isinstance(validation, tuple | list):
+                self._evaluations.get(held_out.sample(0).signature, settings)
+            names = list(self._objective.scores)
+            reported = names + [f"val_{name}" for name in names if held_out is not None]
+            history = History({name: [] for name in reported})
+            run = Run(self.model, self.optimizer, history, group.rank, callbacks=callbacks)
+            plan = {"truncate": truncate, "processes": group.size if truncate else None}
+            if isinstance(source, Table):
+                plan |= {
+                    "rows": source.data.rows,
+                    "batch_size": source.batch_size,
+                    "shuffle": shuffle,
+                }
+            paths = self._objective.paths(parameters)
+            state = State(run, names, paths, callbacks, plan, streams.current().advance())
+            self._begin(state, saved, path, callbacks)
+            Fitting(
+                state=state,
+                group=group,
+                source=source,
+                step_for=step_for,
+                validate=None if held_out is None else lambda: self._measure(held_out, group),
+                callbacks=callbacks,
+                epochs=epochs,
+                shuffle=shuffle,
+                path=path,
+                save_seconds=seconds,
+                progress=group.rank == 0 and wanted(progress),
+            ).run()
         return run.history
 
     def evaluate(self, x: Any, y: Any = None, *, batch_size: int = 32) -> dict[str, float]:
@@ -155,7 +167,7 @@ class Trainer:
         """The model's output for each row of `x`, in order, outside training.
 
         It is an array or, for sequences of unequal length, a list of arrays without padding.
-        `x` may also be an iterator of batches of inputs.
+        `x` may also be an iterator of batches of inputs, or a PyTorch `DataLoader`.
         """
         settings, source = config.current(), self._source("x", x, None, batch_size, targets=False)
         return join(
@@ -250,9 +262,8 @@ class Trainer:
             return Step(descent, self.optimizer)
         return SharedStep(descent, self.optimizer, self._group)
 
-    def _compile_evaluation(self, signature: Signature) -> Any:
-        inputs, figures, weight = self._objective.evaluation(signature)
-        return K.function(inputs, [*figures, weight])
+    def _compile_evaluation(self, signature: Signature) -> Evaluation:
+        return Evaluation(self._objective.evaluation(signature))
 
 
 def _as_callbacks(callbacks: Any) -> list[Callback]:

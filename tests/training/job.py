@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from odin import backend as K, config, nnet as N, training as T
-from tests.training.models import At, classifier, sequences, table, tagger, weights
+from tests.training.models import At, OnDisk, classifier, sequences, table, tagger, weights
 
 
 class Report(T.Callback):
@@ -33,6 +33,7 @@ def shared_runs(folder):
     ragged = sequences([9, 1, 2, 7, 3, 0, 8, 1, 5, 2, 4])
     for trainer, data, options in [
         (T.Trainer(dense, N.losses.cross_entropy, T.Adam(0.05, clip_norm=0.5)), (x, y), {}),
+        (T.Trainer(N.Dense(2), N.losses.cross_entropy, T.SGD(0.1)), (OnDisk(x), OnDisk(y)), {}),
         (tagger(), ragged, {"validation": sequences([4, 1, 6])}),
         (tagger(), ragged, {"truncate": 3}),
         (tagger(), [[ragged, sequences([2, 2, 2])]], {}),
@@ -65,6 +66,7 @@ def on_rank_1(act):
 
 JOBS = {
     "long": lambda folder: long_run(folder, Report()),
+    "held": lambda folder: long_run(folder, At(7, lambda run: input("holding\n"))),
     "shared": shared_runs,
     "resumed": resumed_runs,
     "raises": on_rank_1(lambda: 1 / 0),

@@ -96,3 +96,51 @@ def test_the_bar_is_shown_only_on_a_terminal(capsys, monkeypatch):
     fit_past_the_best()
     shown = capsys.readouterr().err
     assert all(part in shown for part in ("epoch 1/1", "<00:00", "step/s", "val_loss 0.9"))
+
+
+@pytest.mark.parametrize(
+    ("mode", "names"),
+    [
+        ("max", "f1 F1_score macro_f1 acc top5acc top_k_accuracy auc roc_auc_score AUROC mAP"),
+        ("max", "precision recall@10 r2 r2_score iou dice bleu4 mcc log_likelihood"),
+        ("min", "loss mse rmse mae mape squared_error cross_entropy perplexity wer dice_loss"),
+        ("min", "f1_loss brier_score nll"),
+    ],
+)
+def test_early_stopping_knows_which_way_is_better(mode, names):
+    assert {n for n in names.split() if T.EarlyStopping(f"val_{n}").mode != mode} == set()
+
+
+@pytest.mark.parametrize("name", ["val_quality", "score", "neg_log_loss", "val_acceleration"])
+def test_early_stopping_asks_about_other_names(name):
+    with pytest.warns(UserWarning, match="mode='max'"):
+        assert T.EarlyStopping(name).mode == "min"
+    assert T.EarlyStopping(name, mode="max").mode == "max"
+
+
+class Score(T.Callback):
+    def on_epoch_end(self, run, logs):
+        logs["val_auc"] = np.float32(1 - logs["val_error"])
+        logs["remark"] = "not a number"
+
+
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_figure_from_a_callback_is_kept_logged_and_monitored(tmp_path, place):
+    log = tmp_path / "log.csv"
+    for epochs, expected in [(2, [0.8, 0.9]), (20, [0.8, 0.9, 1, 0.9, 0.8])]:
+        callbacks = [Score(), T.EarlyStopping("val_auc", patience=2)]
+        callbacks.insert(place, T.CSVLogger(log))
+        trainer, history = fit_past_the_best(
+            epochs=epochs, callbacks=callbacks, checkpoint=tmp_path
+        )
+        assert history["val_auc"] == pytest.approx(expected) and "remark" not in history
+        rows = csv.DictReader(log.read_text().splitlines())
+        assert [float(row["val_auc"]) for row in rows] == history["val_auc"]
+    assert trainer.model.w.get_value() == pytest.approx(0.7)
+    assert [axes.get_ylabel() for axes in history.plot().axes] == ["loss", "error", "auc"]
+
+
+def test_a_figure_that_no_earlier_callback_sets_is_an_error():
+    for before in ([], [T.Callback()]):
+        with pytest.raises(ValueError, match="list it after a callback"):
+            fit_past_the_best(callbacks=[*before, T.EarlyStopping("val_auc"), Score()])

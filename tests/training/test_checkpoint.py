@@ -13,7 +13,7 @@ from odin import backend as K, config, nnet as N, training as T
 from odin.training import checkpoint
 from odin.utils.tensorfile import FormatError
 from tests.training.damage import damaged_copies
-from tests.training.models import At, classifier, sequences, table, tagger, weights
+from tests.training.models import At, OnDisk, classifier, sequences, table, tagger, weights
 
 X, Y = table(40)
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint_v1.safetensors"
@@ -64,6 +64,23 @@ def test_a_stream_resumes_and_is_told_its_epoch(tmp_path):
             return ((X[rows], Y[rows]) for rows in np.split(self.order, 5))
 
     assert_resumes(tmp_path, data=[Batches()])
+
+
+def test_data_on_disk_resumes(tmp_path):
+    assert_resumes(tmp_path, data=(OnDisk(X), OnDisk(Y)))
+
+
+def test_a_folder_in_use_can_be_read_but_not_trained_in(tmp_path):
+    seen = []
+
+    def intrude(run):
+        with pytest.raises(RuntimeError, match="another run is using"):
+            fit(classifier(), tmp_path)
+        (saving := tmp_path / f".{checkpoint.FILE_NAME}.0.tmp").touch()
+        seen.extend([len(fit(classifier(), tmp_path, epochs=0)["loss"]), saving.exists()])
+
+    fit(classifier(), tmp_path, At(7, intrude))
+    assert seen == [1, True]
 
 
 def test_a_universal_rule_resumes(tmp_path):
@@ -134,7 +151,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
 
     with pytest.raises(OSError, match="(?s)No space left.*still usable"):
         fit(classifier(), tmp_path, At(7, lambda run: monkeypatch.setattr(os, "fsync", full)))
-    assert os.listdir(tmp_path) == [checkpoint.FILE_NAME]
+    assert set(os.listdir(tmp_path)) - {checkpoint.LOCK_NAME} == {checkpoint.FILE_NAME}
     assert checkpoint.read(tmp_path / checkpoint.FILE_NAME).step == 5
 
 

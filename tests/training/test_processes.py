@@ -49,7 +49,19 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(tmp_path):
     assert checkpoint.read(tmp_path / checkpoint.FILE_NAME).step >= 23
     subprocess.run(command("long", tmp_path), cwd=ROOT, check=True, capture_output=True)
     assert np.load(tmp_path / "result0.npy").tobytes() == job.long_run(None).tobytes()
-    assert sorted(os.listdir(tmp_path)) == [checkpoint.FILE_NAME, "result0.npy"]
+    left = set(os.listdir(tmp_path)) - {checkpoint.LOCK_NAME}
+    assert left == {checkpoint.FILE_NAME, "result0.npy"}
+
+
+def test_a_second_run_is_refused_until_the_first_is_killed(tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command("held", tmp_path), cwd=ROOT, **pipes) as first:
+        assert first.stdout.readline() == b"holding\n"
+        with pytest.raises(RuntimeError, match="another run is using"):
+            job.classifier().fit(*job.table(), checkpoint=tmp_path)
+        first.kill()
+    job.long_run(tmp_path)
+    assert checkpoint.read(tmp_path / checkpoint.FILE_NAME).epoch == 12
 
 
 def test_two_ranks_end_like_one_process(tmp_path):
@@ -82,9 +94,50 @@ def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path):
     assert checkpoint.read(tmp_path / checkpoint.FILE_NAME).step == 3
 
 
-@pytest.mark.parametrize("variable", ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"])
-def test_a_launcher_without_mpi4py_is_an_error(monkeypatch, variable):
-    monkeypatch.setenv(variable, "2")
+@pytest.fixture
+def start(monkeypatch):
+    """Find the group as a process would that has these variables, and no mpi4py."""
     monkeypatch.setitem(sys.modules, "mpi4py", None)
+
+    def start(variables):
+        monkeypatch.setattr(os, "environ", dict(item.split("=") for item in variables.split()))
+        return parallel.current_group.__wrapped__()
+
+    return start
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "PMI_SIZE=2",
+        "OMPI_COMM_WORLD_SIZE=2",
+        "PMIX_RANK=1",
+        "PMIX_RANK=0 SLURM_STEP_NUM_TASKS=2",
+        "PMIX_RANK=0 SLURM_NTASKS=2",
+    ],
+)
+def test_a_launcher_without_mpi4py_is_an_error(start, variables):
     with pytest.raises(ImportError, match=r"odin-nn\[mpi\]"):
-        parallel.current_group.__wrapped__()
+        start(variables)
+    assert start(f"{variables} ODIN_MPI=0").size == 1
+
+
+@pytest.mark.parametrize(
+    "variables", ["SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=0", "SLURM_NTASKS=2 SLURM_PROCID=1"]
+)
+def test_slurm_tasks_that_train_alone_say_so(start, variables):
+    with pytest.warns(UserWarning, match="2 tasks.*--mpi=.*ODIN_MPI=0"):
+        assert start(variables).size == 1
+    assert start(f"{variables} ODIN_MPI=0").size == 1
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "PMIX_RANK=0",
+        "PMIX_RANK=0 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=1",
+        "SLURM_NTASKS=4 SLURM_PROCID=0",  # a batch script that does not call srun
+    ],
+)
+def test_one_task_needs_no_mpi(start, variables):
+    assert start(variables).size == 1
