@@ -16,6 +16,8 @@ from odin.utils import nest
 
 # Tags. The tensors that hang from a node are not its inputs: they cost nothing until asked for.
 LAYER = "layer"  # the layer whose call made this tensor
+DOUBTS = "doubts"  # for each warning, a bool scalar: whether the data deserve it
+TRAINABLE = "trainable"  # on a variable: False while its layer is frozen
 _AUXILIARIES = "auxiliaries"  # tensors
 _UPDATES = "updates"  # (variable, new value) pairs
 
@@ -41,6 +43,16 @@ def add_auxiliary(tensor: Tensor, extra: Tensor) -> Tensor:
 def add_update(tensor: Tensor, variable: Variable, value: Tensor) -> None:
     """Make each graph that holds `tensor` list `(variable, value)` in its `updates`."""
     tensor.tags[_UPDATES] = (*tensor.tags.get(_UPDATES, ()), (variable, value))
+
+
+def is_frozen(variable: Tensor) -> bool:
+    """Whether `variable` belongs to a layer that is not `trainable`."""
+    return not variable.tags.get(TRAINABLE, True)
+
+
+def updated_by(tensor: Tensor) -> list[Variable]:
+    """The variables that `add_update` hung from `tensor`."""
+    return [variable for variable, _ in tensor.tags.get(_UPDATES, ())]
 
 
 def tensor_list(tensors: Tensor | Iterable[Tensor], what: str) -> list[Tensor]:
@@ -72,9 +84,10 @@ class ComputationGraph:
 
     @property
     def parameters(self) -> list[Variable]:
-        """The variables with the role `PARAMETER` that the outputs depend on."""
+        """The variables with the role `PARAMETER` that the outputs depend on, unless frozen."""
         variables = (x for x in walk.toposort(self.outputs) if isinstance(x, Variable))
-        return sorted((x for x in variables if R.has_roles(x, R.PARAMETER)), key=_age)
+        trained = (x for x in variables if R.has_roles(x, R.PARAMETER) and not is_frozen(x))
+        return sorted(trained, key=_age)
 
     @property
     def auxiliaries(self) -> list[Tensor]:
@@ -92,7 +105,7 @@ class ComputationGraph:
                 if variable in latest:
                     (value,) = walk.substitute([value], {variable: latest[variable]})
                 latest[variable] = value
-        return list(latest.items())
+        return [(variable, new) for variable, new in latest.items() if not is_frozen(variable)]
 
     def find(
         self,

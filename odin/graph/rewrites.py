@@ -15,7 +15,7 @@ from odin.graph.ops.logic import where
 from odin.graph.ops.random import noise, random_normal
 from odin.graph.primitive import FLOATS
 from odin.graph.primitives.elementwise import IDENTITY
-from odin.graph.query import ComputationGraph, tensor_list
+from odin.graph.query import ComputationGraph, is_frozen, tensor_list, updated_by
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
@@ -64,6 +64,16 @@ def _float_targets(name: str, tensors: Tensor | Iterable[Tensor]) -> list[Tensor
     return targets
 
 
+def frozen_statistics(graph: ComputationGraph) -> dict[Tensor, Tensor]:
+    """Replacements that make a batch norm, frozen since its call, use its own statistics."""
+    return {
+        estimate: kept * kept if roles.has_roles(kept, roles.BATCH_NORM_POPULATION_STDEV) else kept
+        for estimate in graph.find(roles.BATCH_NORM_MINIBATCH_ESTIMATE)
+        for kept in updated_by(estimate)
+        if is_frozen(kept)
+    }
+
+
 class Collector(Variable):
     """The variables `parts`, end to end. Writing to it writes to them, and the other way round."""
 
@@ -88,6 +98,12 @@ class Collector(Variable):
         for part, piece in zip(self.parts, pieces, strict=True):
             part.storage = piece.reshape(part.dims)
         self._cached = flat, [part.storage for part in self.parts]
+
+    def thawed(self, new: Tensor, old: Any) -> Tensor:
+        """The flat `new`, but `old` for the parts that are frozen."""
+        frozen = [is_frozen(part) for part in self.parts]
+        counts = [math.prod(part.storage.shape) for part in self.parts]
+        return where(np.repeat(frozen, counts), old, new) if any(frozen) else new
 
     def _joined(self) -> np.ndarray:
         flat = np.concatenate([np.asarray(part.storage).ravel() for part in self.parts])

@@ -3,6 +3,7 @@
 A config is `{"class": name, argument: value, ...}`. Values that JSON lacks are dicts of one key:
 `tuple`, `dict`, `array`, `function` (a name), `partial`, and `layer` (the number of a layer that
 appeared earlier). Anything else, a lambda or a variable, stays as the object that it is.
+The key `.trainable`, which no argument can have, holds that attribute if it was set.
 """
 
 import functools
@@ -25,6 +26,8 @@ def encode(root: Layer) -> dict[str, Any]:
             if id(value) in seen:
                 return {"layer": seen[id(value)]}
             arguments = {key: convert(item) for key, item in _arguments(value).items()}
+            if isinstance(flag := vars(value).get("trainable"), int | np.bool_):
+                arguments[".trainable"] = bool(flag)
             seen[id(value)] = len(seen)
             return {"class": _name(type(value)), **arguments}
         if isinstance(value, list | tuple):
@@ -55,7 +58,11 @@ def decode(root: type[Layer], config: Mapping[str, Any], custom_objects: Mapping
                 cls = _named(name, known)
                 if not (inspect.isclass(cls) and issubclass(cls, Layer)):
                     raise ValueError(f"the config's class {name!r} is not a layer")
+                flag = arguments.pop(".trainable", None)
                 made.append(_construct(cls, {str(k): convert(v) for k, v in arguments.items()}))
+                if flag is not None:  # not by the setter, as a sublayer may have its own
+                    vars(made[-1])["trainable"] = flag
+                    made[-1]._hand_down_trainable()
                 return made[-1]
             case {"layer": int(number)}:
                 return made[number]

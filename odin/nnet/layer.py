@@ -7,6 +7,7 @@ import inspect
 import math
 import pickle
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Self, SupportsIndex
@@ -17,7 +18,7 @@ from odin.graph import roles
 from odin.graph.loops.scan import as_tensors
 from odin.graph.ops.creation import variable
 from odin.graph.primitives.elementwise import IDENTITY
-from odin.graph.query import LAYER
+from odin.graph.query import LAYER, TRAINABLE, is_frozen
 from odin.graph.state import current_step, forbid_in_step, holding, inside_step
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
@@ -76,6 +77,7 @@ class Layer:
                 raise TypeError(f"{self!r} needs its input, {first!r}")
             args = (kwargs.pop(first),)
         result = self.call(self._entered(args[0]), *args[1:], **kwargs)
+        self._hand_down_trainable()
         return self._labelled(result, roles.OUTPUT)
 
     def parameter(
@@ -107,6 +109,31 @@ class Layer:
     def built(self, flag: bool) -> None:
         self._built = flag
 
+    @property
+    def trainable(self) -> bool:
+        """Set it to False to freeze the layer and its sublayers, for updates made afterwards.
+
+        Optimizers leave its variables alone, and batch norm uses and keeps its statistics.
+        """
+        flag: bool = vars(self).get("trainable", True)
+        return flag
+
+    @trainable.setter
+    def trainable(self, flag: bool) -> None:
+        vars(self)["trainable"] = flag
+        self._hand_down_trainable(replace=True)
+
+    def _hand_down_trainable(self, replace: bool = False) -> None:
+        """Give `trainable`, if it was set, to the parts made since or, with `replace`, to all."""
+        flag = vars(self).get("trainable")
+        if not isinstance(flag, int | np.bool_):  # a subclass may keep something else by this name
+            return
+        for part in tree.parts(self):
+            if part.value is part.owner and (replace or "trainable" not in vars(part.owner)):
+                vars(part.owner)["trainable"] = bool(flag)
+            elif isinstance(part.value, Variable) and (replace or TRAINABLE not in part.value.tags):
+                part.value.tags[TRAINABLE] = bool(part.owner.trainable)
+
     def named_variables(self) -> dict[str, Variable]:
         """Each `PERSISTENT` variable by its path, such as "layers.0.W". A tied one appears once."""
         found: dict[str, Variable] = {}
@@ -125,8 +152,19 @@ class Layer:
 
     @property
     def parameters(self) -> list[Variable]:
-        """The variables that training changes by gradient."""
-        return [v for v in self.variables if roles.has_roles(v, roles.PARAMETER)]
+        """The variables that training changes by gradient. It warns if they are not made yet."""
+        if not self.built and any(part.owner._waiting for part in tree.sublayers(self)):
+            warnings.warn(
+                f"{self!r} is not built yet, so .parameters lacks what its first call will make, "
+                "and that would not be trained. Pass the layer itself, as in parameters=[layer], "
+                "or call it on an input first.",
+                stacklevel=2,
+            )
+        return self._unfrozen_parameters()
+
+    def _unfrozen_parameters(self) -> list[Variable]:
+        parameters = (v for v in self.variables if roles.has_roles(v, roles.PARAMETER))
+        return [v for v in parameters if not is_frozen(v)]
 
     def get_weights(self) -> list[np.ndarray]:
         """Copies of the values of `variables`."""
@@ -154,12 +192,13 @@ class Layer:
         """A table of the variables, with their shapes, sizes and roles, and the totals."""
         rows = [("variable", "shape", "size", "role")]
         for path, v in self.named_variables().items():
-            rows.append((path, str(v.shape), f"{_count([v]):,}", " ".join(map(str, v.roles))))
+            labels = [*map(str, v.roles), *["(frozen)"] * is_frozen(v)]
+            rows.append((path, str(v.shape), f"{_count([v]):,}", " ".join(labels)))
         a, b, c = (max(len(row[column]) for row in rows) for column in range(3))
         layers = [
             f"{'  ' * p.path.count('.')}{p.path}: {p.owner!r}" for p in tree.sublayers(self)[1:]
         ]
-        trained, saved = _count(self.parameters), _count(self.variables)
+        trained, saved = _count(self._unfrozen_parameters()), _count(self.variables)
         return "\n".join(
             [
                 repr(self) + ("" if self.built else ", not built yet"),
@@ -223,8 +262,11 @@ class Layer:
         return not self._built and type(self).build is not Layer.build
 
     def _build_once(self, shape: Shape) -> None:
-        if self._built:
-            return
+        if not self._built:
+            self._run_build(shape)
+        self._hand_down_trainable()
+
+    def _run_build(self, shape: Shape) -> None:
         before = dict(vars(self), _created=list(self._created))
         try:
             with inside_step(None):

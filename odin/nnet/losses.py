@@ -4,19 +4,33 @@ A mask covers the leading axes; a float mask weights the elements. Masked output
 hold anything, and with everything masked the mean is 0. Losses never broadcast.
 """
 
+import warnings
 from typing import Any
 
 from odin import backend as K
 from odin.graph import roles
 from odin.graph.ops.coerce import as_float, as_tensor, op, promote
 from odin.graph.primitive import INTEGERS
-from odin.graph.primitives.elementwise import IDENTITY
+from odin.graph.primitives.elementwise import CHECK, IDENTITY
 from odin.graph.primitives.indexing import GATHER, checked_indices
+from odin.graph.query import DOUBTS
 from odin.graph.tensor import Tensor
 from odin.nnet.arguments import with_dims
 from odin.nnet.masks import clear, spread
 
 __all__ = ["absolute_error", "accuracy", "binary_cross_entropy", "cross_entropy", "squared_error"]
+
+_ROUNDING = 1e-5  # how far a computed probability may stray
+_NO_PROBABILITY = (
+    "binary_cross_entropy: a target lies outside [0, 1]. Mask those that are padding, turn -1 and "
+    "1 into (target + 1) / 2, or use cross_entropy for class labels."
+)
+_CLASSES = (
+    "accuracy: the targets have the output's shape, so each entry is scored as its own yes or no, "
+    "but they look like classes: one-hot, or above 1. For classes, give logits (..., classes) and "
+    "integer labels, such as K.argmax(target, -1) of one-hot targets."
+)
+_DROP_AXIS = " Drop the target's last axis, as in target[..., 0]."
 
 
 @op
@@ -30,7 +44,13 @@ def cross_entropy(output: Any, target: Any, mask: Any = None) -> Tensor:
 def binary_cross_entropy(output: Any, target: Any, mask: Any = None) -> Tensor:
     """The cross-entropy of `sigmoid(output)`, for logits and targets in [0, 1] of one shape."""
     logits, target = _alike("binary_cross_entropy", output, target, mask)
-    return _mean("binary_cross_entropy", K.softplus(logits) - logits * target, mask)
+    outside = (target < -_ROUNDING) | (target > 1 + _ROUNDING)
+    target = CHECK(target, ~outside, message=_NO_PROBABILITY, size=0)
+    positive = logits > 0
+    slope = K.where(positive, 1 - target, -target)
+    certain = K.equal(slope, 0) & ~K.isfinite(logits)  # and right, so it costs 0, not 0 * inf
+    each = K.softplus(K.where(positive, -logits, logits)) + K.where(certain, 0, logits) * slope
+    return _mean("binary_cross_entropy", each, mask)
 
 
 @op
@@ -52,14 +72,32 @@ def accuracy(output: Any, target: Any, mask: Any = None) -> Tensor:
     """The share of right answers, for logits `(..., classes)` and integer labels `(...)`.
 
     With a target of the same shape as the logits, each is a yes or no: yes if it is positive.
+    If such targets look one-hot, it warns: at once for arrays, and in a `Trainer`.
     """
     if as_tensor(output).ndim == as_tensor(target).ndim:
-        logits, target = _alike("accuracy", output, target, mask)
-        right = K.equal(logits > 0, target > 0.5)
+        logits, answers = _alike("accuracy", output, target, mask)
+        right = K.equal(logits > 0, answers > 0.5)
+        if isinstance(doubt := _look_like_classes(target, mask), Tensor):
+            right.tags[DOUBTS] = {_CLASSES: doubt}
+        elif doubt:
+            warnings.warn(_CLASSES, stacklevel=3)
     else:
         logits, labels = _with_labels("accuracy", output, target, mask)
         right = K.equal(K.argmax(logits, -1), labels)
     return _mean("accuracy", K.cast(right, logits.dtype), mask)
+
+
+@op
+def _look_like_classes(target: Any, mask: Any) -> Tensor:
+    """Whether an unmasked target exceeds 1, or all of them add up to 1 along the last axis."""
+    target = clear(as_float(target), mask, "accuracy")
+    large = K.any(target > 1 + _ROUNDING)
+    covered = 1 if mask is None else max(as_tensor(mask).ndim, 1)
+    if target.ndim <= covered or target.shape[-1] == 1:
+        return large
+    totals = K.sum(target, -1)
+    ones = K.abs(clear(totals, mask, "accuracy", 1) - 1) < _ROUNDING
+    return large | (K.all(ones) & K.any(totals))
 
 
 def _alike(name: str, output: Any, target: Any, mask: Any) -> tuple[Tensor, Tensor]:
@@ -67,8 +105,12 @@ def _alike(name: str, output: Any, target: Any, mask: Any) -> tuple[Tensor, Tens
     output, target = promote(output, target, at_least="float")
     message = (
         f"{name}: the output has shape {{}}, but the target has shape {{}}. Losses never "
-        "broadcast: reshape one to match, as in target[..., None]."
+        "broadcast: give them one shape."
     )
+    if target.ndim < output.ndim:
+        message += " Add an axis, as in target[..., None]."
+    elif target.shape[-1:] == (1,) and (target.ndim > output.ndim or name == "accuracy"):
+        message += _DROP_AXIS
     target = with_dims(target, output.dims, message, output.dims, target.dims)
     return clear(output, mask, name), clear(target, mask, name)
 
@@ -87,6 +129,8 @@ def _with_labels(name: str, output: Any, target: Any, mask: Any) -> tuple[Tensor
         f"{name}: the logits have shape {{}} and the labels {{}}. The labels must have the "
         "logits' shape without its last axis."
     )
+    if labels.ndim == logits.ndim and labels.shape[-1] == 1:
+        message += _DROP_AXIS
     labels = with_dims(labels, logits.dims[:-1], message, logits.dims, labels.dims)
     message = (
         f"{name}: a label is out of range for the output's {{}} classes. Labels count from 0; "

@@ -19,7 +19,8 @@ class BatchNorm(Layer):
 
     In training the statistics are those of the batch's unmasked positions, and the graph's
     `updates` move the population's towards them: `new = momentum * old + (1 - momentum) * batch`,
-    for the mean and the unbiased variance. Otherwise it uses the population's `mean` and `stdev`.
+    for the mean and the unbiased variance. Otherwise, and when it is not `trainable`, it uses the
+    population's `mean` and `stdev`.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class BatchNorm(Layer):
 
     def call(self, x: Tensor, mask: Any = None) -> Tensor:
         x = clear(with_features(self, as_float(x), self.gamma.shape[0]), mask, "BatchNorm")
-        if K.is_training():
+        if K.is_training() and self.trainable:
             mean, variance = self._batch_statistics(x, mask)
         else:
             mean, variance = self.mean, K.square(self.stdev)

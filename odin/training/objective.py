@@ -3,14 +3,18 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from odin import backend as K, nnet as N
 from odin.graph import walk
 from odin.graph.primitives.elementwise import IDENTITY
+from odin.graph.query import DOUBTS
+from odin.graph.rewrites import frozen_statistics
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
+from odin.nnet import tree
 from odin.training.batches import Signature
 from odin.training.checks import accepts
 from odin.training.forward import Forward
@@ -26,11 +30,15 @@ _OUTPUT = "trainer output"  # a tag that follows the model's output through a tr
 
 
 class Scores(NamedTuple):
-    """The loss and the metrics of a batch, and the count of targets that they are means over."""
+    """The loss and the metrics of a batch, and the count of targets that they are means over.
+
+    `review(arrays)` is to be called with each batch. It warns of data that a figure misreads.
+    """
 
     inputs: list[Tensor]
     figures: list[Tensor]
     weight: Tensor
+    review: Callable[[Sequence[Any]], None]
 
 
 class Descent(NamedTuple):
@@ -46,6 +54,9 @@ class Descent(NamedTuple):
 class Objective:
     """Builds the graphs of one model, for batches of any signature."""
 
+    _reviewed = False
+    _first_seen: tuple[tuple[N.Layer, bool], ...] = ()  # each layer, and its `trainable` then
+
     def __init__(
         self,
         model: N.Layer,
@@ -60,13 +71,19 @@ class Objective:
         self._transform = transform
         self._collectors: dict[tuple[Variable, ...], Variable] = {}
 
+    def frozen(self) -> tuple[int, ...]:
+        """A key for which layers are frozen. Building the model does not change it."""
+        seen = enumerate(self._first_seen)
+        return tuple(i for i, (layer, flag) in seen if bool(layer.trainable) != flag)
+
     def evaluation(self, signature: Signature) -> Scores:
         """The figures outside training."""
         with K.training(False):
             forward = Forward(self.model, signature)
             target, mask = forward.targets()
             figures = [self._score(name, forward.output, target, mask) for name in self.scores]
-        return Scores(forward.placeholders, figures, _weight(target, mask))
+        review = functools.partial(self._review, forward.placeholders, figures)
+        return Scores(forward.placeholders, figures, _weight(target, mask), review)
 
     def descent(
         self, signature: Signature, optimizer: Optimizer, continued: bool | None
@@ -82,7 +99,9 @@ class Objective:
             for index, leaf in enumerate(leaves):
                 leaf.tags[_OUTPUT] = index
             loss = self._score("loss", nest.unflatten(forward.output, leaves), target, mask)
-            graph = self._transformed(N.ComputationGraph(loss))
+            graph = N.ComputationGraph(loss)
+            frozen = frozen_statistics(graph)
+            graph = self._transformed(graph.replace(frozen) if frozen else graph)
             # Metrics read the output of the transformed graph, so that the model runs only once.
             for node in walk.toposort(graph.outputs[:1]):
                 if _OUTPUT in node.tags:
@@ -91,8 +110,12 @@ class Objective:
             metrics = [self._score(name, output, target, mask) for name in list(self.scores)[1:]]
         parameters = optimizer._choose(graph, self._parameters)
         self.paths(parameters)
+        known = {id(layer) for layer, _ in self._first_seen}
+        new = [part.owner for part in tree.sublayers(self.model) if id(part.owner) not in known]
+        self._first_seen += tuple((layer, bool(layer.trainable)) for layer in new)
         statistics, figures = graph.updates, [graph.outputs[0], *metrics]
         inputs = forward.placeholders
+        review = functools.partial(self._review, inputs, figures)
         ends: list[Tensor] = []
         if continued is not None:
             values, starts, ends = carry_states(
@@ -106,7 +129,7 @@ class Objective:
                 values[len(figures) :],
             )
             statistics = [(old, new) for (old, _), new in zip(statistics, values, strict=True)]
-        scores = Scores(inputs, figures, _weight(target, mask))
+        scores = Scores(inputs, figures, _weight(target, mask), review)
         return Descent(scores, parameters, K.gradients(figures[0], parameters), statistics, ends)
 
     def paths(self, parameters: list[Variable]) -> dict[Variable, str]:
@@ -120,6 +143,17 @@ class Objective:
                 "N.roles.WEIGHT, or leave it out with parameters=model.parameters."
             )
         return {p: "+".join(known[part] for part in held) for p, held in parts.items()}
+
+    def _review(self, inputs: list[Tensor], figures: list[Tensor], arrays: Sequence[Any]) -> None:
+        """Give the warnings that the figures hold for the very first batch."""
+        if self._reviewed:
+            return
+        doubts = {k: v for x in walk.toposort(figures) for k, v in x.tags.get(DOUBTS, {}).items()}
+        if doubts:
+            found = K.function(inputs, doubts, backend="numpy")(*arrays[: len(inputs)])
+            for message in filter(found.get, found):
+                warnings.warn(message, stacklevel=2)
+        self._reviewed = True
 
     def _transformed(self, graph: N.ComputationGraph) -> N.ComputationGraph:
         if self._transform is None:

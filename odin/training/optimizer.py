@@ -1,5 +1,6 @@
 """What all optimizers share: finding the parameters, clipping, and the learning rate."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -7,17 +8,21 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from odin import backend as K
-from odin.graph import roles
+from odin.graph import roles, walk
 from odin.graph.primitive import FLOATS
+from odin.graph.query import is_frozen
+from odin.graph.rewrites import Collector, frozen_statistics
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
-from odin.nnet import ComputationGraph
+from odin.nnet import ComputationGraph, Layer
 from odin.training import checks
 from odin.training.schedules import Schedule
 
 Updates: TypeAlias = list[tuple[Variable, Tensor]]
 Rate: TypeAlias = float | Variable | Schedule
-Parameters: TypeAlias = Variable | Iterable[Variable] | None
+Parameters: TypeAlias = Variable | Layer | Iterable[Variable | Layer] | None
+
+_PREPARED = "prepared"  # a tag on a loss: what `_prepared` has made of it
 
 
 class Optimizer(ABC):
@@ -35,17 +40,22 @@ class Optimizer(ABC):
     def updates(self, loss: Tensor, parameters: Parameters = None) -> Updates:
         """The `(variable, new value)` pairs of one step down `loss`, with batch norm's.
 
-        By default, every `PARAMETER` that `loss` depends on is trained.
+        `parameters` holds variables and layers; by default, every `PARAMETER` that `loss` depends
+        on. Those of a layer that is not `trainable` are left out.
         """
         if not isinstance(loss, Tensor):
             raise TypeError(f"the loss must be a scalar tensor, got {type(loss).__name__}")
-        graph = ComputationGraph(loss)
+        graph, statistics = _prepared(loss)
         chosen = self._choose(graph, parameters)
-        return self._descend(chosen, K.gradients(loss, chosen)) + as_pairs(graph.updates)
+        return self._descend(chosen, K.gradients(graph.outputs[0], chosen)) + statistics
 
     def _choose(self, graph: ComputationGraph, parameters: Parameters) -> list[Variable]:
         """The variables to train, each once."""
-        chosen = graph.parameters if parameters is None else as_variables(parameters)
+        if parameters is None:
+            under = (x for x in walk.toposort(graph.outputs) if isinstance(x, Variable))
+            chosen = sorted(_with_role(under), key=lambda x: x.serial)
+        else:
+            chosen = [p for given in as_variables(parameters) for p in _parameters_of(given)]
         if not chosen:
             raise ValueError(
                 "there is no parameter to train. Give variables a role, as in "
@@ -55,13 +65,23 @@ class Optimizer(ABC):
         for parameter in chosen:
             if not isinstance(parameter, Variable) or parameter.dtype not in FLOATS:
                 raise TypeError(f"only float variables can be trained, got {parameter!r}")
-        return list(dict.fromkeys(chosen))
+        free = [p for p in chosen if not all(map(is_frozen, getattr(p, "parts", [p])))]
+        if not free:
+            warnings.warn(
+                "every parameter is frozen, so nothing will be trained. Set trainable = True on "
+                "the layers that should be.",
+                stacklevel=3,
+            )
+        return list(dict.fromkeys(free))
 
     def _descend(self, parameters: list[Variable], gradients: list[Tensor]) -> Updates:
         """The updates of the parameters, and of the optimizer's state, for these gradients."""
-        if self.clip_norm is not None:
+        pairs = zip(parameters, gradients, strict=True)
+        gradients = [p.thawed(g, 0) if isinstance(p, Collector) else g for p, g in pairs]
+        if self.clip_norm is not None and gradients:
             gradients = _clipped(gradients, self.clip_norm)
-        return self._apply(parameters, gradients)
+        updates = self._apply(parameters, gradients)
+        return [(v, v.thawed(new, v) if isinstance(v, Collector) else new) for v, new in updates]
 
     @abstractmethod
     def _apply(self, parameters: list[Variable], gradients: list[Tensor]) -> Updates:
@@ -79,14 +99,42 @@ class Optimizer(ABC):
         return {}
 
 
+def _prepared(loss: Tensor) -> tuple[ComputationGraph, Updates]:
+    """The graph to descend, and batch norm's updates.
+
+    Optimizers that share a loss get the very same updates, which a function then applies once.
+    """
+    graph = ComputationGraph(loss)
+    frozen = frozen_statistics(graph)
+    made: dict[Any, tuple[ComputationGraph, Updates]] = loss.tags.setdefault(_PREPARED, {})
+    if (key := (loss, *frozen)) not in made:  # a copy of a tensor shares its tags
+        graph = graph.replace(frozen) if frozen else graph
+        made[key] = graph, graph.updates
+    return made[key]
+
+
+def _with_role(variables: Iterable[Variable]) -> list[Variable]:
+    return [variable for variable in variables if roles.has_roles(variable, roles.PARAMETER)]
+
+
+def _parameters_of(given: Any) -> list[Any]:
+    """A variable, or the parameters of a layer, frozen ones included."""
+    if not isinstance(given, Layer):
+        return [given]
+    if not given.built and not given.variables:
+        raise ValueError(
+            f"`parameters` lists {given!r}, which has not been called, so the loss does not depend "
+            "on it. List the layers of the model that is trained."
+        )
+    return _with_role(given.variables)
+
+
 def as_variables(parameters: Any) -> list[Any]:
-    """One variable or several, as a list."""
-    if isinstance(parameters, Tensor):
+    """One variable or layer, or several, as a list."""
+    if isinstance(parameters, Tensor | Layer):
         return [parameters]
     if isinstance(parameters, str) or not isinstance(parameters, Iterable):
-        raise TypeError(
-            f"parameters must be a list of variables, such as layer.parameters; got {parameters!r}"
-        )
+        raise TypeError(f"parameters must be a list of variables or layers; got {parameters!r}")
     return list(parameters)
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from odin.graph.query import is_frozen
 from odin.graph.variable import Variable
 from odin.nnet import Layer, tree
 from odin.training.callbacks import Callback, Run
@@ -132,7 +133,10 @@ class State:
             return f"it holds another model: {problem}"
         if saved.optimizer != optimizer:
             return f"its optimizer is {saved.optimizer}, not {optimizer}"
-        if problem := _difference(self._shapes("optimizer"), _shapes(saved.section("optimizer"))):
+        frozen = {path for path, variable in self._sections["model"].items() if is_frozen(variable)}
+        buffers = saved.section("optimizer").items()
+        needed = {name: value for name, value in buffers if name.rpartition("/")[0] not in frozen}
+        if problem := _difference(self._shapes("optimizer"), _shapes(needed)):
             return f"its optimizer had other options or parameters: {problem}"
         if saved.batch and (problem := _difference(self.plan, saved.plan)):
             return f"it stopped in the middle of an epoch, which had other batches: {problem}"

@@ -1,4 +1,4 @@
-"""Compiled training steps, for one process or several, and the cache that holds them."""
+"""Compiled steps of training and evaluation, and the cache that holds them."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from odin import backend as K
 from odin.graph.primitives.elementwise import CHECK, OutOfRangeError
 from odin.graph.tensor import Tensor
 from odin.training.batches import Signature
-from odin.training.objective import Descent
+from odin.training.objective import Descent, Scores
 from odin.training.optimizer import Optimizer
 from odin.training.parallel import Group
 
@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
 def _guarded(loss: Tensor, gradients: Sequence[Tensor]) -> Tensor:
     """`loss`, made to fail the call, and so withhold every update, unless all is finite."""
     sound = K.isfinite(loss)
-    finite = functools.reduce(operator.and_, [K.all(K.isfinite(g)) for g in gradients])
+    finite = functools.reduce(operator.and_, [K.all(K.isfinite(g)) for g in gradients], sound)
     loss = CHECK(loss, sound, message=_BAD_LOSS, size=0)
     return CHECK(loss, finite | ~sound, message=_BAD_GRADIENT, size=0)
 
@@ -46,11 +46,25 @@ def _run_guarded(function: Any, arrays: Sequence[np.ndarray]) -> list[np.ndarray
         raise
 
 
+class Evaluation:
+    """The loss, the metrics and the weight of a batch."""
+
+    def __init__(self, scores: Scores) -> None:
+        self.function = K.function(scores.inputs, [*scores.figures, scores.weight])
+        self._review = scores.review
+
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Compute them, in that order."""
+        self._review(arrays)
+        return self.function.run(arrays)
+
+
 class Step:
     """One update, as one function."""
 
     def __init__(self, descent: Descent, optimizer: Optimizer) -> None:
-        (inputs, (loss, *metrics), weight), parameters, gradients, statistics, ends = descent
+        scores, parameters, gradients, statistics, ends = descent
+        inputs, (loss, *metrics), weight, self._review = scores
         self.parameters, self._figures = parameters, 1 + len(metrics)
         self.function = K.function(
             inputs,
@@ -59,6 +73,7 @@ class Step:
         )
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> Outcome:
+        self._review(arrays)
         results, count = _run_guarded(self.function, arrays), self._figures
         return Outcome(
             list(map(float, results[:count])), float(results[count]), results[count + 1 :]
@@ -69,10 +84,10 @@ class SharedStep:
     """One update from a batch that a group shares: compute, take the weighted mean, then apply."""
 
     def __init__(self, descent: Descent, optimizer: Optimizer, group: Group) -> None:
-        (inputs, figures, weight), parameters, gradients, statistics, ends = descent
+        (inputs, figures, weight, self._review), parameters, gradients, statistics, ends = descent
         self.parameters, self._group = parameters, group
         parts = [*gradients, *(value for _, value in statistics), *figures]
-        dtype = max(g.dtype for g in gradients)
+        dtype = max(x.dtype for x in gradients or figures)
         flat = [K.reshape(K.cast(x, dtype), (-1,)) for x in [*parts, K.ones(())]]
         # The weight multiplies everything, the final 1 too, so one sum gives both sides of a mean.
         weighted = K.where(weight > 0, K.concatenate(flat) * K.cast(weight, dtype), 0)
@@ -97,6 +112,8 @@ class SharedStep:
         )
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> Outcome:
+        if len(arrays[0]):
+            self._review(arrays)
         own, *ends = self.function.run(arrays) if len(arrays[0]) else [self._nothing]
         total = self._group.sum("a training step", own)
         return Outcome(list(map(float, _run_guarded(self._apply, [total]))), float(total[-1]), ends)

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import special
 
-from odin import backend as K, nnet as N
+from odin import backend as K, nnet as N, training as T
 from odin.nnet import losses
 
 rng = np.random.default_rng(0)
@@ -69,3 +69,73 @@ def test_losses_never_broadcast():
         losses.cross_entropy(OUTPUT, LABELS, WEIGHTS[:1])
     with pytest.raises(TypeError, match="labels must be integers"):
         losses.cross_entropy(OUTPUT, TARGET)
+
+
+def test_infinite_logits_that_are_right_cost_nothing(mode):
+    logits, target = K.placeholder((None,)), K.placeholder((None,))
+    loss = losses.binary_cross_entropy(logits, target)
+    f = K.function([logits, target], [loss, K.gradients(loss, logits)])
+    for given, wanted in [
+        (([-np.inf, np.inf], [0, 1]), (0, [0, 0])),
+        (([-np.inf, np.inf], [1, 0]), (np.inf, [-0.5, 0.5])),
+        (([0, 0], [0, 1]), (np.log(2), [0.25, -0.25])),
+        (([30], [1]), (np.exp(-30), [-np.exp(-30)])),
+    ]:
+        for result, expected in zip(f(*given), wanted, strict=True):
+            assert_allclose(result, expected, 1e-5)
+    assert np.isnan(f([np.nan], [0])[0])
+    assert losses.binary_cross_entropy([-np.inf], [0]) == 0
+    loss = losses.cross_entropy(logits, 1)
+    value, gradient = K.eval([loss, K.gradients(loss, logits)], {logits: [-np.inf, 0, 0]})
+    assert_allclose([value, *gradient], [np.log(2), 0, -0.5, 0.5], 1e-6)
+
+
+@pytest.mark.parametrize("bad", [2, -1, np.inf])
+def test_an_unmasked_target_must_be_a_probability(mode, bad):
+    logits, target, mask = K.variable([10.0, 0.0]), K.placeholder((2,)), K.placeholder((2,))
+    gradient = K.gradients(losses.binary_cross_entropy(logits, target, mask), logits)
+    f = K.function([target, mask], gradient)
+    assert_allclose(f([bad, 1], [0, 1]), [0, -0.5])
+    with pytest.raises(ValueError, match=r"outside \[0, 1\]"):
+        f([bad, 1], [1, 1])
+    with pytest.raises(ValueError, match=r"outside \[0, 1\]"):
+        losses.binary_cross_entropy([10.0], [bad])
+
+
+WRONG, ONE_HOT = 2 * np.eye(10)[[1, 2]] - 1, np.eye(10)[[0, 0]]
+
+
+def test_accuracy_warns_of_targets_that_are_classes():
+    with pytest.warns(UserWarning, match="argmax") as caught:
+        losses.accuracy(WRONG, ONE_HOT)
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="argmax"):
+        losses.accuracy(WRONG[None], [[ONE_HOT[0], np.zeros(10)]], [[1, 0]])
+    with pytest.warns(UserWarning, match="argmax"):
+        losses.accuracy([1, 2], [3, 4])
+    assert losses.accuracy(WRONG, ONE_HOT.argmax(-1)) == 0
+    assert losses.accuracy([[1.0], [-1.0]], [[1], [1]]) == 0.5
+    assert losses.accuracy(WRONG, ONE_HOT, np.ones((2, 10))) == 0.8  # the last axis is time
+
+
+@pytest.mark.parametrize("method", ["fit", "evaluate"])
+def test_a_trainer_warns_once_of_one_hot_targets(method):
+    def make():
+        trainer = T.Trainer(N.Dense(10), losses.squared_error, T.SGD(), [losses.accuracy])
+        return getattr(trainer, method)
+
+    run = make()
+    with pytest.warns(UserWarning, match="argmax"):
+        run(WRONG, ONE_HOT)
+    run(WRONG, ONE_HOT)
+    make()(WRONG, ONE_HOT + np.eye(10)[[1, 2]])  # several labels a row
+
+
+@pytest.mark.parametrize(
+    ("loss", "output"),
+    [(losses.accuracy, WRONG), (losses.cross_entropy, WRONG), (losses.squared_error, WRONG[:, 0])],
+)
+def test_a_column_of_labels_is_told_to_drop_its_axis(loss, output):
+    with pytest.raises(ValueError, match=r"Drop .* target\[\.\.\., 0\]") as caught:
+        loss(output, [[1], [2]])
+    assert "None]" not in str(caught.value)
