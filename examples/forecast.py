@@ -2,12 +2,11 @@
 
     python examples/forecast.py [CSV_FILE] [--column NAME] [--horizon N] [--plot forecast.png]
 
-The rows of the file are taken as equal steps in time. Without a file it uses the weekly CO2 record
-of Mauna Loa that ships with statsmodels.
+The rows of the file are taken as equal steps in time, and a column of dates gives their order.
+Without a file it uses the weekly CO2 record of Mauna Loa that ships with statsmodels.
 """
 
 import argparse
-import contextlib
 import io
 import re
 import unicodedata
@@ -21,8 +20,16 @@ from odin import backend as K, nnet as N, training as T
 from odin.utils.files import read_text
 
 MISSING = r"(?i)|-+|\?|#?n/?a|nan|null|none"
-TIME_NAME = r"(?i)date|datum|time|timestamp|year|quarter|month|week|day"
-TOTAL = r"(?i)(grand |sub)?(total|sum|summe|gesamt)\b.*"
+TIME_WORD = r"(?i:date|datum|time|timestamp|year|quarter|month|week|day|hour|minute|period)"
+COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d(\d{2}){0,3})?"  # 202303, 20230313 and so on
+TOTAL = r"(?i)(grand |sub)?(total|sum|summe|gesamt)\b"
+
+
+def note(lines, text):
+    """Tell the user about the rows on these `lines`, if there are any."""
+    if len(lines):
+        more = f" and {len(lines) - 1} more" if len(lines) > 1 else ""
+        print(f"note: line {lines[0]}{more}: {text}")
 
 
 def number_pattern(decimal):
@@ -77,6 +84,10 @@ def read_table(path, decimal):
     # The data sets in with two lines running that have a date or a number in the first such column.
     digits = cells.apply(lambda column: bare(column).str.match(r"[-+]?[.,]?\d"))
     rows = digits[min([numeric[0], *cells.columns[digits.mean() > 0.5]])]
+    # A row that lacks its date counts too, once a header has named the numbers.
+    valued = numbers[numeric].any(axis=1)
+    rows |= valued & words[numeric].any(axis=1).cummax() & ~words[rows.name]
+    rows |= valued & (rows & valued).shift(1, fill_value=False)
     start = (rows & rows.shift(-1, fill_value=True)).idxmax()
     above = cells[words.any(axis=1) & (cells.index < start)]
     filled = (above != "").sum(axis=1)
@@ -89,10 +100,8 @@ def read_table(path, decimal):
         )
     names = [name or f"column {i + 1}" for i, name in names.items()]
     names = [f"{n} ({i + 1})" if names.count(n) > 1 else n for i, n in enumerate(names)]
-    table = cells[~repeated].loc[start : (rows | numbers[numeric].any(axis=1))[::-1].idxmax()]
-    totals = table.apply(lambda column: column.str.fullmatch(TOTAL)).any(axis=1)
-    table = table[~totals].set_axis(names, axis=1)
-    return table, [names[cells.columns.get_loc(i)] for i in numeric], sep
+    table = cells[~repeated].loc[start : (rows | valued)[::-1].idxmax()]
+    return table.set_axis(names, axis=1), [names[cells.columns.get_loc(i)] for i in numeric], sep
 
 
 def to_numbers(cells, decimal, sep):
@@ -115,44 +124,141 @@ def to_numbers(cells, decimal, sep):
     return plain.astype(float).reindex(cells.index)
 
 
-def readings_as_time(cells):
-    """Each way to read a whole column as times: as a count, or with the month or the day first."""
-    if cells.str.fullmatch(r"\d+(\.\d+)?").all():
-        return [cells.astype(float)]
-    readings = []
+def readings_as_date(cells):
+    """The fullest readings of a column, month or day first, each without the cells that fail."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # about guessed formats
-        for options in ({}, {"dayfirst": True}, {"format": "mixed"}):
-            with contextlib.suppress(ValueError):
-                readings.append(pd.to_datetime(cells, utc=True, **options))
-    return readings if (cells != "").all() else []
+        readings = [
+            pd.to_datetime(cells, utc=True, errors="coerce", **options).dropna()
+            for options in ({}, {"dayfirst": True}, {"format": "mixed"})
+        ]
+    return [reading for reading in readings if len(reading) == max(map(len, readings))]
+
+
+def direction(readings):
+    """1 if the times rise, -1 if they fall, else None. So a date itself may stay ambiguous."""
+    if any(reading.is_monotonic_increasing for reading in readings):
+        return 1
+    return -1 if any(reading.is_monotonic_decreasing for reading in readings) else None
+
+
+def time_columns(table, numeric):
+    """The readings of each column that tells the time, dates first; and of each that counts."""
+    dates, named, counters = {}, {}, {}
+    for name, cells in table.items():
+        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
+        timely = any(re.fullmatch(TIME_WORD, word) for word in words)
+        if name in numeric:
+            counts = bare(cells)
+            if counts.str.fullmatch(r"(\d{1,3}([.,]\d{3})+)?").all():  # a year as 2,024
+                counts = counts.str.replace("[.,]", "", regex=True)
+            counts = counts[counts.str.fullmatch(r"\d+(\.\d+)?")]
+            readings = [counts.astype(float)]
+        else:
+            readings = readings_as_date(cells)
+        if len(readings[0]) < (2 if timely else max(len(cells) / 2, 2)):
+            continue
+        if name not in numeric or counts.str.fullmatch(COMPACT_DATE).all():
+            dates[name] = readings
+        elif re.fullmatch(TIME_WORD, name) or (timely and direction(readings)):
+            named[name] = readings  # but not "sales per day", which goes up and down
+        elif is_counter(cells[counts.index]):
+            counters[name] = readings
+    return dates | named, counters
+
+
+def without_totals(table, times):
+    """`table` without its totals. A row with a time of its own is data, whatever its label."""
+    labelled = table.apply(lambda column: column.str.match(TOTAL)).any(axis=1)
+    only_total = table.apply(lambda column: column.str.fullmatch(TOTAL + ":?")).any(axis=1)
+    timed = pd.DataFrame({name: readings[0] for name, readings in times.items()}).dropna()
+    shared = table.index.isin(timed.index[timed.duplicated(keep=False)])
+    totals = (labelled & ~table.index.isin(timed.index)) | (only_total & shared)
+    note(table.index[totals], "left out as a total")
+    return table[~totals]
+
+
+def check_repeats(table, times):
+    """Raise if most times occur twice, as they do in several series under one header."""
+    # Beside a year or a date, "Q1" or "14h" is part of the time too.
+    parts = [name for name in table if name in times or re.fullmatch(TIME_WORD, name)]
+    stamps = table.loc[next(iter(times.values()))[0].index, parts]
+    again = stamps.index[stamps.duplicated()]
+    if stamps.duplicated(keep=False).mean() > 0.5:
+        raise ValueError(
+            f"line {again[0]}: the dates repeat, as {' '.join(stamps.loc[again[0]])!r} does, so "
+            "the file may hold several series. Keep the rows of one, or add up those of each date."
+        )
+    note(again, "the date repeats, and each row is taken as a step of its own")
 
 
 def in_time_order(series, times):
-    """`series`, oldest first. Only the order matters, so a date may stay ambiguous."""
-    readings = readings_as_time(times)
-    if not readings or any(reading.is_monotonic_increasing for reading in readings):
-        return series
-    if any(reading.is_monotonic_decreasing for reading in readings):
-        return series[::-1]
-    raise ValueError(f"the rows are not in the order of {times.name!r}. Sort them, oldest first.")
+    """`series`, oldest first. Beside a year, the month may go round; alone, the year may stay."""
+    unsorted = []
+    for name, readings in times.items():
+        step = direction(readings)
+        if step and readings[0].nunique() > 1:
+            untimed = series.index.difference(readings[0].index)
+            note(untimed, f"{name!r} has no time that can be read, so the row keeps its place")
+            return series[::step]
+        if not step:
+            unsorted.append(name)
+            if readings[0].nunique() > len(series) / 2:
+                break
+    if unsorted:
+        raise ValueError(
+            f"the rows are not in the order of {unsorted[0]!r}. Sort them, oldest first."
+        )
+    note(series.index[:1], "taken as the oldest, since no column tells the time")
+    return series
 
 
 def read_series(path, column=None, decimal=None):
     """One column of a CSV file as floats, oldest first, labelled by its times if it has any."""
     table, numeric, sep = read_table(path, decimal)
-    counters = [name for name in numeric if is_counter(table[name])]
-    times = [name for name in table if name not in numeric and readings_as_time(table[name])]
-    times += [name for name in numeric if re.fullmatch(TIME_NAME, name) or name in counters]
-    choices = [name for name in numeric if name not in times] or list(table.columns[-1:])
+    times, counters = time_columns(table, numeric)
+    choices = [name for name in numeric if name not in times | counters] or [table.columns[-1]]
     if column is not None:
         choices = [name for name in table if name.casefold() == column.strip().casefold()]
     if len(choices) != 1:
         problem = "there are several series" if column is None else f"no column is named {column!r}"
         raise ValueError(f"{problem}. Choose with --column: {', '.join(map(repr, numeric))}")
-    series = to_numbers(table[choices[0]], decimal, sep)
-    if time := next((name for name in times if name != series.name), None):
-        series = in_time_order(series.set_axis(table[time]), table[time])
-    return series
+    (chosen,) = choices
+
+    def clock(table):
+        times, counters = time_columns(table.drop(columns=chosen), numeric)
+        return times or counters
+
+    table = without_totals(table, clock(table))
+    series = to_numbers(table[chosen], decimal, sep)
+    rest = series.iloc[:-1]
+    if (
+        rest.count() > 9
+        and rest.sum() > rest.max()
+        and abs(series.iloc[-1] / rest.sum() - 1) < 1e-6
+    ):
+        note(series.index[-1:], "left out as a total, since it is the sum of the rows above")
+        table, series = table[:-1], rest
+    if times := clock(table):
+        check_repeats(table, times)
+    series = in_time_order(series, times)
+    return series.set_axis(table.loc[series.index, next(iter(times))]) if times else series
+
+
+def without_gaps(series):
+    """`series` from its first value to its last, with the gaps filled; and what was done."""
+    known = series.notna()
+    start, end = known.cumsum() == 0, known[::-1].cumsum()[::-1] == 0
+    counts = {
+        "at the start {} dropped": start.sum(),
+        "in between {} filled with the value before": (~known & ~start & ~end).sum(),
+        "at the end {} dropped": (end & ~start).sum(),
+    }
+    done = "".join(
+        f"; {n} empty value{'s' * int(n > 1)} {text.format('were' if n > 1 else 'was')}"
+        for text, n in counts.items()
+        if n
+    )
+    return series[~start & ~end].ffill(), done
 
 
 def is_counter(cells):
@@ -230,7 +336,7 @@ def main(arguments=None):
         parser.exit(1, f"error: cannot read {path}: {error.strerror}\n")
     except ValueError as error:
         parser.exit(1, f"error: {path}: {str(error).removeprefix(f'{path}: ')}\n")
-    gaps, series = series.isna().sum(), series.ffill(limit_area="inside").dropna()
+    series, gaps = without_gaps(series)
     values, split = series.to_numpy(), int(len(series) * 0.8)
     length = options.length or int(np.clip(len(values) // 8, 2, 52))
     horizon = options.horizon or int(np.clip(len(values) // 25, 1, 26))
@@ -240,8 +346,7 @@ def main(arguments=None):
             f"error: {len(values)} values are too few to look back {length} and forecast "
             f"{horizon}. Give a longer series, or a smaller --length and --horizon.\n",
         )
-    note = f"; {gaps} missing, where the value before stands in" if gaps else ""
-    print(f"{series.name}: {len(values)} values, from {values[0]:g} to {values[-1]:g}{note}")
+    print(f"{series.name}: {len(values)} values, from {values[0]:g} to {values[-1]:g}{gaps}")
 
     K.set_seed(0)
     forecast = fit_forecaster(values[:split], length, horizon, options.epochs)

@@ -89,3 +89,83 @@ def test_a_gap_keeps_its_place(tmp_path):
 def test_forecast_says_what_is_ambiguous(tmp_path, text, words):
     with pytest.raises(ValueError, match=words):
         read(tmp_path, text)
+
+
+DAYS = ["2024-01-29", "2024-01-30", "2024-01-31", "2024-02-01"]
+VALUES = [5.5, 9, 4, 7.5]
+
+
+def csv(header, *columns):
+    return "\n".join([header, *(",".join(map(str, row)) for row in zip(*columns, strict=True))])
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["oldest first", "newest first"])
+@pytest.mark.parametrize(
+    ("header", "columns"),
+    [
+        ("date", [[DAYS[0], "", *DAYS[2:]]]),
+        ("date", [[DAYS[0], "unknown", *DAYS[2:]]]),
+        ("when", [["29/01/2024", "n/a", "31/01/2024", "01/02/2024"]]),
+        ("order_date", [[20240129, 20240130, 20240131, 20240201]]),
+        ("key", [[20240129, "", 20240131, 20240201]]),
+        ("date", [["", *DAYS[1:]]]),
+        ("key", [["20.240.129", "20.240.130", "20.240.131", "20.240.201"]]),
+        ("key", [[202311, 202312, 202401, 202402]]),
+        ("UnixTime", [[1700000000, 1700003600, 1700007200, 1700010800]]),
+        ("Fiscal year", [[1990, 1995, 2000, 2005]]),
+        ("row,order_date", [[4, 3, 2, 1], [20240129, 20240130, 20240131, 20240201]]),
+        ("year,month", [[2024] * 4, [1, 2, 3, 4]]),
+        ("year,quarter", [[2023, 2023, 2024, 2024], ["Q3", "Q4", "Q1", "Q2"]]),
+        ("date,hour", [[DAYS[0]] * 2 + [DAYS[1]] * 2, [0, 12, 0, 12]]),
+    ],
+)
+def test_forecast_finds_the_direction_of_time(tmp_path, header, columns, step):
+    text = csv(f"{header},sales", *(column[::step] for column in [*columns, VALUES]))
+    assert read(tmp_path, text, column="sales").tolist() == VALUES
+
+
+def test_a_series_may_have_a_word_of_time_in_its_name(tmp_path):
+    assert read(tmp_path, csv("date,sales per day", DAYS, VALUES)).tolist() == VALUES
+
+
+@pytest.mark.parametrize("days", [sorted(DAYS[:2] * 2), DAYS[:2] * 2, [20240130, 20240131] * 2])
+def test_forecast_refuses_several_series_under_one_header(tmp_path, days):
+    with pytest.raises(ValueError, match="the dates repeat"):
+        read(tmp_path, csv("sold,store,sales", days, "ABAB", VALUES), column="sales")
+
+
+@pytest.mark.parametrize("store", ["Total Goods", "Total", "Sum Sports"])
+@pytest.mark.parametrize("total", ["", "Total,,26", ",Grand total,26", f"{DAYS[-1]},Total,26"])
+def test_only_totals_are_left_out(tmp_path, capsys, store, total):
+    text = csv("date,store,sales", DAYS, [store, "North"] * 2, VALUES) + f"\n{total}"
+    assert read(tmp_path, text).tolist() == VALUES
+    assert capsys.readouterr().out == ("note: line 6: left out as a total\n" if total else "")
+
+
+def test_a_total_without_a_label_is_left_out(tmp_path):
+    assert read(tmp_path, csv("t,v", [*range(12), ""], [*VALUES * 3, 78])).tolist() == VALUES * 3
+
+
+@pytest.mark.parametrize(
+    ("days", "words"),
+    [
+        ([DAYS[0], "", *DAYS[2:]], "line 3: 'date' has no time that can be read"),
+        ([DAYS[0], *DAYS[:3]], "line 3: the date repeats"),
+        (["one", "two", "three", "four"], "line 2: taken as the oldest"),
+    ],
+)
+def test_forecast_says_what_it_assumes(tmp_path, capsys, days, words):
+    assert read(tmp_path, csv("date,sales", days, VALUES)).tolist() == VALUES
+    assert words in capsys.readouterr().out
+
+
+def test_forecast_says_what_became_of_empty_values(tmp_path, capsys):
+    values = ["", *VALUES * 3, "", *VALUES * 3, *[""] * 6]
+    (tmp_path / "series.csv").write_text(csv("t,sales", range(len(values)), values))
+    forecast.main(
+        [str(tmp_path / "series.csv"), "--epochs", "1", "--plot", str(tmp_path / "p.png")]
+    )
+    assert capsys.readouterr().out.splitlines()[0] == (
+        "sales: 25 values, from 5.5 to 7.5; 1 empty value at the start was dropped; 1 empty value "
+        "in between was filled with the value before; 6 empty values at the end were dropped"
+    )
