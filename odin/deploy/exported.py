@@ -12,8 +12,9 @@ from odin.backend import function
 from odin.deploy.program import Line, Run, Spec
 from odin.graph import serialize, sizes, walk
 from odin.graph.arrays import as_array
+from odin.graph.primitives.elementwise import WHERE
 from odin.graph.primitives.leaves import PLACEHOLDER
-from odin.graph.primitives.loop import SCAN
+from odin.graph.primitives.loop import SCAN, Loop
 from odin.graph.serialize.schema import field
 from odin.graph.tensor import Tensor
 
@@ -101,9 +102,47 @@ class ExportedProgram:
             if len(known) == before:
                 return known
 
+    def stream_problem(self) -> str | None:
+        for scan in (node for node in self._nodes if node.op is SCAN):
+            loop = scan.attrs["loop"]
+            if self.states and not loop.sequences:
+                continue  # it iterates within a call, and does not run along an input
+            after = walk.dependents(self._nodes, [scan])
+            fed = [
+                self._inputs[name] for name, y in self.states.items() if self._outputs[y] in after
+            ]
+            carried = walk.dependents(self._nodes, fed)
+            starts = dict(zip(loop.carries, scan.inputs, strict=False))
+            states = _recurrent(loop)
+            lost = [carry for carry in states if starts[carry] not in carried]
+            if len(lost) < len(states):  # a masked RNN also holds its last output, by `where` alone
+                lost = [carry for carry in lost if not _is_only_held(carry, loop)]
+            if states and loop.reverse:
+                return (
+                    f"the loop {loop.name!r} runs backwards, so its state cannot be carried "
+                    "forward in time. Call the model on the whole sequence."
+                )
+            if lost:
+                return (
+                    f"a state of the loop {loop.name!r} restarts at each call. Start the loop "
+                    "from a placeholder, and export that and the final state with "
+                    'states={"input name": "output name"}.'
+                )
+        return None
+
     def lines(self) -> tuple[list[Line], list[str]]:
         names = {node: name for name, node in reversed(self.tensors.items())}
         return _lines(self._nodes, names, "%"), [names[x] for x in self._outputs.values()]
+
+
+def _recurrent(loop: Loop) -> list[Tensor]:
+    """The carries that steps read. The others only keep the last value of an output."""
+    read = set(walk.toposort(loop.outputs + loop.totals))
+    return [carry for carry in loop.carries if carry in read]
+
+
+def _is_only_held(carry: Tensor, loop: Loop) -> bool:
+    return all(x is carry or x.op is WHERE for x in walk.dependents(walk.body(loop), [carry]))
 
 
 def _root(size: sizes.Dim) -> dict[sizes.Symbol, int]:

@@ -1,6 +1,7 @@
 """`Model` and its streams: run a saved graph by the names of its inputs and outputs."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -40,6 +41,7 @@ class Model(NamedTensors):
         self.states, self.metadata = dict(program.states), metadata
         self._program, self._tensors = program, program.tensors
         self._input_names, self._output_names = tuple(program.inputs), tuple(program.outputs)
+        self._streamed = False
         self._function, self._backend = program.compile(backend), backend
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -63,9 +65,13 @@ class Model(NamedTensors):
     def stream(self, /, **states: Any) -> "Stream":
         """Start a stream: it is called like the model, and carries the states from call to call.
 
-        `states` gives initial values; the others start from zeros.
+        `states` gives initial values; the others start from zeros. The first stream warns if
+        the model has a loop whose state a stream cannot carry.
         """
         check_names(states, self._program.states, "state")
+        if not self._streamed and (problem := self._program.stream_problem()):
+            warnings.warn(f"in a stream of this model, {problem}", stacklevel=2)
+        self._streamed = True
         return Stream(self, states)
 
     def save(self, path: str | os.PathLike[str]) -> None:

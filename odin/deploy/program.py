@@ -40,6 +40,9 @@ class Program(Protocol):
     def zero_states(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Zeros for each state that `given` lacks, sized to suit the inputs that it holds."""
 
+    def stream_problem(self) -> str | None:
+        """Why a stream of pieces would not give what the whole gives, and the remedy, if known."""
+
     def encode(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The program's entries in a file's document, and its arrays."""
 

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from odin.deploy.tf import ops  # noqa: F401  (fills the table)
-from odin.deploy.tf.graph import Graph, Node, needed, tensor_name
+from odin.deploy.tf.graph import DTYPES, Graph, Node, needed, tensor_name
 from odin.deploy.tf.registry import BUILTIN, REGISTERED, handled_attributes
 
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
@@ -41,7 +41,12 @@ def _constant(name: str, value: np.ndarray | None) -> Node:
     if value is None:  # not an op, so that it is reported if anything needs it
         return Node(name, "CapturedResource", [], [None], {})
     dtype = "string" if value.dtype == object else value.dtype.name
-    return Node(name, "Const", [], [dtype], {"value": value})
+    return Node(name, "Const", [], [dtype], {"value": _plain(value)})
+
+
+def _plain(array: np.ndarray) -> np.ndarray:
+    """`array` in a dtype of NumPy's own, which bfloat16 is not."""
+    return np.asarray(array, DTYPES.get(array.dtype.name))
 
 
 def op_def(name: str) -> Any:
@@ -58,12 +63,18 @@ def _writes(nodes: list[Node]) -> Iterable[tuple[Node, str]]:
     for node in nodes:
         if node.op in _COPIES:
             origin[node.name] = origin.get(node.inputs[0], node.inputs[0])
-        elif not node.dtypes and node.inputs and node.op.startswith(("Assign", "Resource")):
+        elif node.inputs and _is_write(node):
             yield node, origin.get(node.inputs[0], node.inputs[0])
         elif writes := [w for body in node.bodies for w, _ in _writes(body.nodes)]:
             # Which variable a loop or a branch changes is not traced, so any may be the one.
             for name in node.inputs:
                 yield writes[0], origin.get(name, name)
+
+
+def _is_write(node: Node) -> bool:
+    if node.dtypes:  # a write to one of TensorFlow 1's variables gives that variable as its result
+        return any(arg.is_ref for arg in getattr(op_def(node.op), "output_arg", ()))
+    return node.op.startswith(("Assign", "Resource"))
 
 
 class _Converter:
@@ -144,7 +155,7 @@ class _Converter:
             case "shape":
                 return None if value.unknown_rank else tf.TensorShape(value).as_list()
             case "tensor":
-                return np.asarray(tf.make_ndarray(value))
+                return _plain(np.asarray(tf.make_ndarray(value)))
             case "func":
                 return self.body(value.name) if value.name else None
         return value

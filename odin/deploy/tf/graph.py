@@ -1,6 +1,6 @@
 """An imported graph as plain data, and its form in a file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +8,11 @@ import numpy as np
 
 from odin.graph.serialize.schema import expect, field
 
+# The NumPy dtype in which callers, files and registered ops see each of TensorFlow's.
 DTYPES = {
-    name: np.dtype(object if name == "string" else name)
+    name: np.dtype({"string": "object", "bfloat16": "float32"}.get(name, name))
     for name in (
-        *("bool", "float16", "float32", "float64", "complex64", "complex128", "string"),
+        *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128", "string"),
         *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     )
 }
@@ -54,6 +55,14 @@ def tensor_name(node: str, index: int) -> str:
     return f"{node}:{index}" if index else node
 
 
+def with_bodies(nodes: list[Node]) -> Iterator[Node]:
+    """`nodes`, and those inside their loops and branches."""
+    for node in nodes:
+        yield node
+        for body in node.bodies:
+            yield from with_bodies(body.nodes)
+
+
 def has_shape(array: np.ndarray, shape: Sequence[int | None] | None) -> bool:
     """Whether `array` fits `shape`, where None stands for any size, or for any shape."""
     return shape is None or (
@@ -76,9 +85,7 @@ def needed(
 
 def is_check(node: Node) -> bool:
     """Whether the node must run even if nothing uses its results."""
-    return node.op in ("Assert", "CheckNumerics") or any(
-        is_check(inner) for body in node.bodies for inner in body.nodes
-    )
+    return any(inner.op in ("Assert", "CheckNumerics") for inner in with_bodies([node]))
 
 
 def encode(graph: Graph, arrays: dict[str, np.ndarray]) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Runs an imported graph, node by node."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from odin.deploy.tf import ops  # noqa: F401  (fills the table)
+from odin.deploy.tf import halves, ops  # noqa: F401  (`ops` fills the table)
 from odin.deploy.tf.graph import DTYPES, Graph, Node
 from odin.deploy.tf.registry import Kernel, UnknownOperationError, bind
 
@@ -12,12 +13,13 @@ _LOWERED_CONTROL_FLOW = {"Enter", "Exit", "LoopCond", "Merge", "NextIteration", 
 _VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
 
 Problems = dict[str, set[str]]
+Dtypes = Sequence[str | None]
 
 
 class _Step(NamedTuple):
     node: Node
     kernel: Kernel
-    results: list[tuple[str, np.dtype | None]]
+    results: list[tuple[str, Callable[[Any], np.ndarray] | None]]
     last_uses: list[str]
 
 
@@ -28,18 +30,26 @@ class _NodeError(ValueError):
 class Runner:
     """A graph as a function from its inputs to the list of its outputs. It keeps no values."""
 
-    def __init__(self, graph: Graph, problems: Problems) -> None:
+    def __init__(self, graph: Graph, input_dtypes: Dtypes, problems: Problems) -> None:
         """Bind each node to its kernel, noting in `problems` every op that cannot be bound."""
         self.graph = graph
         self.steps: list[_Step] = []
         seen = set(graph.outputs)
+        dtypes = {
+            n: d for node in graph.nodes for n, d in zip(node.outputs, node.dtypes, strict=True)
+        }
+        # A body takes the last inputs of its node, so a branch does not take the condition.
+        dtypes.update(zip(reversed(graph.inputs), reversed(input_dtypes), strict=False))
         for node in reversed(graph.nodes):
             last_uses = list({*node.inputs, *node.outputs} - seen)
             seen.update(last_uses)
-            attrs = {key: _runnable(value, problems) for key, value in node.attrs.items()}
+            taken = [dtypes.get(name) for name in node.inputs]
+            attrs = {key: _runnable(value, taken, problems) for key, value in node.attrs.items()}
             try:
                 kernel = bind(node.op, attrs, len(node.inputs))
-                results = list(zip(node.outputs, map(_dtype, node.dtypes), strict=True))
+                kernel = halves.adapted(node.op, kernel, taken)
+                converters = [_converter(node.op, dtype) for dtype in node.dtypes]
+                results = list(zip(node.outputs, converters, strict=True))
             except ValueError as error:
                 problems.setdefault(node.op, set()).add(str(error))
             else:
@@ -54,9 +64,9 @@ class Runner:
                 result = kernel(*[values[name] for name in node.inputs])
                 if len(results) == 1 and type(result) not in (list, tuple):
                     result = (result,)
-                for (name, dtype), value in zip(results, result or (), strict=True):
+                for (name, convert), value in zip(results, result or (), strict=True):
                     if name not in given:  # one result of several may be fed
-                        values[name] = value if dtype is None else np.asarray(value, dtype)
+                        values[name] = value if convert is None else convert(value)
             except (_NodeError, MemoryError):
                 raise
             except Exception as error:
@@ -69,10 +79,10 @@ class Runner:
         return [values[name] for name in self.graph.outputs]
 
 
-def compile_graph(graph: Graph) -> Runner:
+def compile_graph(graph: Graph, input_dtypes: Dtypes) -> Runner:
     """Return the graph's runner, or raise one error that lists everything unsupported."""
     problems: Problems = {}
-    runner = Runner(graph, problems)
+    runner = Runner(graph, input_dtypes, problems)
     if not problems:
         return runner
     listed = ", ".join(
@@ -92,15 +102,21 @@ def compile_graph(graph: Graph) -> Runner:
     raise error
 
 
-def _dtype(name: str | None) -> np.dtype | None:
-    if name is not None and name not in DTYPES:
-        raise ValueError(f"dtype {name} is not handled")
-    return None if name is None else DTYPES[name]
+def _converter(op: str, dtype: str | None) -> Callable[[Any], np.ndarray] | None:
+    if dtype is None:
+        return None
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype {dtype} is not handled")
+    if dtype in halves.LARGEST:
+        return halves.converter(op, dtype)
+    held = DTYPES[dtype]
+    return lambda value: np.asarray(value, held)
 
 
-def _runnable(value: Any, problems: Problems) -> Any:
+def _runnable(value: Any, input_dtypes: Dtypes, problems: Problems) -> Any:
     if isinstance(value, list):
-        return [_runnable(item, problems) for item in value]
+        return [_runnable(item, input_dtypes, problems) for item in value]
     if isinstance(value, np.ndarray):
         value.flags.writeable = False  # shared by every call
-    return Runner(value, problems) if isinstance(value, Graph) else value
+        halves.note_constant(value)
+    return Runner(value, input_dtypes, problems) if isinstance(value, Graph) else value

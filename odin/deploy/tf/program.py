@@ -1,14 +1,15 @@
 """An imported graph behind the interface that `Model` runs."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from odin.deploy.program import Line, Run, Spec
-from odin.deploy.tf.graph import DTYPES, Graph, Node, decode, encode, has_shape, needed
+from odin.deploy.tf import halves
+from odin.deploy.tf.graph import DTYPES, Graph, Node, decode, encode, has_shape, needed, with_bodies
 from odin.deploy.tf.interpreter import Runner, compile_graph
 from odin.graph.arrays import as_array
 from odin.graph.serialize.schema import field
@@ -24,19 +25,20 @@ class ImportedTensor:
 
     def eval(self, feed: Mapping[Any, Any] | None = None) -> np.ndarray:
         """Compute this tensor. `feed` maps tensors, or their names, to arrays to use for them."""
-        program, values = self.program, {}
+        program, values, dtypes = self.program, {}, {}
         for key, value in (feed or {}).items():
             tensor = program.tensors.get(key) if isinstance(key, str) else key
             if not isinstance(tensor, ImportedTensor) or tensor.program is not program:
                 raise ValueError(f"cannot feed {key!r}: it is not a tensor of this model.")
             values[tensor.name] = _as_input(tensor.name, value, tensor.spec)
+            dtypes[tensor.name] = tensor.spec.dtype
         nodes = needed(program.graph.nodes, [self.name], set(values), checks=False)
         read = {self.name}.union(*(node.inputs for node in nodes)) - set(values)
         inputs = zip(program.inputs, program.graph.inputs, strict=True)
         if missing := [name for name, tensor in inputs if tensor in read]:
             raise ValueError(f"{self.name!r} needs a value for {missing}: add them to the feed.")
-        runner = compile_graph(Graph(list(values), nodes, [self.name]))
-        return _run(runner, list(values.values()))[0]
+        runner = compile_graph(Graph(list(values), nodes, [self.name]), list(dtypes.values()))
+        return _run(runner, list(values.values()), [self.spec])[0]
 
     def __repr__(self) -> str:
         return f"<imported tensor {self.name!r} {self.spec}>"
@@ -95,16 +97,27 @@ class ImportedProgram:
             raise ValueError(
                 f"a model imported from TensorFlow runs only with backend='numpy', not {backend!r}."
             )
-        runner = compile_graph(self.graph)
+        runner = compile_graph(self.graph, [spec.dtype for spec in self.inputs.values()])
 
         def run(values: Sequence[Any]) -> list[np.ndarray]:
             pairs = zip(self.inputs.items(), values, strict=True)
-            return _run(runner, [_as_input(name, value, spec) for (name, spec), value in pairs])
+            arrays = [_as_input(name, value, spec) for (name, spec), value in pairs]
+            return _run(runner, arrays, self.outputs.values())
 
         return run
 
     def zero_states(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
         return {}
+
+    def stream_problem(self) -> str | None:
+        loops = (n for n in with_bodies(self.graph.nodes) if n.op.endswith(("While", "RNNV3")))
+        if (loop := next(loops, None)) is None:
+            return None
+        return (
+            f"the state of the loop {loop.name!r} restarts at each call, as an imported model "
+            "carries no states. Call the model on the whole sequence, or import it with its "
+            "states as inputs and outputs, and pass them on from call to call."
+        )
 
     def lines(self) -> tuple[list[Line], list[str]]:
         nodes = self.graph.nodes
@@ -118,10 +131,11 @@ def _text(node: Node) -> str:
     return "\n".join([head, *(textwrap.indent(text, "  ") for text in inside)])
 
 
-def _run(runner: Runner, arrays: list[np.ndarray]) -> list[np.ndarray]:
+def _run(runner: Runner, arrays: list[np.ndarray], outputs: Iterable[Spec]) -> list[np.ndarray]:
     with np.errstate(all="ignore"):  # TensorFlow makes NaN and infinity without a word
         # A result may be a view of an input or of a weight, so the caller gets a copy.
-        return [np.array(result, order="C") for result in runner(*arrays)]
+        pairs = zip(runner(*arrays), outputs, strict=True)
+        return [np.array(result, DTYPES.get(spec.dtype), order="C") for result, spec in pairs]
 
 
 def _as_input(name: str, value: Any, spec: Spec) -> np.ndarray:
@@ -136,7 +150,10 @@ def _as_input(name: str, value: Any, spec: Spec) -> np.ndarray:
     elif spec.dtype.startswith("uint") and np.asarray(value).dtype.kind == "f":
         raise TypeError(f"{what} must be {spec.dtype}, but it holds floats.")
     else:
-        array = as_array(value, spec.dtype, what)
+        array = as_array(value, DTYPES[spec.dtype].name, what)
+    if spec.dtype in halves.LARGEST:
+        with np.errstate(all="ignore"):
+            array = halves.rounded(array, spec.dtype)
     if not has_shape(array, spec.shape):
         raise ValueError(f"{what} has shape {array.shape}, but the model takes {spec.shape}.")
     return array

@@ -1,6 +1,8 @@
 """Reads each form that a TensorFlow model takes into one imported program."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from odin.deploy.program import Spec
+from odin.deploy.tf import probe
 from odin.deploy.tf.convert import convert, op_def
 from odin.deploy.tf.graph import Graph
 from odin.deploy.tf.interpreter import compile_graph
@@ -36,6 +39,8 @@ def import_program(source: Any, signature: Any) -> ImportedProgram:
         return _from_concrete(*_from_saved_model(source, signature))
     if not callable(source):
         raise TypeError(f"from_tensorflow takes {_SOURCES}, not {type(source).__name__}.")
+    if isinstance(source, tf.keras.Layer):
+        return _from_keras(source, signature)
     return _from_concrete(_trace(source, signature), None)
 
 
@@ -67,8 +72,6 @@ def _from_saved_model(loaded: Any, signature: Any) -> tuple[Any, list[Any] | Non
 
 
 def _trace(source: Any, signature: Any) -> Any:
-    if isinstance(source, tf.keras.Layer):
-        source, signature = _keras_function(source, signature)
     if not hasattr(source, "get_concrete_function"):
         source = tf.function(source)
     if signature is not None:
@@ -82,6 +85,27 @@ def _trace(source: Any, signature: Any) -> Any:
             "the function's input shapes are not known. Pass them, with None for a free axis: "
             'input_signature=[tf.TensorSpec([None, 8], name="x")].'
         ) from error
+
+
+def _from_keras(model: Any, signature: Any) -> ImportedProgram:
+    call, signature = _keras_function(model, signature)
+    with _without_cudnn(model):
+        program = _from_concrete(_trace(call, signature), None)
+        probe.compare(program, call, signature)
+    return program
+
+
+@contextlib.contextmanager
+def _without_cudnn(model: Any) -> Iterator[None]:
+    """Keras's own loop takes any mask, and gives the same import with a GPU and without."""
+    choices = [(x, x.use_cudnn) for x in model._flatten_layers() if hasattr(x, "use_cudnn")]
+    try:
+        for layer, _ in choices:
+            layer.use_cudnn = False
+        yield
+    finally:
+        for layer, choice in choices:
+            layer.use_cudnn = choice
 
 
 def _keras_function(model: Any, signature: Any) -> tuple[Any, Any]:
@@ -123,6 +147,9 @@ def _from_concrete(function: Any, specs: list[Any] | None) -> ImportedProgram:
         tensor.op.name: _value(variables.get(id(captured), captured))
         for tensor, captured in zip(function.inputs[count:], function.captured_inputs, strict=True)
     }
+    for node in function.graph.get_operations():
+        if node.type in ("Variable", "VariableV2"):
+            constants[node.name] = _value(_read_reference_variable(node))
     graph = convert(
         function.graph.as_graph_def(),
         [tensor.op.name for tensor in placeholders],
@@ -130,6 +157,12 @@ def _from_concrete(function: Any, specs: list[Any] | None) -> ImportedProgram:
         constants,
     )
     return _program(graph, inputs, _output_names(function.structured_outputs), specs)
+
+
+def _read_reference_variable(node: Any) -> Any:
+    """A variable of TensorFlow 1 is not captured: loading keeps its value under a shared name."""
+    attrs = {key: node.get_attr(key) for key in ("shape", "dtype", "container", "shared_name")}
+    return tf.compat.v1.wrap_function(lambda: tf.identity(tf.raw_ops.VariableV2(**attrs)), [])()
 
 
 def _value(captured: Any) -> np.ndarray | None:
@@ -183,7 +216,8 @@ def _from_graph_def(graph_def: Any, specs: list[Any] | None) -> ImportedProgram:
 def _program(
     graph: Graph, inputs: list[Any], outputs: list[str], specs: list[Any] | None
 ) -> ImportedProgram:
-    compile_graph(graph)  # unsupported ops are the most useful thing to report
+    # Unsupported ops are the most useful thing to report.
+    compile_graph(graph, [spec.dtype.name for spec in inputs])
     if not outputs or len(set(outputs)) != len(graph.outputs):
         raise ValueError(
             f"the model's outputs {outputs} must be one or more dense tensors with distinct names."

@@ -59,11 +59,16 @@ EDGES = floats(-np.inf, -100, -2.5, -1.5, -1, -0.5, 0, 0.3, 0.5, 1, 2.5, 7, 100,
 SIGNED, DIVISORS = ints(7, -7, 7, -7, 6, 0), ints(2, 2, -2, -2, 3, 5)
 raw("Abs Neg Sign Inv Reciprocal Square Sqrt Rsqrt Round Rint Ceil Floor Exp Expm1 Log", x=EDGES)
 raw("Log1p Cos Sin Tan Acos Asin Atan Cosh Sinh Tanh Sigmoid Erf Erfc", x=EDGES)
-raw("IsFinite IsInf IsNan", x=EDGES)
+raw("IsFinite IsInf IsNan Acosh Asinh Atanh", x=EDGES)
+raw("Erfinv Ndtri", x=floats(0, 0.1, 0.5, 0.9, 1))
+raw("Xdivy Xlogy Xlog1py", x=floats([0], [2]), y=floats(-1, 0, 0.5, np.nan))
+raw("BitwiseAnd BitwiseOr BitwiseXor", x=SIGNED, y=DIVISORS)
+raw("LeftShift RightShift", x=SIGNED.astype("int8"), y=np.int8([0, 1, 4, 4, 7, 2]))
+raw("Invert", x=SIGNED)
 raw("Lgamma Digamma", x=EDGES[1:])
 raw("Abs Neg Sign Square", x=SIGNED)
 raw("ComplexAbs Sign Exp Sqrt", x=cplx(4))
-raw("Conj Real Imag", input=cplx(2, 3))
+raw("Conj Real Imag Angle", input=cplx(2, 3))
 raw("Complex", real=floats(1, 2), imag=floats(np.inf, -3))
 raw("Complex", real=real(2, dtype="f8"), imag=real(3, 2, dtype="f8"), Tout=tf.complex128)
 raw("Relu Relu6 Elu Selu Softplus Softsign", features=EDGES)
@@ -140,6 +145,7 @@ case("StridedSlice", lambda x: [x[1, ..., None, -1], x[::-1, 1:9, -1:0:-2], x[-1
 BLOCK = [2, 3]
 raw("SpaceToBatchND", input=real(2, 3, 4, 2), block_shape=BLOCK, paddings=ints([1, 0], [0, 2]))
 raw("BatchToSpaceND", input=real(12, 2, 2, 2), block_shape=BLOCK, crops=ints([1, 0], [0, 2]))
+raw("SpaceToDepth DepthToSpace", input=real(2, 4, 6, 8), block_size=2)
 
 # Indexing
 for axis, batch_dims in [(0, 0), (-1, 0), (1, 1), (2, 1), (2, -1)]:
@@ -148,6 +154,14 @@ raw("GatherNd", params=X, indices=ints([[1, 2]], [[0, 1]]))
 raw("GatherNd", params=X, indices=ints([], []))
 for axis in (-1, 0, 1):
     raw("OneHot", indices=ints([0, -1], [2, 5]), depth=3, on_value=2.0, off_value=-1.0, axis=axis)
+for places, shape in [(ints([1, 2], [0, 0], [1, 2]), (3, 4)), (ints([[1]], [[0]]), (2, 1, 3, 4))]:
+    scattered = {"indices": places, "updates": real(*shape)}
+    raw(
+        "TensorScatterAdd TensorScatterSub TensorScatterMin TensorScatterMax", tensor=X, **scattered
+    )
+    raw("ScatterNd", shape=ints(2, 3, 4), **scattered)
+raw("TensorScatterUpdate", tensor=X, indices=ints([1, 2], [0, 0]), updates=real(2, 4))
+raw("TensorScatterUpdate", tensor=X > 0, indices=ints([1, 2, 3]), updates=np.array([True]))
 raw("TopKV2", input=ints([1, 3, 3, 0, 3], [5, 4, 4, 9, 1]), k=3)
 raw("Unique", x=ints(4, 1, 4, 9, 1, 0))
 raw("ListDiff", x=ints(4, 1, 4, 9, 0), y=ints(1, 0, 7), out_idx="int64")
@@ -176,7 +190,7 @@ raw("Sum Prod Min Max Mean", input=real(0, 2), axis=0)
 raw("Sum Mean", input=X, axis=ints())
 raw("All Any", input=X > -0.5, axis=1)
 for exclusive, reverse in itertools.product([False, True], repeat=2):
-    raw("Cumsum Cumprod", x=X, axis=-2, exclusive=exclusive, reverse=reverse)
+    raw("Cumsum Cumprod CumulativeLogsumexp", x=X, axis=-2, exclusive=exclusive, reverse=reverse)
 SEGMENTS = ints(1, 1, 1, 3, 4, 4)
 for data in (real(6, 2), SIGNED):
     raw("SegmentSum SegmentProd SegmentMin SegmentMax SegmentMean", data=data, segment_ids=SEGMENTS)
@@ -205,6 +219,10 @@ for first, second in itertools.product([False, True], repeat=2):
     raw("MatrixSolveLs", matrix=real(2, *tall), rhs=rhs, l2_regularizer=0.5, fast=second)
 raw("BatchMatMulV2", x=X, y=real(5, 1, 4, 2))
 raw("BatchMatMulV3", x=X, y=real(4, 2), Tout="float32")
+BYTES = np.int8([[100, 100], [-128, 127]]), np.int8([[2, -128], [2, 127]])
+raw("BatchMatMulV3", x=BYTES[0], y=BYTES[1], Tout="int32")
+raw("BatchMatMulV3", x=BYTES[0].view("uint8"), y=BYTES[1], Tout="int32")
+raw("MatMul", a=ints([2**30, 3]), b=ints([1], [5]))
 case("Einsum", lambda a, b: tf.einsum("...ij,kj->...ki", a, b), X, real(5, 4))
 raw("Cross", a=real(2, 3), b=real(2, 3))
 raw("Diag", diagonal=real(2, 3))
@@ -219,7 +237,7 @@ for align in ("LEFT_RIGHT", "RIGHT_LEFT", "LEFT_LEFT", "RIGHT_RIGHT"):
     raw("MatrixDiagV3", diagonal=real(2, 5, 3), num_rows=3, num_cols=4, padding_value=9.0, **band)
 raw("MatrixDiagPartV3", input=X, k=1, padding_value=0.0)
 raw("MatrixDiagV3", diagonal=real(2, 3), k=-1, num_rows=-1, num_cols=-1, padding_value=0.0)
-raw("MatrixDeterminant", input=SQUARE)
+raw("MatrixDeterminant LogMatrixDeterminant", input=SQUARE)
 raw("Cholesky", input=np.tril(HERMITIAN))
 # Where it fails, TensorFlow leaves the upper triangle uninitialised.
 raw("Cholesky", lambda lower: [np.tril(lower)], input=floats([[1, 2], [2, 1]], [[2, 1], [1, 2]]))
@@ -232,11 +250,21 @@ for flag in (False, True):
         full_matrices=flag,
         compared=lambda s, u, v: (s, u.conj().mT @ u, u[..., :3] * s[:, None] @ v.conj().mT),
     )
+for flag, matrices in itertools.product([False, True], [X, X.mT]):
+    raw("Qr", input=matrices, full_matrices=flag)
 raw("Svd", input=X, compute_uv=False, compared=lambda s, u, v: [s])
 raw("SelfAdjointEigV2", input=np.tril(HERMITIAN), compared=lambda e, v: (e, v[:, :1].conj() * v))
 raw("SelfAdjointEigV2", input=HERMITIAN.real, compute_v=False, compared=lambda e, v: [e])
 raw("SelfAdjointEig", input=HERMITIAN.real[0], compared=lambda r: (r[0], r[1:] * r[1]))
 raw("FFT IFFT FFT2D IFFT2D FFT3D IFFT3D", input=cplx(2, 3, 4, 5))
+for suffix, lengths in [("", [5]), ("", [4]), ("2D", [4, 5]), ("2D", [2, 3]), ("3D", [3, 4, 4])]:
+    signal = real(2, 3, 4, 5)
+    raw(f"RFFT{suffix}", input=signal, fft_length=lengths)
+    spectrum = np.fft.rfftn(signal, lengths, range(-len(lengths), 0))
+    raw(f"IRFFT{suffix}", input=spectrum, fft_length=lengths)
+case("RFFT", lambda x: tf.signal.stft(x, 12, 5), real(2, 50))
+case("IRFFT", lambda x: tf.signal.inverse_stft(tf.signal.stft(x, 12, 5), 12, 5), real(2, 50))
+case("RFFT", lambda x: tf.signal.mfccs_from_log_mel_spectrograms(x), real(2, 3, 8))
 
 # Neural networks
 IMAGE, VOLUME = real(2, 7, 6, 4), real(2, 5, 4, 6, 2)

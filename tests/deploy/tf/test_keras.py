@@ -135,3 +135,87 @@ def test_a_stateful_layer_is_refused():
 def test_a_model_without_inputs_needs_a_signature():
     with pytest.raises(ValueError, match="input_signature"):
         deploy.from_tensorflow(keras.Sequential([L.Dense(1)]))
+
+
+def test_time_distributed_on_a_free_axis_is_refused():
+    """Keras's trace of it gives the batch size as the number of steps."""
+    live = keras.Sequential([keras.Input(SEQUENCE, name="x"), L.TimeDistributed(L.Dense(3))])
+    with pytest.raises(ValueError, match=r"eager call.*not \(3, 5, 3\).*TimeDistributed"):
+        deploy.from_tensorflow(live)
+    data = sample(np.random.default_rng(0), SEQUENCE, 4, 5)
+    model = deploy.from_tensorflow(live, [tf.TensorSpec([None, 5, 4], name="x")])
+    np.testing.assert_allclose(model(x=data)["output_0"], live(data).numpy(), atol=1e-5)
+
+
+def test_wrongly_traced_values_are_refused():
+    layers = [L.TimeDistributed(L.Dense(3)), L.Lambda(lambda h: tf.reduce_sum(h, 1))]
+    with pytest.raises(ValueError, match="'output_0' has other values"):
+        deploy.from_tensorflow(keras.Sequential([keras.Input(SEQUENCE), *layers]))
+
+
+def test_noise_and_a_least_input_size_are_no_disagreement():
+    noise = L.Lambda(lambda h: h + tf.random.normal(tf.shape(h)))
+    live = keras.Sequential([keras.Input(SEQUENCE, name="x"), L.Conv1D(2, 9), noise])
+    assert deploy.from_tensorflow(live)(x=np.ones((1, 10, 4)))["output_0"].shape == (1, 2, 2)
+
+
+def show_a_gpu(monkeypatch):
+    """Keras takes cuDNN's kernel whenever this listing has a GPU."""
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind=None: ["GPU:0"])
+    build = tf.sysconfig.get_build_info() | {"is_cuda_build": True}
+    monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: build)
+
+
+def recurrent_model(kind, sequences):
+    x = keras.Input(SEQUENCE, name="x")
+    rnn = kind(3, return_sequences=sequences, return_state=True, bias_initializer="random_normal")
+    return keras.Model(x, L.Bidirectional(rnn)(L.Masking()(x)))
+
+
+@pytest.mark.parametrize("kind", [L.LSTM, L.GRU])
+def test_a_recurrent_layer_imports_while_a_gpu_is_visible(kind, monkeypatch):
+    live, data = recurrent_model(kind, True), sample(np.random.default_rng(0), SEQUENCE, 3, 6)
+    expected = live(data)  # with a masked step in the middle, which cuDNN refuses
+    show_a_gpu(monkeypatch)
+    for result, wanted in zip(deploy.from_tensorflow(live)(x=data).values(), expected, strict=True):
+        np.testing.assert_allclose(result, wanted.numpy(), atol=1e-5)
+    assert live.layers[-1].forward_layer.use_cudnn == "auto"
+
+
+@pytest.mark.parametrize("kind", [L.LSTM, L.GRU])
+def test_a_graph_that_was_traced_for_cudnn_imports(kind, monkeypatch):
+    rng, live = (
+        np.random.default_rng(0),
+        keras.Sequential([L.Masking(), kind(3, return_sequences=True)]),
+    )
+    both, data = recurrent_model(kind, False), rng.normal(size=(3, 6, 4)).astype("float32")
+    data[0, -2:] = 0
+    expected = [live(data).numpy() * data.any(-1, keepdims=True), *both(data)]
+    show_a_gpu(monkeypatch)
+    function = tf.function(lambda x: [live(x), *both(x)], autograph=False)
+    model = deploy.from_tensorflow(function, [tf.TensorSpec([None, *SEQUENCE], name="x")])
+    assert "CudnnRNNV3" in model.describe()
+    for result, wanted in zip(model(x=data).values(), expected, strict=True):
+        np.testing.assert_allclose(result, np.asarray(wanted), atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_a_quantized_model(mode):
+    layers = [L.Dense(8, "relu"), L.EinsumDense("abc,cd->abd", (None, 4))]
+    live = keras.Sequential([keras.Input(SEQUENCE, name="x"), *layers], name="quantized")
+    live.quantize(mode)
+    data = sample(np.random.default_rng(0), SEQUENCE, 3, 5)
+    result = deploy.from_tensorflow(live)(x=data)["output_0"]
+    np.testing.assert_allclose(result, live(data).numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "spacing"), [("float16", 2**-10), ("bfloat16", 2**-7)])
+def test_mixed_precision(dtype, spacing, tmp_path):
+    keras.utils.set_random_seed(0)
+    layers = [kind(8, dtype=f"mixed_{dtype}") for kind in (L.Dense, L.LSTM)]
+    live = keras.Sequential([keras.Input(SEQUENCE, name="x"), *layers])
+    deploy.from_tensorflow(live).save(tmp_path / "model")
+    data = sample(np.random.default_rng(0), SEQUENCE, 3, 5)
+    result = deploy.Model(tmp_path / "model")(x=data)["output_0"]
+    assert result.dtype == ("float16" if dtype == "float16" else "float32")
+    np.testing.assert_allclose(result, live(data).numpy().astype("float32"), atol=2 * spacing)

@@ -12,6 +12,7 @@ from tests.deploy.tf.cases import CASES, IMAGE, RANDOM, VOLUME, floats, ints, re
 
 # TensorFlow still has these kernels, but only lets old graphs use them.
 RETIRED = {"SelfAdjointEig"}
+GPU_ONLY = {"CudnnRNNV3"}  # test_keras.py compares it with the loop that Keras runs on a CPU
 
 
 def imported(function, *arrays, free=True):
@@ -49,7 +50,7 @@ def assert_same(results, expected):
 
 
 def test_every_op_has_a_case():
-    assert BUILTIN.keys() == {case.op for case in CASES} | RANDOM.keys()
+    assert BUILTIN.keys() == {case.op for case in CASES} | RANDOM.keys() | GPU_ONLY
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
@@ -97,6 +98,8 @@ LAYOUT_FUNCTIONS = {
     "FusedBatchNormV3": lambda x, f: tf.compat.v1.nn.fused_batch_norm(
         x, floats(1, 2, 3, 4), floats(4, 3, 2, 1), data_format=f
     )[0],
+    "SpaceToDepth": lambda x, f: tf.nn.space_to_depth(tf.nn.depth_to_space(x, 2, f) ** 2, 2, f),
+    "DepthToSpace": lambda x, f: tf.nn.depth_to_space(x, 2, f),
     "Conv3D": lambda x, f: tf.nn.conv3d(x, KERNEL_3D, [1] * 5, "SAME", f),
     "AvgPool3D": lambda x, f: tf.nn.avg_pool3d(x, [2, 3, 1], [2, 1, 2], "SAME", f),
 }
@@ -124,6 +127,8 @@ def test_channels_first(op):
     [
         (tf.gather, (real(3), ints(-1))),
         (tf.gather_nd, (real(3, 2), ints([0, 2]))),
+        (tf.tensor_scatter_nd_add, (real(3), ints([-1]), real(1))),
+        (tf.tensor_scatter_nd_update, (real(3, 2), ints([0]), real(1, 1))),
         (tf.math.floordiv, (ints(1), ints(0))),
         (tf.math.segment_sum, (real(2), ints(1, 0))),
         (tf.math.invert_permutation, (ints(0, 0),)),

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from scipy import special
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from odin import deploy
@@ -117,13 +118,15 @@ def test_every_unsupported_op_is_listed_then_registered(tmp_path):
     @tf.function(autograph=False)
     def function(x):
         tf.math.bessel_i0e(x)  # unused, so no obstacle
-        y = tf.cond(x[0] > 0, lambda: tf.asinh(x), lambda: x)
+        y = tf.cond(x[0] > 0, lambda: tf.math.bessel_i1e(x), lambda: x)
         return y, tf.raw_ops.Bucketize(input=x, boundaries=[0.0, 2.0])
 
-    with pytest.raises(deploy.UnknownOperationError, match="Asinh, Bucketize.*register_op") as info:
+    with pytest.raises(
+        deploy.UnknownOperationError, match="BesselI1e, Bucketize.*register_op"
+    ) as info:
         deploy.from_tensorflow(function, [VECTOR])
-    assert info.value.operations == ("Asinh", "Bucketize")
-    deploy.register_op("Asinh")(np.arcsinh)
+    assert info.value.operations == ("BesselI1e", "Bucketize")
+    deploy.register_op("BesselI1e")(special.i1e)
 
     @deploy.register_op("Bucketize")
     def bucketize(x, boundaries):
@@ -135,7 +138,7 @@ def test_every_unsupported_op_is_listed_then_registered(tmp_path):
     for result, expected in zip(results, function(x), strict=True):
         np.testing.assert_allclose(result, expected.numpy(), rtol=1e-6, strict=True)
     registry.REGISTERED.clear()
-    with pytest.raises(deploy.UnknownOperationError, match="Asinh, Bucketize"):
+    with pytest.raises(deploy.UnknownOperationError, match="BesselI1e, Bucketize"):
         deploy.Model(tmp_path / "model")
     assert "output_1" in deploy.describe_file(tmp_path / "model")
 
@@ -162,7 +165,7 @@ def test_an_op_that_tensorflow_does_not_know():
             "MaxPool .*channel axis",
         ),
         (lambda x: tf.raw_ops.Cast(x=x, DstT=tf.float16, Truncate=True), "Truncate=True"),
-        (lambda x: tf.cast(x, tf.bfloat16), "bfloat16"),
+        (lambda x: tf.cast(x, tf.dtypes.experimental.float8_e5m2), "float8"),
         (lambda x: [SCALE.assign_add(1.0), x * SCALE][1], "AssignAddVariableOp"),
         (
             lambda x: [tf.cond(x[0, 0, 0, 0] > 0, lambda: SCALE.assign(1.0), lambda: 0.0), SCALE][
@@ -203,3 +206,30 @@ def test_bad_sources(tmp_path):
             deploy.from_tensorflow(source, signature)
     with pytest.raises(TypeError, match="name of an op"):
         deploy.register_op(np.sin)
+
+
+def save_version_1(folder, value, counts=False):
+    """A SavedModel of ``x * w + 1``, where ``w`` is a reference variable."""
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        x, w = v1.placeholder("float32", [None]), v1.Variable(0.0, name="w", use_resource=False)
+        with tf.control_dependencies([v1.assign_add(w, 1.0)] if counts else []):
+            y = x * w + v1.Variable(1.0, use_resource=True)
+        session.run(v1.global_variables_initializer())
+        session.run(w.assign(value))
+        v1.saved_model.simple_save(session, str(folder), {"x": x}, {"y": y})
+    return folder
+
+
+def test_saved_models_of_tensorflow_1(tmp_path):
+    for value in (3.0, 5.0):
+        model = deploy.from_tensorflow(save_version_1(tmp_path / str(value), value))
+        assert model(x=[1, 2])["y"].tolist() == [value + 1, 2 * value + 1]
+    with pytest.raises(deploy.UnknownOperationError, match="AssignAdd"):
+        deploy.from_tensorflow(save_version_1(tmp_path / "counting", 0.0, counts=True))
+
+
+def test_a_stream_of_an_imported_loop_warns(concrete):
+    with pytest.warns(UserWarning, match="state of the loop 'while' restarts"):
+        deploy.from_tensorflow(concrete).stream()
+    assert deploy.from_tensorflow(tf.square, [VECTOR]).stream()(x=[3])["output_0"] == 9

@@ -3,7 +3,9 @@
 from odin.deploy.tf.ops import (
     control,
     convolution,
+    cudnn,
     elementwise,
+    fourier,
     indexing,
     layout,
     linalg,
@@ -15,7 +17,9 @@ from odin.deploy.tf.ops import (
 __all__ = [
     "control",
     "convolution",
+    "cudnn",
     "elementwise",
+    "fourier",
     "indexing",
     "layout",
     "linalg",

@@ -1,7 +1,6 @@
 """Loops, branches, assertions, and the tensor lists that loops read and write."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,12 +48,44 @@ def check_numerics(x: Array, *, message: str) -> Array:
     return x
 
 
-@dataclass(frozen=True)
 class TensorList:
-    """An immutable list. An item not yet set is None, and reads as zeros."""
+    """A list that never seems to change. An item not yet set is None, and reads as zeros.
 
-    items: tuple[Array | None, ...]
-    declared: Array  # an item's shape, with -1 for an unknown size, or the scalar -1
+    So that a write takes constant time, it hands the items on to the new list, and notes how to
+    undo itself. Only an old list that is read again has to copy them.
+    """
+
+    def __init__(self, items: list[Array | None], declared: Array) -> None:
+        self._items = items
+        self._undo: tuple[TensorList, int, dict[int, Array | None]] | None = None
+        self.declared = declared  # an item's shape, with -1 for an unknown size, or the scalar -1
+
+    @property
+    def items(self) -> list[Array | None]:
+        if self._undo is not None:
+            size, newest, writes = self._undo[1], self, []
+            while newest._undo is not None:
+                newest, _, overwritten = newest._undo
+                writes.append(overwritten)
+            items = newest._items.copy()
+            for overwritten in reversed(writes):
+                for index, item in overwritten.items():
+                    items[index] = item
+            self._items, self._undo = items[:size], None
+        return self._items
+
+    def written(self, writes: Iterable[tuple[int, Array]], size: int) -> "TensorList":
+        """The list with these items at these indices, grown to at least `size`."""
+        old_size, changes = len(self.items), dict(writes)
+        # Notes keep overwritten items alive, and Keras overwrites a list of one at every step.
+        is_short = old_size < 32
+        new = TensorList(self.items.copy() if is_short else self.items, self.declared)
+        new._items += [None] * (size - old_size)
+        overwritten = {index: new._items[new.position(index)] for index in changes}
+        for index, item in changes.items():
+            new._items[index] = item
+        self._undo = None if is_short else (new, old_size, overwritten)
+        return new
 
     def item_shape(self, declared: Array) -> list[int]:
         for item in self.items:
@@ -65,7 +96,7 @@ class TensorList:
             raise ValueError("the shape of the list's items is not known")
         return np.max(known, 0).tolist()
 
-    def stack(self, items: tuple[Array | None, ...], declared: Array) -> Array:
+    def stack(self, items: Sequence[Array | None], declared: Array) -> Array:
         shape = self.item_shape(declared)
         if not items:
             return np.zeros((0, *shape))
@@ -76,9 +107,6 @@ class TensorList:
         if not 0 <= index < len(self.items):
             raise IndexError(f"index {index} is out of range for a list of {len(self.items)}")
         return int(index)
-
-    def grown(self, size: int) -> "TensorList":
-        return replace(self, items=self.items + (None,) * (size - len(self.items)))
 
 
 @op("TensorListGetItem")
@@ -91,11 +119,8 @@ def get_item(tensors: TensorList, index: Array, shape: Array) -> Array:
 def set_item(
     tensors: TensorList, index: Array, item: Array, *, resize_if_index_out_of_bounds: bool
 ) -> TensorList:
-    if resize_if_index_out_of_bounds:
-        tensors = tensors.grown(index.item() + 1)
-    items = list(tensors.items)
-    items[tensors.position(index.item())] = item
-    return TensorList(tuple(items), tensors.declared)
+    size = index.item() + 1 if resize_if_index_out_of_bounds else 0
+    return tensors.written([(index.item(), item)], size)
 
 
 @op("TensorListStack")
@@ -112,20 +137,18 @@ def gather(tensors: TensorList, indices: Array, shape: Array) -> Array:
 
 @op("TensorListScatterIntoExistingList")
 def scatter(tensors: TensorList, x: Array, indices: Array) -> TensorList:
-    tensors = tensors.grown(indices.max(initial=-1) + 1)
-    items = list(tensors.items)
-    for index, item in zip(indices, _rows(x), strict=True):
-        items[tensors.position(index)] = item
-    return replace(tensors, items=tuple(items))
+    return tensors.written(
+        zip(indices.tolist(), _rows(x), strict=True), indices.max(initial=-1) + 1
+    )
 
 
-def _rows(x: Array) -> tuple[Array, ...]:
-    return tuple(x[index, ...] for index in range(len(x)))
+def _rows(x: Array) -> list[Any]:
+    return [x[index, ...] for index in range(len(x))]
 
 
 table(
     {
-        "TensorListReserve": lambda shape, size: TensorList((None,) * size.item(), shape),
+        "TensorListReserve": lambda shape, size: TensorList([None] * size.item(), shape),
         "TensorListFromTensor": lambda x, shape: TensorList(_rows(x), np.array(x.shape[1:], int)),
         "TensorListLength": lambda tensors: len(tensors.items),
     }

@@ -9,6 +9,7 @@ import numpy as np
 from numpy import ndarray as Array
 from numpy.lib.stride_tricks import sliding_window_view
 
+from odin.deploy.tf.ops.sums import wide
 from odin.deploy.tf.registry import Kernel, op
 
 Padding = Literal["VALID", "SAME", "EXPLICIT"]
@@ -154,10 +155,10 @@ _enter_convolution(_convolve_transposed, "Conv2DBackpropInput", "Conv3DBackpropI
 _enter_convolution(_convolve_depthwise, "DepthwiseConv2dNative")
 
 
-def _pool(ufunc: np.ufunc, patches: Array, window: list[int]) -> Array:
+def _pool(ufunc: np.ufunc, patches: Array, window: list[int], dtype: Any = None) -> Array:
     if math.prod(window) > math.prod(patches.shape[1 : len(window) + 1]):  # few, large windows
-        return ufunc.reduce(patches, tuple(range(-len(window), 0)))
-    return functools.reduce(ufunc, _taps(patches, window))
+        return ufunc.reduce(patches, tuple(range(-len(window), 0)), dtype)
+    return functools.reduce(functools.partial(ufunc, dtype=dtype), _taps(patches, window))
 
 
 @op("MaxPool", factory=True)
@@ -197,9 +198,11 @@ def average_pool(
     window = geometry.spatial("ksize", ksize, 1)
 
     def pool(x: Array) -> Array:
-        x = x.astype(np.promote_types(x.dtype, np.float32), copy=False)
+        dtype = wide(x.dtype) if math.prod(window) > 64 else None
         ones = np.ones_like(x[:1].take([0], geometry.channel))
-        total, count = (_pool(np.add, geometry.patches(v, window), window) for v in (x, ones))
+        total, count = (
+            _pool(np.add, geometry.patches(v, window), window, dtype) for v in (x, ones)
+        )
         return geometry.restore(total / count)
 
     return pool

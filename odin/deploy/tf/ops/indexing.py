@@ -1,11 +1,12 @@
-"""Gathering, searching and sorting."""
+"""Gathering, scattering, searching and sorting."""
 
 from typing import Any
 
 import numpy as np
 from numpy import ndarray as Array
 
-from odin.deploy.tf.registry import op, table
+from odin.deploy.tf.ops.sums import wide
+from odin.deploy.tf.registry import Kernel, op, table
 
 
 def check_indices(indices: Array, size: Any) -> Array:
@@ -43,6 +44,33 @@ def gather_nd(x: Array, indices: Array) -> Array:
     if not depth:
         return np.broadcast_to(x, indices.shape[:-1] + x.shape)
     return x[*np.moveaxis(check_indices(indices, x.shape[:depth]), -1, 0)]
+
+
+def _scatter(ufunc: np.ufunc | None) -> Kernel:
+    """Combine updates with a copy of `x`. Without a `ufunc` they replace, and the last one wins."""
+
+    def scatter(x: Array, indices: Array, updates: Array) -> Array:
+        indices = indices[:, None] if indices.ndim == 1 else indices
+        depth = indices.shape[-1]
+        if (
+            updates.shape != (shape := indices.shape[:-1] + x.shape[depth:])
+            and updates.size + indices.size
+        ):
+            raise ValueError(f"the updates must have shape {shape}")
+        places = tuple(np.moveaxis(check_indices(indices, x.shape[:depth]), -1, 0))
+        result = np.array(x, wide(x.dtype) if ufunc in (np.add, np.subtract) else None)
+        if ufunc is None:
+            result[places] = updates.reshape(shape)
+        else:
+            ufunc.at(result, places, updates.reshape(shape).astype(result.dtype))
+        return result
+
+    return scatter
+
+
+@op("ScatterNd")
+def scatter_nd(indices: Array, updates: Array, shape: Array) -> Array:
+    return _scatter(np.add)(np.zeros(shape.tolist(), updates.dtype), indices, updates)
 
 
 @op("OneHot")
@@ -84,6 +112,11 @@ def invert_permutation(x: Array) -> Array:
 
 table(
     {
+        "TensorScatterUpdate": _scatter(None),
+        "TensorScatterAdd": _scatter(np.add),
+        "TensorScatterSub": _scatter(np.subtract),
+        "TensorScatterMin": _scatter(np.minimum),
+        "TensorScatterMax": _scatter(np.maximum),
         "Where": lambda x: np.argwhere(x),
         "ArgMax": lambda x, axis: x.argmax(axis.item()),
         "ArgMin": lambda x, axis: x.argmin(axis.item()),

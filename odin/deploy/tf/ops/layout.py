@@ -146,6 +146,24 @@ def batch_to_space(x: Array, block: Array, crops: Array) -> Array:
     return merged[:, *map(slice, crops[:, 0], sizes - crops[:, 1])]
 
 
+@op("SpaceToDepth")
+def space_to_depth(x: Array, *, block_size: int, data_format: Literal["NHWC", "NCHW"]) -> Array:
+    channel, n = data_format.index("C"), block_size
+    x = np.moveaxis(x, channel, -1)
+    batch, height, width, depth = x.shape
+    blocks = x.reshape(batch, height // n, n, width // n, n, depth).swapaxes(2, 3)
+    return np.moveaxis(blocks.reshape(batch, height // n, width // n, n * n * depth), -1, channel)
+
+
+@op("DepthToSpace")
+def depth_to_space(x: Array, *, block_size: int, data_format: Literal["NHWC", "NCHW"]) -> Array:
+    channel, n = data_format.index("C"), block_size
+    x = np.moveaxis(x, channel, -1)
+    batch, height, width, depth = x.shape
+    blocks = x.reshape(batch, height, width, n, n, depth // n**2).swapaxes(2, 3)
+    return np.moveaxis(blocks.reshape(batch, height * n, width * n, depth // n**2), -1, channel)
+
+
 table(
     {
         # A variable is frozen into its value, so reading it changes nothing.

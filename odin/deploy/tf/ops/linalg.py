@@ -1,4 +1,4 @@
-"""Products, diagonals, factorisations and Fourier transforms, over any leading batch axes."""
+"""Products, diagonals and factorisations, over any leading batch axes."""
 
 import math
 from typing import Any, Literal
@@ -6,7 +6,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy import ndarray as Array
 
-from odin.deploy.tf.registry import Kernel, op, table
+from odin.deploy.tf.ops import sums
+from odin.deploy.tf.registry import op, table
 
 Align = Literal["LEFT_RIGHT", "RIGHT_LEFT", "LEFT_LEFT", "RIGHT_RIGHT"]
 
@@ -17,16 +18,26 @@ def _adjoint(x: Array, wanted: bool = True) -> Array:
 
 @op("MatMul")
 def matmul(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
-    return (a.T if transpose_a else a) @ (b.T if transpose_b else b)
+    return sums.product(a.T if transpose_a else a, b.T if transpose_b else b)
 
 
 @op("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
 def batch_matmul(a: Array, b: Array, *, adj_x: bool, adj_y: bool) -> Array:
-    return _adjoint(a, adj_x) @ _adjoint(b, adj_y)
+    return sums.product(_adjoint(a, adj_x), _adjoint(b, adj_y))
 
 
 @op("Einsum")
 def einsum(*arrays: Array, equation: str) -> Array:
+    operands, _, result = equation.partition("->")
+    sizes: dict[str, int] = {}
+    for labels, x in zip(operands.split(","), arrays, strict=True):
+        first, _, last = labels.partition("...")
+        sizes.update(
+            [*zip(first, x.shape, strict=False), *zip(last[::-1], x.shape[::-1], strict=False)]
+        )
+    terms = math.prod(size for label, size in sizes.items() if label not in result)
+    if len(arrays) == 1 or terms > sums.LONG:
+        arrays = tuple(np.asarray(x, sums.wide(x.dtype)) for x in arrays)
     return np.einsum(equation, *arrays, optimize=True)
 
 
@@ -147,8 +158,9 @@ def svd(x: Array, *, compute_uv: bool, full_matrices: bool) -> tuple[Array, Arra
     return s, u, _adjoint(vh)
 
 
-def _fourier(name: str, rank: int) -> Kernel:
-    return lambda x: getattr(np.fft, name)(x, axes=range(-rank, 0))
+@op("Qr")
+def qr(x: Array, *, full_matrices: bool) -> tuple[Array, ...]:
+    return tuple(np.linalg.qr(x, "complete" if full_matrices else "reduced"))
 
 
 table(
@@ -157,11 +169,6 @@ table(
         "Diag": lambda x: np.diag(x.ravel()).reshape(x.shape * 2),
         "MatrixDiagPart": lambda x: np.linalg.diagonal(x),
         "MatrixDeterminant": lambda x: np.linalg.det(x),
-        "FFT": _fourier("fftn", 1),
-        "FFT2D": _fourier("fftn", 2),
-        "FFT3D": _fourier("fftn", 3),
-        "IFFT": _fourier("ifftn", 1),
-        "IFFT2D": _fourier("ifftn", 2),
-        "IFFT3D": _fourier("ifftn", 3),
+        "LogMatrixDeterminant": lambda x: tuple(np.linalg.slogdet(x)),
     }
 )

@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 from numpy import ndarray as Array
 
+from odin.deploy.tf.ops.sums import wide
 from odin.deploy.tf.registry import op, table
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
@@ -24,16 +25,25 @@ def leaky_relu(x: Array, *, alpha: float) -> Array:
     return np.where(x > 0, x, x * alpha)
 
 
+@op("Sigmoid")
+def sigmoid(x: Array) -> Array:
+    return 1 / (1 + np.exp(-x))
+
+
+def _row_sums(x: Array) -> Array:
+    return x.sum(-1, wide(x.dtype), keepdims=True).astype(x.dtype)
+
+
 @op("Softmax")
 def softmax(x: Array) -> Array:
     weights = np.exp(x - x.max(-1, keepdims=True, initial=-np.inf))
-    return weights / weights.sum(-1, keepdims=True)
+    return weights / _row_sums(weights)
 
 
 @op("LogSoftmax")
 def log_softmax(x: Array) -> Array:
     x = x - x.max(-1, keepdims=True, initial=-np.inf)
-    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+    return x - np.log(_row_sums(np.exp(x)))
 
 
 @op("FusedBatchNorm", "FusedBatchNormV2")
@@ -49,7 +59,7 @@ def batch_norm(
     running = [mean, variance]
     if is_training:
         channel = 1 if data_format[1] == "C" else x.ndim - 1
-        cells = np.moveaxis(x, channel, -1).reshape(-1, len(scale)).astype(scale.dtype)
+        cells = np.moveaxis(x, channel, -1).reshape(-1, len(scale)).astype(np.float64)
         mean, variance = cells.mean(0), cells.var(0)
         seen = [mean, variance * len(cells) / max(len(cells) - 1, 1)]
         rate = exponential_avg_factor
@@ -119,6 +129,5 @@ table(
         "Selu": lambda x: _SELU_SCALE * np.where(x < 0, _SELU_ALPHA * np.expm1(x), x),
         "Softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
         "Softsign": lambda x: x / (1 + np.abs(x)),
-        "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     }
 )

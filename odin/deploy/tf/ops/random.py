@@ -23,7 +23,7 @@ def _generator(seed: int, seed2: int) -> "np.random.Generator":
 def uniform(*, seed: int, seed2: int, dtype: str) -> Kernel:
     generator = _generator(seed, seed2)
     # Whole multiples of the dtype's spacing, so that no draw is rounded up to 1.
-    steps = 2 ** {"float16": 10, "float32": 23}.get(dtype, 52)
+    steps = 2 ** {"bfloat16": 7, "float16": 10, "float32": 23}.get(dtype, 52)
     return lambda shape: generator.integers(steps, size=shape.tolist()) / steps
 
 

@@ -8,6 +8,7 @@ from numpy import ndarray as Array
 
 from odin.deploy.tf.ops.elementwise import truncating_divide
 from odin.deploy.tf.ops.indexing import check_indices
+from odin.deploy.tf.ops.sums import wide
 from odin.deploy.tf.registry import Kernel, op, table
 
 
@@ -21,14 +22,18 @@ def _neutral(ufunc: np.ufunc, dtype: np.dtype, finite: bool = False) -> Any:
     return limits.min if ufunc is np.maximum else limits.max
 
 
+def _running_dtype(ufunc: np.ufunc, x: Array) -> Any:
+    return wide(x.dtype) if ufunc in (np.add, np.logaddexp) else None
+
+
 def _axes(x: Array, axes: Array) -> tuple[int, ...]:
     return tuple({range(x.ndim)[axis] for axis in axes.flat})
 
 
 def _reduction(ufunc: np.ufunc) -> Kernel:
     def reduce(x: Array, axes: Array, *, keep_dims: bool) -> Array:
-        initial = _neutral(ufunc, x.dtype)
-        return ufunc.reduce(x, _axes(x, axes), keepdims=keep_dims, initial=initial)
+        initial, dtype = _neutral(ufunc, x.dtype), _running_dtype(ufunc, x)
+        return ufunc.reduce(x, _axes(x, axes), dtype, keepdims=keep_dims, initial=initial)
 
     return reduce
 
@@ -36,7 +41,7 @@ def _reduction(ufunc: np.ufunc) -> Kernel:
 @op("Mean")
 def mean(x: Array, axes: Array, *, keep_dims: bool) -> Array:
     over = _axes(x, axes)
-    total = x.sum(over, np.float32 if x.dtype == np.float16 else None, keepdims=True)
+    total = x.sum(over, wide(x.dtype), keepdims=True)
     total = total if keep_dims else total.squeeze(over)
     return truncating_divide(total, math.prod(x.shape[axis] for axis in over))
 
@@ -47,7 +52,8 @@ def _cumulative(ufunc: np.ufunc) -> Kernel:
         x = np.moveaxis(x, axis.item(), 0)[order]
         if exclusive:
             x = np.concatenate([np.full_like(x[:1], ufunc.identity), x[:-1]])
-        return np.moveaxis(ufunc.accumulate(x)[order], 0, axis.item())
+        x = ufunc.accumulate(x, dtype=_running_dtype(ufunc, x))
+        return np.moveaxis(x[order], 0, axis.item())
 
     return accumulate
 
@@ -55,6 +61,7 @@ def _cumulative(ufunc: np.ufunc) -> Kernel:
 def _unsorted_segments(ufunc: np.ufunc) -> Kernel:
     def reduce(x: Array, ids: Array, count: Array) -> Array:
         shape = (count.item(), *x.shape[ids.ndim :])
+        x = np.asarray(x, _running_dtype(ufunc, x))
         result = np.full(shape, _neutral(ufunc, x.dtype, finite=True), x.dtype)
         kept = ids >= 0
         ufunc.at(result, ids[kept], x[kept])
@@ -70,7 +77,7 @@ def _segments(ufunc: np.ufunc, divisor: Kernel | None = None) -> Kernel:
         if ids.shape != x.shape[:1] or (np.diff(ids, prepend=0) < 0).any():
             raise ValueError(f"needs {len(x)} segment ids that increase from 0 or more")
         present, starts, lengths = np.unique(ids, return_index=True, return_counts=True)
-        runs = ufunc.reduceat(x, starts)
+        runs = ufunc.reduceat(x, starts, dtype=_running_dtype(ufunc, x))
         if divisor is not None:
             runs = truncating_divide(runs, divisor(lengths).reshape(-1, *[1] * (x.ndim - 1)))
         result = np.full((ids.max(initial=-1) + 1, *x.shape[1:]), ufunc.identity or 0, x.dtype)
@@ -95,6 +102,7 @@ table(
         "Any": _reduction(np.logical_or),
         "Cumsum": _cumulative(np.add),
         "Cumprod": _cumulative(np.multiply),
+        "CumulativeLogsumexp": _cumulative(np.logaddexp),
         "SegmentSum": _segments(np.add),
         "SegmentProd": _segments(np.multiply),
         "SegmentMin": _segments(np.minimum),
