@@ -1,6 +1,7 @@
 """Model files: a program and its metadata in ODIN's container. See docs/formats.md."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,16 @@ from odin.graph.serialize.schema import field
 from odin.utils import tensorfile
 
 KIND, VERSION = "model", 1
+_FOREIGN_SUFFIXES = {
+    ".onnx": "ONNX",
+    ".tflite": "TensorFlow Lite",
+    ".pb": "a TensorFlow graph",
+    ".keras": "a Keras model",
+    ".h5": "HDF5",
+    ".pt": "a PyTorch file",
+    ".pth": "a PyTorch file",
+    ".mlmodel": "Core ML",
+}
 
 
 def save(path: str | os.PathLike[str], program: Program, metadata: Mapping[str, Any]) -> None:
@@ -24,6 +35,12 @@ def save(path: str | os.PathLike[str], program: Program, metadata: Mapping[str, 
     except ValueError as error:
         raise ValueError(f"cannot write {os.fspath(path)}: {error}.") from None
     tensorfile.write(path, KIND, VERSION, document, arrays)
+    if foreign := _FOREIGN_SUFFIXES.get(os.path.splitext(path)[1].lower()):
+        warnings.warn(
+            f"{os.fspath(path)} is not {foreign}, whatever its name says: it is an ODIN model, "
+            "which odin.deploy.Model runs. End its name in .safetensors.",
+            stacklevel=3,
+        )
 
 
 def load(path: str | os.PathLike[str]) -> tuple[Program, dict[str, Any]]:
