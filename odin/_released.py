@@ -159,7 +159,6 @@ HELPERS = {
     "odin.nnet._Delivery": "odin.nnet.tree.Delivery",
     "odin.nnet._Gated": "odin.nnet.cells._Gated",
     "odin.nnet._Histories": "odin.nnet.recurrence.Histories",
-    "odin.nnet._Part": "odin.nnet.tree.Part",
     "odin.nnet._Recurrent": "odin.nnet.recurrent._Recurrent",
     "odin.nnet._Step": "odin.nnet.decorator._Step",
     "odin.nnet._Wrapper": "odin.nnet.wrappers.Wrapper",

@@ -16,6 +16,7 @@ PUBLIC = [
     "odin",
     *(f"odin.{name}" for name in ("backend", "config", "deploy", "nnet", "training", "utils")),
     *("odin.nnet.init", "odin.nnet.losses", "odin.nnet.roles", "odin.training.schedules"),
+    "odin.backend.linalg",
 ]
 # The text under each heading that names a module, up to the next such heading.
 _, *_pieces = re.split(
