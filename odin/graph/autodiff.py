@@ -12,6 +12,7 @@ from odin.graph.primitives.layout import CONCAT, PAD, filled
 from odin.graph.primitives.leaves import ARGUMENT
 from odin.graph.primitives.loop import RESULT, SCAN
 from odin.graph.sizes import Dim
+from odin.graph.stable import stable_form
 from odin.graph.state import current_step
 from odin.graph.tensor import Tensor
 from odin.utils import nest
@@ -72,7 +73,7 @@ def backpropagate(
     arriving: dict[Tensor, list[Tensor]] = defaultdict(list)
     for node, cotangent in seeds:
         arriving[node].append(cotangent)
-    order = walk.toposort(arriving)
+    order, stand_ins = _with_stable_forms(walk.toposort(arriving), set(targets))
     active = walk.dependents(filter(carries_gradient, order), targets)
     for_results: dict[Tensor, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
     totals: dict[Tensor, Tensor] = {}
@@ -84,7 +85,9 @@ def backpropagate(
             passed = loop_gradient(node, cotangents, wanted)
         elif node in arriving and node in active:
             g = totals[node] = _add(arriving[node])
-            if node.op is RESULT:
+            if node in stand_ins:
+                arriving[stand_ins[node]].append(g)
+            elif node.op is RESULT:
                 for_results[node.inputs[0]][node.attrs["index"]].append(g)
             elif (rule := node.op.gradient) is not None:
                 passed = [rule(node, g, i) if want else None for i, want in enumerate(wanted)]
@@ -92,6 +95,20 @@ def backpropagate(
             if part is not None:
                 arriving[x].append(part)
     return [totals.get(target) for target in targets]
+
+
+def _with_stable_forms(
+    written: Sequence[Tensor], targets: set[Tensor]
+) -> tuple[list[Tensor], dict[Tensor, Tensor]]:
+    """`written` with the nodes of each stable form before the node that it stands in for."""
+    order: dict[Tensor, None] = {}
+    stand_ins = {}
+    for node in written:
+        if (form := stable_form(node, targets)) is not None:
+            stand_ins[node] = form
+            order |= dict.fromkeys(walk.toposort([form], order))
+        order[node] = None
+    return list(order), stand_ins
 
 
 def _add(parts: Sequence[Tensor]) -> Tensor:

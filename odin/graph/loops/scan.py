@@ -16,6 +16,7 @@ from odin.graph.primitives.layout import broadcast, filled, unbroadcast
 from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.loop import Loop, run_loop
 from odin.graph.sizes import Dim
+from odin.graph.stable import stabilise
 from odin.graph.state import inside_step
 from odin.graph.tensor import Tensor, next_serial, require
 from odin.utils import nest
@@ -77,6 +78,7 @@ def trace(
     arguments = tuple(carries), (*elements, *flags), ()
     loop = Loop(*arguments, (*nexts, *outputs), tuple(outputs), reverse=reverse, name=name)
     loop, inputs = close(loop, [*initial, *sequences, *masks], length, outer)
+    loop = loop.with_results(stabilise(loop.results))
     if flags:
         loop = guard(loop, flags[0], [*carries, *elements])
     loop = replace(loop, outputs=loop.nexts[: len(changing)] + loop.outputs)
