@@ -7,6 +7,7 @@ import pytest
 from odin import config
 from odin.backend.engines import ENGINES
 from odin.graph import state, streams
+from odin.native import compiler, runtime
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -17,6 +18,20 @@ def _fresh_state():
     yield
     config.reset()
     state.set_training(False)
+
+
+@pytest.fixture(autouse=True)
+def _no_silent_fallback(request, monkeypatch):
+    """ODIN goes on without a kernel that fails to build. A test does so only if it says so."""
+
+    def build(*arguments):
+        try:
+            return compiler.build(*arguments)
+        except compiler.BuildError as error:
+            pytest.fail(f"a kernel was not built: {error}")
+
+    if request.node.get_closest_marker("without_kernels") is None:
+        monkeypatch.setattr(runtime, "build", build)
 
 
 @pytest.fixture(params=list(ENGINES))

@@ -32,7 +32,7 @@ ENGINE_USERS = {
 IMPORTED_WHEN_NEEDED = {
     *ENGINE_USERS,
     *("scipy", "safetensors", "tqdm", "cloudpickle", "threadpoolctl", "platformdirs"),
-    *("charset_normalizer", "pandas", "matplotlib", "mpi4py"),
+    *("charset_normalizer", "tomlkit", "filelock", "pandas", "matplotlib", "mpi4py"),
 }
 
 

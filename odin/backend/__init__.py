@@ -4,6 +4,8 @@ Ops follow NumPy's names and meanings. Given only arrays and numbers, an op comp
 returns an array; given any tensor, it returns a tensor.
 """
 
+from odin import _released
+from odin.backend import linalg
 from odin.backend.cudnn import cudnn_available, cudnn_version
 from odin.backend.evaluate import eval
 from odin.backend.function import Function, function
@@ -168,6 +170,7 @@ __all__ = [
     "isnan",
     "less",
     "less_equal",
+    "linalg",
     "log",
     "log1p",
     "log_softmax",
@@ -236,3 +239,5 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+_released.publish(__name__)

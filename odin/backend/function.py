@@ -13,12 +13,12 @@ from odin import config
 from odin.backend.devices import choose_device
 from odin.backend.engines import load_engine
 from odin.backend.program import Program
-from odin.backend.shapes import resolve
-from odin.graph import sizes, streams, walk
+from odin.backend.shapes import resolve, size_inputs
+from odin.graph import roles, sizes, streams, walk
 from odin.graph.arrays import as_array, frozen_copy
 from odin.graph.ops.coerce import as_tensor
 from odin.graph.primitive import FLOATS, Requirement
-from odin.graph.primitives.elementwise import out_of_range
+from odin.graph.primitives.elementwise import failure
 from odin.graph.primitives.leaves import ARGUMENT, NOISE, PLACEHOLDER, draw
 from odin.graph.tensor import Tensor, require
 from odin.graph.variable import Variable
@@ -68,7 +68,6 @@ class Function:
             x: PLACEHOLDER(dims=x.dims, dtype=x.dtype) for x in given if x.op is not PLACEHOLDER
         }
         self._inputs = [cuts.get(x, x) for x in given]
-        self._sizes = [i for i, x in enumerate(self._inputs) if "symbol" in x.tags]
 
         self._structure = nest.map_leaves(lambda _: 0, outputs)
         returned = [as_tensor(x) for x in nest.flatten(outputs)]
@@ -83,6 +82,7 @@ class Function:
             )
         nodes = list(walk.with_bodies(order))
         self._requirements = list(dict.fromkeys(r for node in nodes for r in node.requirements))
+        self._sizes = size_inputs(self._inputs, nodes)
         self._noise_keys = sorted({node.attrs["key"] for node in nodes if node.op is NOISE})
         self._stream = streams.kept()
         self._device = choose_device(nodes, settings, self._engine)
@@ -149,12 +149,12 @@ class Function:
             return self._execute(arrays, *bound)
 
     def _bind(self, signature: tuple[Any, ...], arrays: Sequence[np.ndarray]) -> tuple[Any, ...]:
-        size_of = resolve(self._inputs, self._labels, arrays, self._requirements)
+        size_of = resolve(self._inputs, self._labels, arrays, self._requirements, self._sizes)
         noises = [
             (node, tuple(map(size_of, node.dims)), self._noise_keys.index(node.attrs["key"]))
             for node in self._program.noises
         ]
-        errors = [(flag.message, size_of(flag.size)) for flag in self._program.flags]
+        errors = [(flag.message, size_of(flag.size), flag.kind) for flag in self._program.flags]
         if len(self._bound) >= _SIGNATURES_KEPT:
             self._bound = dict(list(self._bound.items())[_SIGNATURES_KEPT // 2 :])
         bound = self._bound[signature] = self._program.bind(size_of), noises, errors
@@ -165,7 +165,7 @@ class Function:
         arrays: Sequence[np.ndarray],
         run: Callable[..., list[Any]],
         noises: Sequence[tuple[Tensor, tuple[int, ...], int]],
-        errors: Sequence[tuple[str, int]],
+        errors: Sequence[tuple[str, int, str]],
     ) -> list[np.ndarray]:
         fetch = self._engine.fetch
         drawn: Sequence[np.ndarray] = ()
@@ -179,7 +179,7 @@ class Function:
         if errors:
             for error, failures in zip(errors, values[-len(errors) :], strict=True):
                 if fetch(failures).any():
-                    raise out_of_range(*error)
+                    raise failure(*error)
         outputs = []
         for value, copy in zip(values[len(self._updated) :], self._copy_outputs):  # noqa: B905
             if type(value) is not np.ndarray:
@@ -222,6 +222,9 @@ def _checked_updates(updates: Updates | None) -> dict[Variable, Tensor]:
             )
         variable, value = pair
         if variable in changes:
+            statistic = roles.has_roles(variable, roles.BATCH_NORM_POPULATION_STATISTICS)
+            if statistic and changes[variable] is value:  # each optimizer of a loss lists it
+                continue
             raise ValueError(f"{variable!r} is updated twice; combine the two updates")
         if isinstance(value, Tensor) and value.dtype in FLOATS and variable.dtype not in FLOATS:
             raise TypeError(f"cannot update {variable!r} with {value.dtype} values; use K.cast")

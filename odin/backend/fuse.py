@@ -13,12 +13,13 @@ from odin.backend.function import Function
 from odin.backend.fusion import map_step
 from odin.backend.regions import viewed
 from odin.backend.schedule import Bind, Step, numpy_step, schedule
-from odin.backend.shapes import resolve
+from odin.backend.shapes import resolve, size_inputs
 from odin.graph import sizes, walk
 from odin.graph.arrays import as_array, floatx
 from odin.graph.ops.coerce import as_tensor
 from odin.graph.ops.creation import placeholder
 from odin.graph.primitive import FLOATS, INTEGERS
+from odin.graph.stable import stabilise
 from odin.graph.tensor import Tensor
 from odin.native.compiler import BuildError
 from odin.native.expressions import COMBINE
@@ -131,9 +132,11 @@ class _Graph:
 
     def __init__(self, inputs: list[Tensor], result: Any, settings: config.Settings) -> None:
         self._inputs, self._result = inputs, result
-        self._outputs = [as_tensor(y) for y in nest.flatten(result)]
+        written = [as_tensor(y) for y in nest.flatten(result)]
+        self._requirements = [r for node in walk.toposort(written) for r in node.requirements]
+        self._outputs = stabilise(written)
         self._order = walk.toposort(self._outputs)
-        self._requirements = [r for node in self._order for r in node.requirements]
+        self._counts = size_inputs(inputs, walk.toposort(written))
         self._program: Bind | Function
         if any(node.op.compute is None and node not in inputs for node in self._order):
             self._program = Function(inputs, result, backend="numpy")  # variables, noise or loops
@@ -187,7 +190,7 @@ class _Graph:
     def bind(self, arrays: Sequence[np.ndarray]) -> Callable[..., Any]:
         """The function for arrays of these shapes. Raises ValueError if the graph refuses them."""
         labels = [f"argument {i}" for i in range(len(arrays))]
-        size_of = resolve(self._inputs, labels, arrays, self._requirements)
+        size_of = resolve(self._inputs, labels, arrays, self._requirements, self._counts)
         if isinstance(self._program, Function):
             return self._program
         compute = quietly(self._program(size_of))

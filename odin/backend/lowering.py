@@ -10,9 +10,15 @@ from odin.graph.passes.prune import map_loops, merge_loops, prune
 from odin.graph.passes.simplify import simplify
 from odin.graph.primitives.loop import SCAN, Loop, run_loop
 from odin.graph.primitives.products import DOT
+from odin.graph.stable import stabilise
 from odin.graph.tensor import Tensor
 from odin.native.coverage import not_covered
 from odin.native.loop import LoopKernel
+
+_WEAK_GUARD = (
+    "; its step may mix rows, so the mask has the weaker guard: only the sequences are zeroed, and "
+    "the step and its gradient must stay finite on zeros"
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ def lower(outputs: Sequence[Tensor], no_kernels: str | None) -> Lowered:
             return for_engine(scan, inputs)
         return move_out(loop, inputs, scan.attrs["length"], run_loop, products=False)
 
-    results, flags = extract_flags(prune(simplify(merge_loops(outputs))))
+    results, flags = extract_flags(prune(simplify(merge_loops(stabilise(outputs)))))
     results += [flag.failures for flag in flags]
     if any(node.op is SCAN for node in walk.toposort(results)):
         results = prune(simplify(map_loops(prune(results), prepare)))
@@ -56,5 +62,6 @@ def lower(outputs: Sequence[Tensor], no_kernels: str | None) -> Lowered:
             split = "rows split over threads" if kernel.splits_rows else "on one thread"
             how = f"native kernel, {split}"
         plural = "" if products == 1 else "s"
-        report.append(f"loop {loop.name!r}: {how}; {products} product{plural} per step")
+        caution = _WEAK_GUARD * loop.weak_guard
+        report.append(f"loop {loop.name!r}: {how}; {products} product{plural} per step{caution}")
     return Lowered(results, flags, kernels, report)

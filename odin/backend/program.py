@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from odin.backend.blas import with_blas_threads
 from odin.backend.engines.base import Engine, Segment
 from odin.backend.fusion import fused_step
+from odin.backend.long_products import with_long_products
 from odin.backend.lowering import lower
 from odin.backend.regions import Regions, viewed
 from odin.backend.schedule import Step, schedule
@@ -52,7 +53,8 @@ class Program:
         sources = [*inputs, *self.variables, *self.noises, *self.missing]
 
         def run_segment(segment: Segment) -> Step:
-            return with_blas_threads(compile_segment(segment), segment, settings.threads)
+            step = with_long_products(segment, compile_segment)
+            return with_blas_threads(step, segment, settings.threads)
 
         def compile_segment(segment: Segment) -> Step:
             if engine.on_host and no_kernels is None:

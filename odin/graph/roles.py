@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from odin.graph.tensor import Tensor
 
+DEMOTED = "demoted"  # a tag: whether a variable is saved though it lost its `PERSISTENT` roles
+
 
 @dataclass(frozen=True, repr=False)
 class Role:
@@ -63,9 +65,14 @@ def add_role(tensor: Tensor, role: Role | Iterable[Role]) -> Tensor:
 
 
 def remove_role(tensor: Tensor, role: Role | Iterable[Role]) -> Tensor:
-    """Take `role`, and any narrower role, from `tensor`, and return it."""
+    """Take `role`, and any narrower role, from `tensor`, and return it.
+
+    A variable that its layer saved is still saved, unless `role` is `PERSISTENT` itself.
+    """
     removed = _as_roles(role)
-    tensor.roles = tuple(old for old in get_roles(tensor) if not any(map(old.is_a, removed)))
+    saved = has_roles(tensor, PERSISTENT) or tensor.tags.get(DEMOTED, False)
+    tensor.roles = tuple(old for old in tensor.roles if not any(map(old.is_a, removed)))
+    tensor.tags[DEMOTED] = saved and PERSISTENT not in removed and not has_roles(tensor, PERSISTENT)
     return tensor
 
 

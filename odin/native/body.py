@@ -9,16 +9,17 @@ steps stays in the cache and needs no memory that grows with the length.
 from collections.abc import Mapping
 from dataclasses import replace
 
-from odin.graph import walk
+from odin.graph import sizes, walk
 from odin.graph.loops.rows import Rows, row_axes
 from odin.graph.primitive import resized
-from odin.graph.primitives.elementwise import IDENTITY, MULTIPLY
+from odin.graph.primitives.elementwise import IDENTITY, MULTIPLY, cast
+from odin.graph.primitives.indexing import SCATTER_ADD
 from odin.graph.primitives.layout import RESHAPE, broadcast, reshape
 from odin.graph.primitives.leaves import ARGUMENT
 from odin.graph.primitives.loop import Loop
 from odin.graph.primitives.products import CONTRACT, DOT, MATMUL
-from odin.graph.primitives.reductions import SUM
-from odin.graph.sizes import Dims
+from odin.graph.primitives.reductions import CUMSUM, SUM, accumulator
+from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
 BEFORE, STEP, AFTER = range(3)
@@ -34,7 +35,7 @@ class Body:
     """
 
     def __init__(self, loop: Loop) -> None:
-        given, loop = loop, _with_copies(_with_plain_products(loop, _rows(loop)))
+        given, loop = loop, _with_copies(_with_wide_sums(_with_plain_products(loop, _rows(loop))))
         self.loop, self.order, self.rows = loop, walk.body(loop), _rows(loop)
         # The rewritten body may split along another axis, through what was taken to be shared.
         shared = [y for y, old in zip(loop.totals, given.totals, strict=True) if y.ndim != old.ndim]
@@ -105,6 +106,39 @@ def _with_plain_products(loop: Loop, rows: Mapping[Tensor, Rows]) -> Loop:
         for old, y in zip(loop.totals, new.totals, strict=True)
     )
     return replace(new, totals=tuple(totals))
+
+
+def _terms(node: Tensor, row_axis: int | None = None) -> Dim:
+    """How many terms `node` adds one by one, not counting those of other rows."""
+    dims = node.inputs[0].dims
+    if node.op is SCATTER_ADD:
+        return sizes.product(node.inputs[1].dims[node.attrs["batch"] :])
+    if node.op is CUMSUM:
+        return dims[node.attrs["axis"]]
+    last = max((axis for axis, size in enumerate(dims) if size != 1), default=None)
+    axes = (axis for axis in node.attrs["axes"] if axis != row_axis)
+    return sizes.product((dims[a] + 7) // 8 if a == last else dims[a] for a in axes)  # in lanes
+
+
+def _with_wide_sums(loop: Loop) -> Loop:
+    """Keep in float64 each sum of float32 that may be long."""
+    totals = _final_sums(loop)
+    rows = _rows(loop) if any(y.op is SUM for y in totals) else {}
+
+    def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        if node.op not in (SUM, CUMSUM, SCATTER_ADD):
+            return walk.remake(node, inputs)
+        row_axis = rows[node.inputs[0]].axis if node in totals and node.inputs[0] in rows else None
+        wide = accumulator(node.dtype, _terms(node, row_axis))
+        if wide == node.dtype:
+            return walk.remake(node, inputs)
+        x = cast(inputs[0], wide)
+        if node not in totals:
+            return cast(node.op(x, *inputs[1:], **node.attrs), node.dtype)
+        own = tuple(axis for axis in node.attrs["axes"] if axis != row_axis)
+        return SUM(cast(SUM(x, axes=own), node.dtype), **node.attrs)
+
+    return loop.with_results(walk.transform(loop.results, visit))
 
 
 def _with_axis(x: Tensor, axis: int) -> Tensor:

@@ -87,11 +87,14 @@ def _processor() -> str:
 def _command(compiler: Compiler) -> list[str]:
     """Flags given in `CC` come last, so that they win."""
     program, *own = compiler.command
-    target = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else None
-    chosen = target is None or any(word.startswith("-march=") for word in own)
+    target = []
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        # For Intel's processors Clang would cut each vector of 64 bytes in two.
+        target = ["-mprefer-vector-width=512"]
+        target += ["-march=native"] * (not any(word.startswith("-march=") for word in own))
     is_wrapper = bool(own) and not own[0].startswith("-")  # as in "ccache cc"
     start, own = ([program, own[0]], own[1:]) if is_wrapper else ([program], own)
-    return [*start, *_FLAGS, *_SEMANTICS, *([] if chosen else [str(target)]), *own]
+    return [*start, *_FLAGS, *_SEMANTICS, *target, *own]
 
 
 def _run(command: Sequence[str]) -> str:

@@ -8,7 +8,8 @@ import numpy as np
 
 from odin.graph.primitive import FLOATS, Primitive
 from odin.graph.primitives import elementwise as e
-from odin.graph.primitives.reductions import MAX, PROD, SUM
+from odin.graph.primitives.indexing import SCATTER_ADD
+from odin.graph.primitives.reductions import CUMSUM, MAX, PROD, SUM
 from odin.graph.tensor import Tensor
 from odin.native.runtime import C_TYPES, c_text
 
@@ -71,7 +72,9 @@ def identity(reduction: Primitive, dtype: str) -> Any:
 
 def prelude(nodes: Iterable[Tensor]) -> str:
     """The definitions that the expressions of `nodes` need."""
-    floats = sorted({np.dtype(node.dtype).itemsize for node in nodes if node.dtype in FLOATS})
+    # A sum that is merely kept in float64 does not halve the lanes of all other work.
+    computed = (node for node in nodes if node.op not in (e.CAST, SUM, CUMSUM, SCATTER_ADD))
+    floats = sorted({np.dtype(node.dtype).itemsize for node in computed if node.dtype in FLOATS})
     parts = [c_text("base.h"), f"#define REAL_BYTES {max(floats, default=8)}", c_text("vector.h")]
     return "\n".join(parts + [f"#define MATH_BYTES {size}\n{c_text('math.h')}" for size in floats])
 

@@ -91,6 +91,7 @@ class Layout:
         self.names = names = Names()
         self.places: dict[Hashable, Place] = {}
         self.buffers: list[Buffer] = []
+        self.spills: dict[int, Buffer] = {}  # where each float32 total goes before it grows long
         self.declarations: list[str] = []
         self.contiguous: list[int] = []  # for each array, the axis that must be, or -1
 
@@ -116,10 +117,12 @@ class Layout:
         for i, y in enumerate(loop.outputs):
             self.places["output", i] = self._array("output", y, timed=True)
         for i, y in enumerate(loop.totals):
-            self.places["total", i] = self._array("total", y, flat=y not in body.rows)
-            if y not in body.rows:
-                self.places["sum", i] = self.places["total", i]
-                self.places["total", i] = self._buffer(f"partial{i}", y, "thread")
+            per = "row" if y in body.rows else "thread"
+            self.places["sum", i] = self._array("total", y, flat=per == "thread")
+            self.places["total", i] = self._buffer(f"partial{i}", y, per)
+            if y.dtype == "float32":
+                self.spills[i] = Buffer(f"wide{i}", "float64", self.buffers[-1].elements, per)
+        self.buffers += self.spills.values()
         for node in body.order:
             if node in stages.stored:
                 pointer = f"{node.op.name}{len(self.buffers)}"

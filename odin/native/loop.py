@@ -1,9 +1,9 @@
 """A loop as a native kernel: its source, and the call that runs it on arrays."""
 
 import ctypes
-import functools
 import math
 import struct
+import time
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from odin.graph.loops.rows import Rows
 from odin.graph.primitives.loop import Loop
 from odin.graph.primitives.products import CONTRACT, DOT
+from odin.graph.primitives.reductions import SHORT_SUM, SUM
 from odin.graph.sizes import Dim
 from odin.native.body import STEP, Body
 from odin.native.layout import LINE, Layout
@@ -22,7 +23,8 @@ from odin.native.stages import Stages
 _BLOCK_ROWS = 48  # rows that go through time together; enough to pay for reading the weights
 _CHUNK_ROWS = 256  # rows times steps in the products before and after the steps
 _CHUNK_BYTES = 1 << 22
-_LONG_WORK = 1 << 36  # a good part of a second
+_BRIEF_WORK = 1 << 24  # ends soon, even if all of it is the slowest of functions
+_BRIEF_SECONDS = 0.1
 _STEP_WORK = 256  # that even the smallest step takes
 
 
@@ -74,8 +76,7 @@ class LoopKernel:
         for index, y in enumerate(loop.results):
             shape = tuple(map(size_of, y.dims))
             if index >= len(loop.nexts) + len(loop.outputs):
-                is_per_row = body.loop.results[index] in body.rows
-                allocators.append(_then(memory.allocator(shape, y.dtype), _zeroed, is_per_row))
+                allocators.append(memory.allocator(shape, y.dtype))
             elif index >= len(loop.nexts):
                 turned = index in batch_major and body.rows.get(body.loop.results[index]) == Rows(0)
                 turned = turned and min(batch, length) > 1
@@ -102,7 +103,7 @@ class LoopKernel:
             results.pop()
             return results
 
-        return run if work < _LONG_WORK else functools.partial(_stoppable, run, plan, len(header))
+        return run if work < _BRIEF_WORK else _stoppable(run, plan, len(header))
 
     def _work(self, size_of: Callable[[Dim], int]) -> int:
         """The cost of one step of one row, in multiply-adds."""
@@ -134,38 +135,62 @@ class LoopKernel:
             n for n, x in zip(row_bytes, buffers, strict=True) if x.per == "chunk"
         )
         chunk = max(1, min(length, _CHUNK_ROWS // block, _CHUNK_BYTES // max(per_step, 1)))
+        periods, unused = [], []
+        for i, buffer in self._layout.spills.items():
+            y, is_shared = self._body.loop.totals[i], buffer.per == "thread"
+            terms = chunk * (block if is_shared else 1)  # that a chunk adds, one by one
+            if y.op in (SUM, CONTRACT) and y in self._body.sunk:
+                dims = self._body.local(y.inputs[0])
+                axes = y.attrs["axes"] if y.op is SUM else range(len(dims) - 1)
+                terms *= math.prod(size_of(dims[axis]) for axis in axes)
+                terms = terms if y.op is SUM else -(-terms // SHORT_SUM)
+            period = max(1, SHORT_SUM // max(terms, 1))
+            chunks = -(-length // chunk) * (-(-share // block) if is_shared else 1)
+            periods.append(period if chunks > period else 0)
+            unused += [buffer] * (chunks <= period)
         offsets = [0]
         for n, buffer in zip(row_bytes, buffers, strict=True):
             copies = {"thread": 1, "row": block, "chunk": block * chunk}[buffer.per]
+            copies *= buffer not in unused
             offsets.append(offsets[-1] + -(-n * copies // LINE) * LINE)
         total = offsets.pop()
         libraries = [resources.products[dtype] for dtype in self.product_dtypes]
         functions = [address(f) for x in libraries for f in (x.odin_multiply, x.odin_accumulate)]
         free = map(size_of, self._layout.names.parameters)
-        return [0, batch, length, block, chunk, total, *functions, *offsets, *free], total
+        return [0, batch, length, block, chunk, total, *functions, *offsets, *periods, *free], total
 
 
-def _stoppable(run: Callable[..., Any], plan: bytes, stop: int, *inputs: Any) -> Any:
-    """Run in another thread, so that this one sees Ctrl-C and can set word `stop` of the plan."""
-    from concurrent.futures import ThreadPoolExecutor
+def _stoppable(run: Callable[..., Any], plan: bytes, stop: int) -> Callable[..., Any]:
+    """`run` in another thread, so that this one sees Ctrl-C and can set word `stop` of the plan.
 
-    words = (ctypes.c_int64 * (len(plan) // 8)).from_buffer_copy(plan)
-    with ThreadPoolExecutor(1) as helper:
-        try:
-            return helper.submit(run, *inputs, plan=words).result()
-        finally:
-            words[stop] = 1
+    That costs a little, so it is left out while the calls prove to be brief.
+    """
+    seconds = math.inf
+
+    def in_another_thread(*inputs: Any) -> Any:
+        from concurrent.futures import ThreadPoolExecutor
+
+        words = (ctypes.c_int64 * (len(plan) // 8)).from_buffer_copy(plan)
+        with ThreadPoolExecutor(1) as helper:
+            try:
+                return helper.submit(run, *inputs, plan=words).result()
+            finally:
+                words[stop] = 1
+
+    def timed(*inputs: Any) -> Any:
+        nonlocal seconds
+        start = time.perf_counter()
+        results = (run if seconds < _BRIEF_SECONDS else in_another_thread)(*inputs)
+        seconds = time.perf_counter() - start
+        return results
+
+    return timed
 
 
 def _then(
     allocate: Callable[[], np.ndarray], finish: Callable[[np.ndarray], np.ndarray], wanted: bool
 ) -> Callable[[], np.ndarray]:
     return (lambda: finish(allocate())) if wanted else allocate
-
-
-def _zeroed(array: np.ndarray) -> np.ndarray:
-    array.fill(0)
-    return array
 
 
 def _swapped(array: np.ndarray) -> np.ndarray:

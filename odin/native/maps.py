@@ -12,7 +12,7 @@ import numpy as np
 from odin.graph import walk
 from odin.graph.primitives.elementwise import IDENTITY, STOP_GRADIENT
 from odin.graph.primitives.layout import BROADCAST
-from odin.graph.primitives.reductions import MAX, PROD, SUM
+from odin.graph.primitives.reductions import MAX, PROD, SUM, accumulator
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 from odin.native.expressions import (
@@ -30,7 +30,7 @@ PASSED_ON = {BROADCAST, IDENTITY, STOP_GRADIENT}
 FUSABLE = ELEMENTWISE | PASSED_ON
 MOST_OPERANDS = 48  # the driver keeps a run of each on the stack
 _UFUNCS: dict[Any, np.ufunc] = {SUM: np.add, PROD: np.multiply, MAX: np.maximum}
-_LONG_SUM = 4096
+_LARGE_RESULT = 4096
 _BYTES_AHEAD = 1024  # large maps wait for memory, and the processor alone fetches too late
 
 
@@ -107,7 +107,7 @@ class MapKernel:
         # An axis that no reduction runs over spares the threads a large partial result each.
         long = [axis for axis, size in enumerate(shape) if size >= 4 * tasks]
         largest = max((math.prod(map(size_of, y.dims)) for y in self.reductions), default=0)
-        kept = [axis for axis in long if axis not in reduced and largest > _LONG_SUM]
+        kept = [axis for axis in long if axis not in reduced and largest > _LARGE_RESULT]
         split = next(iter(kept + long), -1)
         tasks = 1 if split < 0 else tasks
 
@@ -116,8 +116,8 @@ class MapKernel:
         sizes += [np.dtype(y.dtype).itemsize for y in self.outputs]
         for y in self.reductions:
             parts = (tasks if split in y.attrs["axes"] else 1, *map(size_of, y.dims))
-            is_long = elements > _LONG_SUM * math.prod(parts[1:])
-            dtype = "float64" if y.op is SUM and y.dtype == "float32" and is_long else y.dtype
+            terms = math.prod(shape[axis] for axis in y.attrs["axes"])
+            dtype = accumulator(y.dtype, terms) if y.op is SUM else y.dtype
             allocators.append(functools.partial(np.full, parts, identity(y.op, y.dtype), dtype))
             sizes.append(np.dtype(dtype).itemsize)
         header = [resources.pool, address(self.library.odin_run), tasks, len(shape), split]

@@ -3,6 +3,7 @@
 import itertools
 
 from odin.graph import sizes
+from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.products import CONTRACT, DOT
 from odin.graph.tensor import Tensor
 from odin.native.body import AFTER, BEFORE, STEP
@@ -82,9 +83,30 @@ class _Source(RowWriter):
             self.places[x] = state
         return block("for (i64 r = 0, row = first; r < rows; r++, row++)", lines)
 
+    def totals(self, per_row: bool) -> tuple[list[str], list[str], list[str]]:
+        """What the totals of one kind need at their start, after each chunk, and at their end."""
+        start, each, end = [], [], []
+        for i, y in enumerate(self.loop.totals):
+            if (y in self.layout.body.rows) != per_row:
+                continue
+            part = self.places["total", i]
+            count = self.text(part.elements * (self.names("rows") if per_row else 1))
+            start.append(f"__builtin_memset(partial{i}, 0, {count} * sizeof *partial{i});")
+            if i in self.layout.spills:
+                operands = f"wide{i}, partial{i}, {count}"
+                start.append(f"if (period{i}) __builtin_memset(wide{i}, 0, {count} * 8);")
+                each.append(f"if (period{i} && chunks % period{i} == 0) spill({operands});")
+                end.append(f"if (period{i}) take_back({operands});")
+            if per_row:
+                x = argument(y.dims, y.dtype)
+                self.places[x], self.layout.body.rows[x] = part, self.layout.body.rows[y]
+                copy = Nest(squeezed(self.layout.body.local(y)), [Store(x, ("sum", i))])
+                end += self.each_row([copy])
+                del self.layout.body.rows[x]
+        return start, each, end
+
     def run(self) -> list[str]:
-        shared = (i for i in range(len(self.loop.totals)) if ("sum", i) in self.places)
-        cleared = [line for i in shared for line in self.fill(self.places["total", i], "0")]
+        shared, own = self.totals(per_row=False), self.totals(per_row=True)
         chunk = [
             "if (*(const volatile i64 *)call->size) return; /* asked to stop */",
             "const i64 steps = smaller(chunk, length - done);",
@@ -92,23 +114,28 @@ class _Source(RowWriter):
         for phase, title in (BEFORE, "before"), (STEP, "in"), (AFTER, "after"):
             if self.stages.phases[phase]:
                 chunk += [f"/* The work {title} the steps of this chunk. */", *self.phase(phase)]
+        chunk += ["chunks++;", *shared[1], *own[1]]
         rows = [
             "const i64 rows = smaller(block, last - first);",
+            *own[0],
             *block("", ["const i64 next = 0;", *self.move_states("initial", "next")]),
             *block("for (i64 done = 0; done < length; done += chunk)", chunk),
             *block("", ["const i64 now = length % 2;", *self.move_states("now", "final")]),
+            *own[2],
         ]
         return [
-            *cleared,
+            *shared[0],
+            "i64 chunks = 0;",
             "const i64 last = batch * (task + 1) / tasks;",
             *block("for (i64 first = batch * task / tasks; first < last; first += block)", rows),
+            *shared[2],
         ]
 
     def finish(self) -> list[str]:
         """Add the threads' parts of each shared total, in a fixed order."""
         lines = []
         for i, y in enumerate(self.loop.totals):
-            if ("sum", i) not in self.places:
+            if y in self.layout.body.rows:
                 continue
             part, c_type, dims = self.places["total", i], C_TYPES[y.dtype], self.dims(y) or (1,)
             height, width = self.text(sizes.product(dims[:-1])), self.text(dims[-1])
@@ -144,6 +171,7 @@ def write_kernel(stages: Stages, layout: Layout, product_dtypes: list[str]) -> s
     for buffer in layout.buffers:
         c_type = C_TYPES[buffer.dtype]
         head.append(f"{c_type} *const {buffer.pointer} = ({c_type} *)(workspace + {next(size)});")
+    head += [f"const i64 period{i} = {next(size)};" for i in layout.spills]
     head += [
         f"const i64 {source.text(n)} = {next(size)};" for n in layout.names.parameters.values()
     ]

@@ -172,7 +172,9 @@ class Layer:
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Give `variables` new values, in order: all of them or, after an error, none."""
-        paths = list(self.named_variables())
+        named = self.named_variables()
+        needed = [path for path, variable in named.items() if not tree.is_optional(variable)]
+        paths = needed if len(weights) == len(needed) else list(named)
         if len(weights) != len(paths):
             hint = "" if self.built else ". It is not built yet: call it on an input first"
             raise ValueError(

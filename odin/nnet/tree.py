@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from odin.graph.arrays import as_array
-from odin.graph.roles import PERSISTENT, has_roles
+from odin.graph.roles import DEMOTED, PERSISTENT, has_roles
 from odin.graph.variable import Variable
 
 if TYPE_CHECKING:
@@ -50,12 +51,28 @@ def sublayers(root: Layer) -> list[Part]:
 
 
 def persistent(root: Layer) -> dict[Variable, list[Part]]:
-    """Each `PERSISTENT` variable of `root`, with every place that holds it."""
+    """Each variable of `root` that is or was `PERSISTENT`, with every place that holds it."""
     found: dict[Variable, list[Part]] = {}
     for part in parts(root):
-        if isinstance(part.value, Variable) and has_roles(part.value, PERSISTENT):
-            found.setdefault(part.value, []).append(part)
+        x = part.value
+        if isinstance(x, Variable) and (has_roles(x, PERSISTENT) or is_optional(x)):
+            found.setdefault(x, []).append(part)
     return found
+
+
+def is_optional(variable: Variable) -> bool:
+    """Whether `variable` lost its role to `remove_role`. Files of earlier versions lack such."""
+    return variable.tags.get(DEMOTED, False) and not has_roles(variable, PERSISTENT)
+
+
+def warn_of_absent(paths: list[str], source: str) -> None:
+    """Say that these optional variables, if there are any, were not loaded."""
+    if paths:
+        warnings.warn(
+            f"{', '.join(paths)} could not be loaded from {source}, which left out variables "
+            "with no role. They keep their values: set them with set_value, and save again.",
+            stacklevel=3,
+        )
 
 
 class Delivery:
@@ -87,7 +104,12 @@ class Delivery:
                 "changed:\n  " + "\n  ".join(problems)
             )
         if not waiting:
+            places = persistent(self.root)
+            absent = [
+                places[v][0].path for v in places if v not in self.replaced and is_optional(v)
+            ]
             self.replaced.clear()
+            warn_of_absent(absent, self.source)
 
     def _fill(self) -> list[str]:
         problems = []
@@ -96,7 +118,8 @@ class Delivery:
                 continue
             path = next((place.path for place in places if place.path in self.remaining), None)
             if path is None:
-                if not places[0].owner._waiting:  # else its build may be under way
+                building = places[0].owner._waiting  # its build may be under way
+                if not building and not is_optional(variable):
                     problems.append(f"{places[0].path!r} is missing")
                 continue
             try:

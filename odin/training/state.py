@@ -109,6 +109,7 @@ class State:
             for name, value in saved.section(section).items():
                 if name in variables:
                     variables[name].set_value(value)
+        tree.warn_of_absent(self._absent(saved), source)
         run = self.run
         self.key, self.batch, run.epoch, run.step = saved.key, saved.batch, saved.epoch, saved.step
         if saved.batch:
@@ -127,7 +128,11 @@ class State:
 
     def _misfit(self, saved: Snapshot) -> str | None:
         layers, optimizer = _describe(self.run.model), type(self.run.optimizer).__name__
-        if problem := _difference(self._shapes("model"), _shapes(saved.section("model"))):
+        absent = self._absent(saved)
+        shapes = {
+            path: shape for path, shape in self._shapes("model").items() if path not in absent
+        }
+        if problem := _difference(shapes, _shapes(saved.section("model"))):
             return f"it holds another model: {problem}"
         if problem := _difference(layers, saved.layers):
             return f"it holds another model: {problem}"
@@ -141,6 +146,10 @@ class State:
         if saved.batch and (problem := _difference(self.plan, saved.plan)):
             return f"it stopped in the middle of an epoch, which had other batches: {problem}"
         return None
+
+    def _absent(self, saved: Snapshot) -> list[str]:
+        held, variables = saved.section("model"), self._sections["model"]
+        return [path for path, v in variables.items() if path not in held and tree.is_optional(v)]
 
     def _shapes(self, section: str) -> dict[str, str]:
         return _shapes(self._sections[section])

@@ -4,12 +4,12 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from odin import backend as K
-from odin.graph.primitives.elementwise import CHECK, OutOfRangeError
+from odin.graph.primitives.elementwise import CHECK
 from odin.graph.tensor import Tensor
 from odin.training.batches import Signature
 from odin.training.objective import Descent, Scores
@@ -17,8 +17,6 @@ from odin.training.optimizer import Optimizer
 from odin.training.parallel import Group
 
 Program = TypeVar("Program")
-
-_BAD_LOSS, _BAD_GRADIENT = "the loss is not finite", "a gradient is not finite"
 
 
 class Outcome(NamedTuple):
@@ -33,17 +31,9 @@ def _guarded(loss: Tensor, gradients: Sequence[Tensor]) -> Tensor:
     """`loss`, made to fail the call, and so withhold every update, unless all is finite."""
     sound = K.isfinite(loss)
     finite = functools.reduce(operator.and_, [K.all(K.isfinite(g)) for g in gradients], sound)
-    loss = CHECK(loss, sound, message=_BAD_LOSS, size=0)
-    return CHECK(loss, finite | ~sound, message=_BAD_GRADIENT, size=0)
-
-
-def _run_guarded(function: Any, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    try:
-        return list(function.run(arrays))
-    except OutOfRangeError as error:
-        if str(error) in (_BAD_LOSS, _BAD_GRADIENT):
-            raise FloatingPointError(str(error)) from None
-        raise
+    check = functools.partial(CHECK, size=0, kind="finite")
+    loss = check(loss, sound, message="the loss is not finite")
+    return check(loss, finite | ~sound, message="a gradient is not finite")
 
 
 class Evaluation:
@@ -74,7 +64,7 @@ class Step:
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> Outcome:
         self._review(arrays)
-        results, count = _run_guarded(self.function, arrays), self._figures
+        results, count = self.function.run(arrays), self._figures
         return Outcome(
             list(map(float, results[:count])), float(results[count]), results[count + 1 :]
         )
@@ -116,7 +106,7 @@ class SharedStep:
             self._review(arrays)
         own, *ends = self.function.run(arrays) if len(arrays[0]) else [self._nothing]
         total = self._group.sum("a training step", own)
-        return Outcome(list(map(float, _run_guarded(self._apply, [total]))), float(total[-1]), ends)
+        return Outcome(list(map(float, self._apply.run([total]))), float(total[-1]), ends)
 
 
 class Programs(Generic[Program]):

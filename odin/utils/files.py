@@ -11,7 +11,8 @@ from typing import BinaryIO
 __all__ = ["atomic_write", "decode_text", "read_text"]
 
 # Left to choose among all code pages, the library takes a few Western accents for Urdu or Cyrillic.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# It settles for UTF-8 early only once it has ruled out ASCII.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 @contextlib.contextmanager

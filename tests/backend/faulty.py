@@ -1,5 +1,6 @@
 """Trouble that could crash or hang a process, so each gets its own: `python faulty.py NAME`."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -79,6 +80,25 @@ def interrupt():
             assert (function(50) == 100).all()
         else:
             raise AssertionError("the call was not interrupted")
+
+
+def interrupt_slow_functions():
+    """Few operations, but slow ones: Ctrl-C is seen before the kernel has run to its end."""
+    x, start = K.placeholder((None, 2, 64)), K.placeholder((2, 64))
+    final, _ = K.scan(lambda h, v: (K.erf(K.sin(h + v)) + K.sigmoid(h) ** v, None), start, x)
+    function = K.function([x, start], final)
+    stack, seen = np.broadcast_to(np.float32(0.3), (300_000, 2, 64)), []
+
+    def handle(*_):
+        seen.append(threading.active_count())
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, handle)
+    function(stack[:1], stack[0])
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    with contextlib.suppress(KeyboardInterrupt):
+        function(stack, stack[0])
+    assert seen == [2], "the handler ran only once the kernel was over"
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from odin.backend.engines import ENGINES, load_engine
 from odin.backend.engines.base import Segment, Translator
 from odin.graph.primitives import elementwise, layout, reductions
 
-LIBRARIES = ["tensorflow", "theano", "jax"]
+LIBRARIES = [name for name in ENGINES if name != "numpy"]
 on_libraries = pytest.mark.parametrize("engine", LIBRARIES, indirect=True)
 
 
@@ -298,3 +298,21 @@ def test_work_runs_on_the_device_that_was_asked_for():
     )
     expected = [f"{name} ['gpu:0', 'gpu:1'] [2, 0, 1, 2] 90.0" for name in ("jax", "tensorflow")]
     assert result.stdout.splitlines() == expected, result.stderr
+
+
+@pytest.mark.parametrize("engine", ["theano"], indirect=True)
+def test_theano_never_infers_the_shapes_of_a_whole_graph(engine, monkeypatch):
+    """That took seconds for each padding in this gradient, and grew with the depth."""
+    from pytensor.graph.traversal import ancestors
+    from pytensor.tensor import basic
+
+    calls, infer = [], basic.infer_static_shape
+    monkeypatch.setattr(basic, "infer_static_shape", lambda s: calls.append(s) or infer(s))
+    halving = [N.Conv(4, 3, strides=2, pad="same") for _ in range(2)]
+    model = N.Sequence([*halving, N.Bidirectional(N.GRU(4))])
+    x, mask = K.placeholder((None, None, 2)), K.placeholder((None, None), "bool")
+    gradients = K.gradients(K.sum(model(x, mask=mask) ** 2), model.parameters)
+    with config.override(fusion=False):
+        K.function([x, mask], gradients)
+    sizes = [size for shape in calls for size in shape if hasattr(size, "owner")]
+    assert sizes and all(node.ndim == 0 for node in ancestors(sizes))

@@ -65,8 +65,9 @@ def test_a_fork_after_use_and_during_a_call():
     finish(start("fork"))
 
 
-def test_ctrl_c_in_a_long_call():
-    finish(start("interrupt"))
+@pytest.mark.parametrize("scenario", ["interrupt", "interrupt_slow_functions"])
+def test_ctrl_c_in_a_long_call(scenario):
+    finish(start(scenario))
 
 
 def test_a_cached_library_needs_no_second_build(cache, monkeypatch):
@@ -149,6 +150,7 @@ def recurrence(U):
     ],
     ids=["missing", "failing", "killed", "silent", "junk", "stuck"],
 )
+@pytest.mark.without_kernels
 def test_without_a_working_compiler_the_engine_runs_the_loop(cache, monkeypatch, script, reason):
     program = cache.with_name("cc")
     if script is not None:

@@ -226,3 +226,13 @@ def test_a_function_runs_on_one_device():
         K.function([], outputs)
     with pytest.raises(config.ConfigError, match="no GPU"):
         K.function([], outputs[1])
+
+
+def test_an_integer_input_is_a_size_only_in_the_functions_that_use_it_as_one(engine):
+    n = K.placeholder((), "int64")
+    before = K.function([n], n + 1)
+    zeros = K.function([n], K.zeros((n,)))
+    assert before(-3) == K.function([n], n + 1)(-3) == -2
+    assert [zeros(size).shape for size in (2, 3)] == [(2,), (3,)]
+    with pytest.raises(ValueError, match="used as a size"):
+        zeros(-3)

@@ -11,7 +11,7 @@ from odin.native import runtime
 from tests.helpers import assert_same, normal
 
 
-@pytest.fixture(params=["kernel", "no compiler"])
+@pytest.fixture(params=["kernel", pytest.param("no compiler", marks=pytest.mark.without_kernels)])
 def way(request, monkeypatch):
     if request.param == "no compiler":
         monkeypatch.setenv("CC", "no-such-compiler")

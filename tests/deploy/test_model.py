@@ -12,6 +12,7 @@ import pytest
 
 import odin
 from odin import backend as K, deploy, nnet as N, training as T
+from odin.backend.engines import ENGINES
 from odin.utils import tensorfile
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -22,7 +23,7 @@ def steps(*values):
 
 
 @pytest.mark.parametrize("fusion", [True, False])
-@pytest.mark.parametrize("backend", ["numpy", "tensorflow", "theano", "jax"])
+@pytest.mark.parametrize("backend", ENGINES)
 def test_streams_carry_their_own_states(accumulator, backend, fusion):
     with odin.config.override(fusion=fusion):
         model = deploy.Model(accumulator(), backend)

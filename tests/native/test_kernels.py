@@ -1,12 +1,14 @@
 """Products, fused maps and loops in C, at sizes that cross each block, against NumPy."""
 
 import itertools
+import platform
 
 import numpy as np
 import pytest
 
 from odin import backend as K, config, nnet as N
 from odin.backend import fusion
+from odin.native import compiler
 from odin.native.runtime import Resources
 from tests.graph.loops.programs import Program, check
 from tests.helpers import normal
@@ -96,3 +98,20 @@ def test_an_uncovered_step_says_why_it_runs_on_the_engine():
         expected += np.argsort(expected + v, axis=1)
     assert "engine loop, because its step uses argsort" in function.explain()
     np.testing.assert_array_equal(function(), expected)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="others are not slow on subnormals")
+def test_a_state_decays_to_zero_and_not_through_subnormals(target):
+    start = K.placeholder((None, 16))
+    _, states = K.scan(lambda h, _: (h / 2, h), start, length=140)
+    with config.override(threads=2):
+        result = K.function([start], states)(np.ones((4, 16)))
+    assert (result[126] == 2.0**-126).all() and not result[127:].any()
+    tiny = np.full(1 << 17, 2.0**-126, "float32")  # the caller's mode, and the pool's, is as it was
+    assert (tiny / 2).all() and K.fuse(lambda x: x / 2)(tiny).all()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flag is for x86-64")
+def test_the_compiler_is_asked_to_keep_wide_vectors_whole():
+    command = compiler._command(compiler.Compiler(("clang", "-march=icelake-server")))
+    assert command[-2:] == ["-mprefer-vector-width=512", "-march=icelake-server"]

@@ -198,3 +198,50 @@ def test_the_parameters_of_an_unbuilt_layer_warn():
             _ = layer.parameters
         assert "not built" in layer.summary()
     assert N.Dropout(0.5).parameters == []
+
+
+def without_a_role(seed, role=N.roles.PARAMETER):
+    model = make()
+    K.set_seed(seed)
+    model(X)
+    N.remove_role(model[0][0].W, role)
+    return model
+
+
+def test_a_weight_that_is_no_parameter_is_not_trained_but_is_saved(tmp_path):
+    model, loaded, resumed = map(without_a_role, (1, 2, 3))
+    trained = changed(model, lambda: trainer(model).fit(X, Y, checkpoint=tmp_path / "run"))
+    assert set(model.named_variables()) - trained == {"layers.0.layers.0.W"}
+    odin.save(tmp_path / "weights", model)
+    odin.load(tmp_path / "weights", loaded)
+    trainer(resumed).fit(X, Y, checkpoint=tmp_path / "run")
+    for other in (loaded, resumed):
+        assert_array_equal(other(X).eval(), model(X).eval())
+
+
+def test_files_that_lack_such_a_weight_load_with_a_warning(tmp_path):
+    model = without_a_role(1, N.roles.PERSISTENT)
+    trainer(model).fit(X, Y, checkpoint=tmp_path / "run")
+    odin.save(tmp_path / "weights", model)
+    for load in (
+        lambda other: odin.load(tmp_path / "weights", other),
+        lambda other: other.set_weights(model.get_weights()),
+        lambda other: trainer(other).fit(X, Y, checkpoint=tmp_path / "run"),
+    ):
+        other = without_a_role(1)
+        with pytest.warns(UserWarning, match="layers.0.layers.0.W could not be loaded"):
+            load(other)
+        assert_array_equal(other(X).eval(), model(X).eval())
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_two_optimizers_share_a_loss_with_batch_norm(engine, calls):
+    results = []
+    for split in (False, True):
+        model = make()
+        loss = sum(loss_of(model) for _ in range(calls))
+        groups = model.layers if split else [model]
+        K.function([], [], [pair for part in groups for pair in T.SGD(0.1).updates(loss, part)])()
+        results.append(model.get_weights())
+    for whole, halves in zip(*results, strict=True):
+        assert_allclose(halves, whole, atol=1e-6)

@@ -1,6 +1,7 @@
 """The JAX engine: a segment is one jitted function, which XLA compiles for each set of shapes."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -35,6 +36,12 @@ def _power(a: Any, b: Any) -> Any:
 
     ones = jnp.ones(jnp.broadcast_shapes(a.shape, b.shape), a.dtype)
     return lax.fori_loop(0, 8 * b.dtype.itemsize - 1, square, (ones, a))[0]
+
+
+def _sum(x: Any, *, axes: tuple[int, ...]) -> Any:
+    wide = reductions.accumulator(x.dtype, math.prod(x.shape[axis] for axis in axes))
+    is_tree = reductions.is_trailing(axes, x.ndim)
+    return jnp.sum(x, axes, x.dtype if is_tree else wide, keepdims=True).astype(x.dtype)
 
 
 def _max(x: Any, *, axes: tuple[int, ...]) -> Any:
@@ -72,15 +79,16 @@ def _gather(table: Any, indices: Any, *, batch: int) -> Any:
 
 
 def _scatter_add(updates: Any, indices: Any, *, batch: int, size: int) -> Any:
-    zeros = jnp.zeros((*indices.shape[:batch], size, *updates.shape[indices.ndim :]), updates.dtype)
-    if not updates.size:
-        return zeros
-    add = _batched(lambda rows, i, new: rows.at[i].add(new, mode="promise_in_bounds"), batch)
-    return add(zeros, indices, updates)
+    wide = reductions.accumulator(updates.dtype, math.prod(indices.shape[batch:]))
+    sums = jnp.zeros((*indices.shape[:batch], size, *updates.shape[indices.ndim :]), wide)
+    if updates.size:
+        add = _batched(lambda rows, i, new: rows.at[i].add(new, mode="promise_in_bounds"), batch)
+        sums = add(sums, indices, updates.astype(wide))
+    return sums.astype(updates.dtype)
 
 
 def _contract(a: Any, b: Any) -> Any:
-    rows = int(np.prod(a.shape[:-1]))
+    rows = math.prod(a.shape[:-1])
     a, b = (x.reshape(rows, x.shape[-1]) for x in (a, b))
     return jnp.tensordot(a, b, (0, 0), precision=_EXACT)
 
@@ -131,7 +139,7 @@ class _Translator(Translator):
         layout.PAD: _pad,
         layout.FLIP: jnp.flip,
         layout.CONCAT: lambda *xs, axis: lax.concatenate(xs, axis),
-        reductions.SUM: lambda x, *, axes: jnp.sum(x, axes, x.dtype, keepdims=True),
+        reductions.SUM: _sum,
         reductions.PROD: lambda x, *, axes: jnp.prod(x, axes, x.dtype, keepdims=True),
         reductions.MAX: _max,
         reductions.ARGMAX: lambda x, *, axis: jnp.argmax(x, axis, keepdims=True).astype("int64"),
@@ -166,7 +174,7 @@ class JaxEngine(Engine):
     """Runs segments with `jax.jit`, and loops with `lax.scan`."""
 
     def compile(self, segment: Segment, device: str) -> Binder:
-        place = jax.sharding.make_single_device_sharding(pick_device(device, _devices))
+        place = jax.sharding.SingleDeviceSharding(pick_device(device, _devices))
 
         def outputs(sizes: tuple[int, ...], *inputs: Any) -> list[Any]:
             return _Translator(segment, sizes).outputs(inputs)

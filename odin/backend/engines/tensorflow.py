@@ -134,11 +134,30 @@ def _gather(table: Any, indices: Any, *, batch: int) -> Any:
     return _reshape(picked, _shape(indices) + dims[batch + 1 :])
 
 
+def _widened(x: Any, terms: int | None) -> Any:
+    return tf.cast(x, reductions.accumulator(x.dtype.name, terms))
+
+
+def _sum(x: Any, *, axes: tuple[int, ...]) -> Any:
+    terms = tf.TensorShape([x.shape[axis] for axis in axes]).num_elements()
+    is_tree = reductions.is_trailing(axes, x.shape.rank)
+    return _copy(tf.cast(tf.reduce_sum(x if is_tree else _widened(x, terms), axes, True), x.dtype))
+
+
+def _cumsum(x: Any, *, axis: int) -> Any:
+    return tf.cast(tf.cumsum(_widened(x, x.shape[axis]), axis), x.dtype)
+
+
 def _scatter_add(updates: Any, indices: Any, *, batch: int, size: Any) -> Any:
     dims, rank = _shape(updates), indices.shape.rank
     rows = _reshape(updates, [_product(dims[:rank]), _product(dims[rank:])])
     count = tf.cast(_product([*dims[:batch], size]), tf.int64)
-    sums = tf.math.unsorted_segment_sum(rows, _flat_rows(indices, batch, size), count)
+    places = _flat_rows(indices, batch, size)
+    wide = _widened(rows, indices.shape[batch:].num_elements())
+    if wide is not rows:  # only the rows that are written, since a table can be far larger
+        places, groups = tf.unique(places)
+        rows = tf.cast(tf.math.unsorted_segment_sum(wide, groups, tf.size(places)), rows.dtype)
+    sums = tf.math.unsorted_segment_sum(rows, places, count)
     return _reshape(sums, [*dims[:batch], size, *dims[rank:]])
 
 
@@ -230,11 +249,11 @@ class _Translator(Translator):
         layout.PAD: _any_rank(_pad),
         layout.FLIP: _any_rank(lambda x, *, axis: tf.reverse(x, [axis])),
         layout.CONCAT: lambda *xs, axis: tf.concat(xs, axis) if len(xs) > 1 else _copy(*xs),
-        reductions.SUM: _reduction(tf.reduce_sum),
+        reductions.SUM: _sum,
         reductions.PROD: _reduction(tf.reduce_prod),
         reductions.MAX: _reduction(tf.reduce_max),
         reductions.ARGMAX: _any_rank(_argmax),
-        reductions.CUMSUM: tf.cumsum,
+        reductions.CUMSUM: _cumsum,
         reductions.ARGSORT: _any_rank(_argsort),
         indexing.GATHER: _gather,
         indexing.SCATTER_ADD: _scatter_add,

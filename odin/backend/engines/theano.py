@@ -4,6 +4,7 @@ It runs on PyTensor's Python virtual machine, with no rewrites. The C and Numba 
 minute for a training graph, and the rewrites change results (x / x becomes 1 at 0).
 """
 
+import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -22,6 +23,7 @@ from pytensor.scan.op import Scan, ScanInfo
 from pytensor.tensor.elemwise import Elemwise
 
 from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator
+from odin.graph import walk
 from odin.graph.primitive import Primitive
 from odin.graph.primitives import elementwise, indexing, layout, leaves, products, reductions
 from odin.graph.primitives.loop import SCAN, Loop
@@ -31,6 +33,9 @@ from odin.graph.tensor import Tensor
 # Collecting garbage also keeps an op from writing into the array that it returned last time.
 _MODE = Mode(VMLinker(allow_gc=True, use_cloop=False, c_thunks=False), SequentialGraphRewriter())
 _MAX_DEPTH = 100  # PyTensor recurses along a chain of ops, in up to three frames for each
+# PyTensor's own are slow without C, or add float32 one by one. To pad, it would work out the shape
+# of all that came before, which takes minutes in a deep graph.
+_ON_ARRAYS = {elementwise.CAST, layout.PAD, reductions.SUM, reductions.CUMSUM, indexing.SCATTER_ADD}
 _SCALAR_OPS = {
     elementwise.ADD: ps.add,
     elementwise.SUBTRACT: ps.sub,
@@ -76,7 +81,7 @@ class _Elemwise(Elemwise):
 
 
 class _ArrayOp(Op):
-    """An op that applies `function` to arrays, for work that PyTensor does slowly without C."""
+    """An op that applies `function` to arrays, in place of one of PyTensor's own."""
 
     def __init__(self, function: Callable[..., Any], dtype: str, shape: Sequence[Any]) -> None:
         self.function = function
@@ -156,19 +161,8 @@ def _shape(x: Any) -> list[Any]:
     return [x.shape[axis] if size is None else size for axis, size in enumerate(x.type.shape)]
 
 
-def _zeros(dims: Sequence[Any], dtype: str) -> Any:
-    return pt.alloc(np.zeros((), dtype), *dims)
-
-
 def _window(axis: int, start: Any, step: int, count: Any) -> tuple[slice, ...]:
     return (slice(None),) * axis + (slice(start, start + count * step, step),)
-
-
-def _pad(x: Any, *, axis: int, start: Any, step: int, size: Any) -> Any:
-    dims = _shape(x)
-    window = _window(axis, start, step, dims[axis])
-    dims[axis] = size
-    return pt.set_subtensor(_zeros(dims, x.dtype)[window], x)
 
 
 def _gather(table: Any, indices: Any, *, batch: int) -> Any:
@@ -177,15 +171,6 @@ def _gather(table: Any, indices: Any, *, batch: int) -> Any:
         for axis, size in enumerate(_shape(indices)[:batch])
     ]
     return table[(*groups, indices)]
-
-
-def _scatter_add(updates: Any, indices: Any, *, batch: int, size: Any) -> Any:
-    def add(updates: np.ndarray, indices: np.ndarray, size: np.ndarray) -> Any:
-        assert indexing.SCATTER_ADD.compute is not None
-        return indexing.SCATTER_ADD.compute(updates, indices, batch=batch, size=int(size))
-
-    shape = [None] * (batch + 1 + updates.ndim - indices.ndim)
-    return _ArrayOp(add, updates.dtype, shape)(updates, indices, size)
 
 
 def _rows(x: Any) -> Any:
@@ -203,22 +188,15 @@ def _dot(x: Any, matrix: Any) -> Any:
     return result if x.ndim == 2 else result.reshape([*_shape(x)[:-1], _shape(matrix)[1]])
 
 
-def _accumulating(reduce: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, *, axes: reduce(x, axes, dtype=x.dtype, acc_dtype=x.dtype, keepdims=True)
-
-
-def _cast(x: Any, *, dtype: str) -> Any:
-    return _ArrayOp(lambda array: array.astype(dtype), dtype, x.type.shape)(x)
+def _product(x: Any, *, axes: tuple[int, ...]) -> Any:
+    return pt.prod(x, axes, dtype=x.dtype, acc_dtype=x.dtype, keepdims=True)
 
 
 def _concatenate(*xs: Any, axis: int) -> Any:
     """PyTensor would pass a single input on, which may be the caller's own memory."""
-    return pt.concatenate(xs, axis) if len(xs) > 1 else _cast(xs[0], dtype=xs[0].dtype)
-
-
-def _cumsum(x: Any, *, axis: int) -> Any:
-    sums = pt.cumsum(x, axis)  # without C, it gives int64 where it promises int32
-    return _cast(sums, dtype=x.dtype) if x.dtype == "int32" else sums
+    if len(xs) > 1:
+        return pt.concatenate(xs, axis)
+    return _ArrayOp(np.copy, xs[0].dtype, xs[0].type.shape)(*xs)
 
 
 class _Translator(Translator):
@@ -227,28 +205,25 @@ class _Translator(Translator):
         leaves.SIZE: lambda *, size: pt.as_tensor(size, dtype="int64"),
         leaves.IOTA: lambda *, size: pt.arange(size, dtype="int64"),
         **{primitive: _Elemwise(scalar) for primitive, scalar in _SCALAR_OPS.items()},
-        elementwise.CAST: _cast,
         layout.BROADCAST: lambda x, *, dims: pt.alloc(x, *dims),
         layout.RESHAPE: lambda x, *, dims: x.reshape(dims),
         layout.TRANSPOSE: lambda x, *, order: x.dimshuffle(order),
         layout.SLICE: lambda x, *, axis, start, step, size: x[_window(axis, start, step, size)],
-        layout.PAD: _pad,
         layout.FLIP: pt.flip,
         layout.CONCAT: _concatenate,
-        reductions.SUM: _accumulating(pt.sum),
-        reductions.PROD: _accumulating(pt.prod),
+        reductions.PROD: _product,
         reductions.MAX: lambda x, *, axes: pt.max(x, axes, keepdims=True),
         reductions.ARGMAX: lambda x, *, axis: pt.argmax(x, axis, keepdims=True),
-        reductions.CUMSUM: _cumsum,
         reductions.ARGSORT: lambda x, *, axis: pt.argsort(x, axis, kind="stable"),
         indexing.GATHER: _gather,
-        indexing.SCATTER_ADD: _scatter_add,
         products.DOT: _dot,
         products.CONTRACT: lambda a, b: pt.dot(_rows(a).T, _rows(b)),
         products.MATMUL: pt.matmul,
     }
 
     def value(self, node: Tensor, operands: list[Any]) -> Any:
+        if node.op in _ON_ARRAYS:
+            return self._on_arrays(node, operands)
         if node.op.elementwise:  # a constant gets its leading axes now, and not at every step
             operands = [
                 pt.constant(x.data, ndim=node.ndim, dtype=x.dtype) if isinstance(x, Constant) else x
@@ -256,6 +231,17 @@ class _Translator(Translator):
             ]
         result = super().value(node, operands)
         return result if node.op is SCAN else _typed(result, node.shape)
+
+    def _on_arrays(self, node: Tensor, operands: list[Any]) -> Any:
+        compute, free, count = node.op.compute, walk.free_sizes(node), len(operands)
+        assert compute is not None
+
+        def run(*values: Any) -> Any:
+            known = dict(zip(free, map(int, values[count:]), strict=True))
+            return compute(*values[:count], **walk.map_sizes(node.attrs, known.__getitem__))
+
+        function = run if free else functools.partial(compute, **node.attrs)
+        return _ArrayOp(function, node.dtype, node.shape)(*operands, *map(self.sizes.get, free))
 
     def scan(
         self, loop: Loop, length: Any, states: list[Any], sequences: list[Any], fixed: list[Any]

@@ -54,6 +54,7 @@ def guard(loop: Loop, mask: Tensor, per_row_arguments: Sequence[Tensor]) -> Loop
         loop,
         nexts=tuple(select(per_row(mask, new), new, old) for new, old in pairs),
         outputs=tuple(select(per_row(mask, y), y, 0) for y in loop.outputs),
+        weak_guard=rows is None,
     )
 
 

@@ -9,7 +9,7 @@ from odin.graph.ops.layout import along, drop_axes, flip
 from odin.graph.ops.logic import truth
 from odin.graph.primitive import FLOATS, Primitive, Requirement
 from odin.graph.primitives import reductions as p
-from odin.graph.primitives.elementwise import SQRT, cast, is_zero, select
+from odin.graph.primitives.elementwise import SQRT, STOP_GRADIENT, cast, is_zero, select
 from odin.graph.primitives.layout import narrow, reshape
 from odin.graph.primitives.leaves import size_tensor
 from odin.graph.sizes import Dim
@@ -70,7 +70,10 @@ def var(x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> T
     """The variance over `axis`: the sum of squared deviations, over their number less `ddof`."""
     x = as_float(x)
     count = sizes.maximum(_count("var", x, axis) - as_size(ddof), 0)
-    return _divide(sum((x - mean(x, axis, keepdims=True)) ** 2, axis, keepdims=keepdims), count)
+    # The second mean takes out the rounding of the first, so equal elements give exactly 0.
+    near = x - STOP_GRADIENT(mean(x, axis, keepdims=True))
+    deviations = near - mean(near, axis, keepdims=True)
+    return _divide(sum(deviations**2, axis, keepdims=keepdims), count)
 
 
 @op

@@ -19,6 +19,7 @@ class Flag:
     failures: Tensor
     message: str
     size: Dim
+    kind: str = "range"
 
 
 def extract_flags(outputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Flag]]:

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from odin.graph import walk
 from odin.graph.passes.prune import map_loops
-from odin.graph.primitives.elementwise import ADD
+from odin.graph.primitives.elementwise import ADD, cast
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.layout import BROADCAST, broadcast, filled, reshape
 from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.loop import RESULT, SCAN, Loop, run_loop
 from odin.graph.primitives.products import CONTRACT, DOT
-from odin.graph.primitives.reductions import SUM
+from odin.graph.primitives.reductions import SUM, accumulator
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
@@ -24,13 +24,15 @@ def for_engine(scan: Tensor, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def _run_without_totals(loop: Loop, inputs: Sequence[Tensor], length: Dim) -> list[Tensor]:
-    sums = tuple(argument(y.dims, y.dtype) for y in loop.totals)
-    nexts = loop.nexts + tuple(map(ADD, sums, loop.totals))
+    sums = tuple(argument(y.dims, accumulator(y.dtype, length)) for y in loop.totals)
+    terms = (cast(y, total.dtype) for y, total in zip(loop.totals, sums, strict=True))
+    nexts = loop.nexts + tuple(map(ADD, sums, terms))
     zeros = [filled(0, y.dims, y.dtype) for y in sums]
     n = len(loop.carries)
     plain = replace(loop, carries=loop.carries + sums, nexts=nexts, totals=())
     values = run_loop(plain, [*inputs[:n], *zeros, *inputs[n:]], length)
-    return values[:n] + values[len(nexts) :] + values[n : len(nexts)]
+    totals = [cast(total, y.dtype) for y, total in zip(loop.totals, values[n:], strict=False)]
+    return values[:n] + values[len(nexts) :] + totals
 
 
 def move_out(

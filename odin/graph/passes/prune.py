@@ -15,6 +15,7 @@ def map_loops(
     outputs: Sequence[Tensor],
     rewrite: Callable[[Tensor, list[Tensor]], Results],
     visit: Callable[[Tensor, list[Tensor]], Tensor] = walk.remake,
+    known: dict[Tensor, Tensor] | None = None,
 ) -> list[Tensor]:
     """Copy a graph, with `rewrite(scan, its new inputs)` giving each loop's results by index."""
     results: dict[Tensor, Results] = {}
@@ -27,7 +28,7 @@ def map_loops(
             return results[node.inputs[0]][node.attrs["index"]]
         return visit(node, inputs)
 
-    return walk.transform(outputs, visit_any)
+    return walk.transform(outputs, visit_any, known)
 
 
 def _by_old_index(old: Loop, new: Loop, values: Sequence[Tensor]) -> dict[int, Tensor]:
@@ -115,6 +116,5 @@ def _needed_part(loop: Loop, used: Collection[int]) -> Loop:
         for part in (loop.carries, loop.sequences, loop.invariants)
     )
     nexts = tuple(following[x] for x in carries)
-    return Loop(
-        carries, sequences, invariants, nexts, (*outputs,), (*totals,), loop.reverse, loop.name
-    )
+    kept = replace(loop, carries=carries, sequences=sequences, invariants=invariants)
+    return replace(kept, nexts=nexts, outputs=(*outputs,), totals=(*totals,))

@@ -188,26 +188,33 @@ def _infer_identity(
 IDENTITY = _define("identity", _infer_identity, lambda x, **_: x, lambda node, g, _: g)
 
 
-def _infer_check(rule: Rule, x: Tensor, valid: Tensor, *, message: str, size: Dim) -> Type:
-    rule.dtype(["bool"], valid)
-    return _common_dims(rule), x.dtype
-
-
 class OutOfRangeError(IndexError, ValueError):
     """An index or a label lies outside the axis that it points into."""
 
 
-def out_of_range(message: str, size: int) -> OutOfRangeError:
+_ERRORS = {"range": OutOfRangeError, "finite": FloatingPointError}
+
+
+def _infer_check(
+    rule: Rule, x: Tensor, valid: Tensor, *, message: str, size: Dim, kind: str = "range"
+) -> Type:
+    rule.dtype(["bool"], valid)
+    rule.check(kind in _ERRORS, f"unknown kind {kind!r}")
+    return _common_dims(rule), x.dtype
+
+
+def failure(message: str, size: int, kind: str = "range") -> Exception:
     """The error of a failed `CHECK`."""
-    return OutOfRangeError(message.replace("{}", str(size)))
+    return _ERRORS[kind](message.replace("{}", str(size)))
 
 
-def _compute_check(x: np.ndarray, valid: np.ndarray, *, message: str, size: int) -> np.ndarray:
+def _compute_check(x: np.ndarray, valid: np.ndarray, **attributes: Any) -> np.ndarray:
     if not valid.all():
-        raise out_of_range(message, size)
+        raise failure(**attributes)
     return x
 
 
 # Passes `x` on, and makes the call fail with `message` (with `size` for its `{}`) unless all of
 # `valid` is true. Compiled code finishes first, so `x` must be harmless either way.
+# `kind` decides the type of the exception.
 CHECK = _define("check", _infer_check, _compute_check, lambda node, g, _: g)

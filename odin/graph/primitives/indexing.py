@@ -8,6 +8,7 @@ from odin.graph import sizes
 from odin.graph.primitive import DTYPES, INTEGERS, NUMBERS, Primitive, Rule, Ties, Type
 from odin.graph.primitives.elementwise import CHECK, cast, select
 from odin.graph.primitives.leaves import size_tensor
+from odin.graph.primitives.reductions import SHORT_SUM, accumulator
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
@@ -71,11 +72,23 @@ def _compute_scatter(
 ) -> np.ndarray:
     rest = updates.shape[indices.ndim :]
     result = np.zeros((*indices.shape[:batch], size, *rest), updates.dtype)
-    # np.add.at has a fast loop only for one axis, so address single elements.
-    width = math.prod(rest)
-    cells = _flat_rows(indices, batch, size).reshape(-1, 1) * width + np.arange(width)
-    np.add.at(result.reshape(-1), cells.reshape(-1), updates.reshape(-1))
+    width, rows = math.prod(rest), _flat_rows(indices, batch, size).reshape(-1)
+    repeats = int(np.bincount(rows).max()) if rows.size > SHORT_SUM else 0
+    wide = accumulator(updates.dtype, repeats)
+    if wide == updates.dtype:
+        _add_rows(result, rows, updates, width)
+    else:  # only the rows that are written, since a table can be far larger
+        written, rows = np.unique(rows, return_inverse=True)
+        sums = np.zeros((len(written), width), wide)
+        _add_rows(sums, rows, updates.astype(wide), width)
+        result.reshape(math.prod(result.shape[: batch + 1]), width)[written] = sums
     return result
+
+
+def _add_rows(table: np.ndarray, rows: np.ndarray, updates: np.ndarray, width: int) -> None:
+    # np.add.at has a fast loop only for one axis, so address single elements.
+    cells = rows.reshape(-1, 1) * width + np.arange(width)
+    np.add.at(table.reshape(-1), cells.reshape(-1), updates.reshape(-1))
 
 
 def _scatter_ties(node: Tensor) -> Ties:

@@ -23,6 +23,7 @@ class Loop:
         nexts: the state after a step, one per carry.
         outputs: values that the scan stacks along a new axis 0, in input order.
         totals: values that the scan sums over the steps.
+        weak_guard: it has a mask, but its rows may mix. Only `explain()` reads this.
     """
 
     carries: tuple[Tensor, ...]
@@ -33,6 +34,7 @@ class Loop:
     totals: tuple[Tensor, ...] = ()
     reverse: bool = False
     name: str = "scan"
+    weak_guard: bool = False
 
     @property
     def arguments(self) -> tuple[Tensor, ...]:

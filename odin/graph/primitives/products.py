@@ -1,11 +1,15 @@
 """Matrix products. `DOT` is the one against shared weights, which loops pack, hoist and defer."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from odin.graph import sizes
 from odin.graph.primitive import FLOATS, Primitive, Rule, Ties, Type
-from odin.graph.primitives.layout import swap
+from odin.graph.primitives.layout import narrow, reshape, swap
+from odin.graph.primitives.reductions import SUM
+from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
 _INNER = "the first operand has {} columns, but the second has {} rows"
@@ -82,3 +86,40 @@ def _matmul_ties(node: Tensor) -> Ties:
 
 # (..., m, k), (..., k, n) -> (..., m, n), with equal leading axes, of which there is at least one.
 MATMUL: Primitive = Primitive("matmul", _infer_matmul, np.matmul, _matmul_gradient, _matmul_ties)
+
+
+def _as_matrices(node: Tensor, operands: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The operands of a product as `(..., m, k)` and `(..., k, n)`."""
+    if node.op is MATMUL:
+        return operands[0], operands[1]
+    a, b = (reshape(x, (sizes.product(x.dims[:-1]), x.dims[-1])) for x in operands)
+    return swap(a, 0, 1) if node.op is CONTRACT else a, b
+
+
+def piece_length(node: Tensor, size_of: Callable[[Dim], int]) -> int:
+    """How many terms of a float32 product may be left to a library at a time; 0 if all of them.
+
+    Libraries add the terms of a thin product one by one, and those of others in blocks.
+    """
+    if node.op not in (DOT, CONTRACT, MATMUL) or node.dtype != "float32":
+        return 0
+    *leading, last = map(size_of, node.inputs[0].dims)
+    rows = leading[-1] if node.op is MATMUL else math.prod(leading)
+    m, k = (last, rows) if node.op is CONTRACT else (rows, last)
+    side = min(m, size_of(node.dims[-1]))
+    if k <= (1024 if side < 32 else 8192):
+        return 0
+    return 512 if side <= 512 else 4096  # the pieces' results take no more room than an operand
+
+
+def in_pieces(node: Tensor, operands: Sequence[Tensor], length: int) -> Tensor:
+    """A product as the `SUM` of products of `length` terms, so that its error does not grow."""
+    a, b = _as_matrices(node, operands)
+    axis, (*leading, k, n) = b.ndim - 2, b.dims
+    count = sizes.floordiv(k, length)
+    whole = count * length
+    left = reshape(narrow(a, axis + 1, 0, whole), (*a.dims[:-1], count, length))
+    right = reshape(narrow(b, axis, 0, whole), (*leading, count, length, n))
+    pieces = SUM(MATMUL(swap(left, axis, axis + 1), right), axes=(axis,))
+    rest = narrow(a, axis + 1, whole, k - whole), narrow(b, axis, whole, k - whole)
+    return reshape(pieces, node.dims) + reshape((MATMUL if axis else DOT)(*rest), node.dims)

@@ -1,6 +1,12 @@
-"""Primitives that work along axes. A reduced axis stays, with size 1."""
+"""Primitives that work along axes. A reduced axis stays, with size 1.
 
+The error of a float32 sum must not grow with the number of its terms. So whatever runs `SUM`,
+`CUMSUM` or `SCATTER_ADD` adds more than `SHORT_SUM` terms in a tree, or in float64.
+"""
+
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +16,27 @@ from odin.graph.primitives.layout import FLIP, broadcast, filled
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 
+SHORT_SUM = 256  # added one by one in float32, this many terms stay within 1e-5
+
+
+def accumulator(dtype: Any, terms: Any) -> Any:
+    """The dtype in which to add `terms` values one by one. A count that is no int may be large."""
+    is_short = isinstance(terms, int) and terms <= SHORT_SUM
+    return "float64" if not is_short and dtype == "float32" else dtype
+
+
+def _compute_sum(x: np.ndarray, *, axes: tuple[int, ...]) -> Any:
+    is_tree = x.size <= SHORT_SUM or (x.flags.c_contiguous and is_trailing(axes, x.ndim))
+    if is_tree:  # NumPy adds pairwise along contiguous memory
+        return np.add.reduce(x, axes, x.dtype, keepdims=True)
+    wide = accumulator(x.dtype, math.prod(x.shape[axis] for axis in axes))
+    return np.add.reduce(x, axes, wide, keepdims=True).astype(x.dtype, copy=False)
+
+
+def is_trailing(axes: Sequence[int], ndim: int) -> bool:
+    """Whether the distinct `axes` are the last of `ndim`."""
+    return min(axes, default=ndim) == ndim - len(axes)
+
 
 def _reduced(rule: Rule, x: Tensor, axes: Sequence[int], needs_elements: bool) -> Dims:
     rule.axes(x, *axes)
@@ -18,14 +45,16 @@ def _reduced(rule: Rule, x: Tensor, axes: Sequence[int], needs_elements: bool) -
     return tuple(1 if axis in axes else size for axis, size in enumerate(x.dims))
 
 
-def _reduction(name: str, ufunc: np.ufunc, gradient: Callable[..., Tensor]) -> Primitive:
+def _reduction(
+    name: str, ufunc: np.ufunc, gradient: Callable[..., Tensor], compute: Any = None
+) -> Primitive:
     def infer(rule: Rule, x: Tensor, *, axes: tuple[int, ...]) -> Type:
         return _reduced(rule, x, axes, ufunc.identity is None), rule.dtype(NUMBERS, x)
 
     return Primitive(
         name,
         infer,
-        lambda x, *, axes: ufunc.reduce(x, axes, x.dtype, keepdims=True),
+        compute or (lambda x, *, axes: ufunc.reduce(x, axes, x.dtype, keepdims=True)),
         lambda node, g, _: gradient(g, node, node.inputs[0], node.attrs["axes"]),
         along_other_axes,
     )
@@ -47,7 +76,7 @@ def _prod_gradient(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Te
     return g * PROD(nonzero, axes=axes) / nonzero * factor
 
 
-SUM: Primitive = _reduction("sum", np.add, lambda g, y, x, axes: broadcast(g, x.dims))
+SUM: Primitive = _reduction("sum", np.add, lambda g, y, x, axes: broadcast(g, x.dims), _compute_sum)
 MAX: Primitive = _reduction("max", np.maximum, _max_gradient)
 PROD: Primitive = _reduction("prod", np.multiply, _prod_gradient)
 
@@ -60,6 +89,10 @@ def _infer_argmax(rule: Rule, x: Tensor, *, axis: int) -> Type:
 def _infer_cumsum(rule: Rule, x: Tensor, *, axis: int) -> Type:
     rule.axes(x, axis)
     return x.dims, rule.dtype(NUMBERS, x)
+
+
+def _compute_cumsum(x: np.ndarray, *, axis: int) -> np.ndarray:
+    return x.cumsum(axis, accumulator(x.dtype, x.shape[axis])).astype(x.dtype, copy=False)
 
 
 def _cumsum_gradient(node: Tensor, g: Tensor, _: int) -> Tensor:
@@ -76,7 +109,7 @@ ARGMAX = Primitive(
 CUMSUM: Primitive = Primitive(
     "cumsum",
     _infer_cumsum,
-    lambda x, *, axis: x.cumsum(axis, x.dtype),
+    _compute_cumsum,
     _cumsum_gradient,
     along_other_axes,
 )

@@ -180,7 +180,7 @@ class _Decoder:
     def loop(self, data: Any) -> Loop:
         name = field(data, "name", str, "a loop")
         place = f"loop {name[:40]!r}"
-        parts = {part: _values(self.nodes, data, part, place) for part in layout.LOOP_PARTS}
+        parts: dict[str, Any] = {p: _values(self.nodes, data, p, place) for p in layout.LOOP_PARTS}
         loop = Loop(**parts, reverse=field(data, "reverse", bool, place), name=name)
         body = walk.body(loop)
         leaves = {node for node in body if node.op in (ARGUMENT, PLACEHOLDER, VARIABLE, NOISE)}

@@ -52,6 +52,20 @@ typedef void map_function(i64 n, char *const *operands, const i64 *strides, cons
 typedef void task_function(const void *job, i64 task, i64 tasks);
 typedef void parallel_function(void *pool, task_function *run, const void *job, i64 tasks);
 
+/* Make results that would be subnormal zero, since some processors take a hundred times as long
+ * over them. It gives the thread's mode as it was, for set_float_mode. */
+#if defined(__x86_64__)
+INLINE void set_float_mode(i64 mode) { __builtin_ia32_ldmxcsr(mode); }
+INLINE i64 flush_subnormals(void) {
+    const i64 mode = __builtin_ia32_stmxcsr();
+    set_float_mode(mode | 0x8000);
+    return mode;
+}
+#else
+INLINE void set_float_mode(i64 mode) {}
+INLINE i64 flush_subnormals(void) { return 0; }
+#endif
+
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 INLINE const struct array *array_at(const char *object) {
     return (const struct array *)(object + TYPE_OFFSET);

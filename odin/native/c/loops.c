@@ -10,6 +10,18 @@ struct loop_plan {
     i64 size[];
 };
 
+struct loop_job {
+    struct call call;
+    task_function *run;
+};
+
+static void loop_task(const void *argument, i64 task, i64 tasks) {
+    const struct loop_job *job = argument;
+    const i64 mode = flush_subnormals();
+    job->run(&job->call, task, tasks);
+    set_float_mode(mode);
+}
+
 /* Returns 0, or one more than the position of an input that has to be converted first. */
 i64 odin_loop(const struct loop_plan *plan, const char *const *objects) {
     const struct array *arrays[plan->arrays];
@@ -26,8 +38,8 @@ i64 odin_loop(const struct loop_plan *plan, const char *const *objects) {
         }
         if (axis >= 0 && elements && x->shape[axis] > 1 && x->strides[axis] != bytes) return i + 1;
     }
-    struct call call = {plan->size, arrays};
-    odin_parallel(plan->pool, plan->run, &call, plan->tasks);
-    if (plan->finish) odin_parallel(plan->pool, plan->finish, &call, plan->tasks);
+    struct loop_job job = {{plan->size, arrays}, plan->run};
+    odin_parallel(plan->pool, loop_task, &job, plan->tasks);
+    if (plan->finish) odin_parallel(plan->pool, plan->finish, &job.call, plan->tasks);
     return 0;
 }

@@ -156,7 +156,9 @@ static void product_task(const void *job, i64 task, i64 tasks) {
         p.room = p.n = smaller(p.n, panels * (task + 1) / tasks * WIDTH) - first;
         p.b += first * p.b_column, p.c += first;
     }
+    const i64 mode = flush_subnormals();
     product(p);
+    set_float_mode(mode);
 }
 
 /* c = a @ b, for three arrays with two axes, of which c is contiguous. */

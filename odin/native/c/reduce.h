@@ -12,7 +12,10 @@
             else *result = name##_##T(splat_##T(*result), total)[0];                              \
             return;                                                                               \
         }                                                                                         \
-        for (i64 j = 0; j < n; j += LANES) {                                                      \
+        i64 j = 0;                                                                                \
+        for (; bytes > sizeof(T) && j + LANES <= n; j += LANES)                                   \
+            store_f64((f64 *)to + j, load_f64((f64 *)to + j, LANES) + convert(load_##T(values + j, LANES), f64v), LANES); \
+        for (; j < n; j += LANES) {                                                               \
             const i64 used = smaller(LANES, n - j);                                               \
             T##v value = load_##T(values + j, LANES);                                             \
             if (bytes > sizeof(T))                                                                \

@@ -147,3 +147,15 @@ DEFINE_NUMBER(f32, i32v) DEFINE_NUMBER(f64, i64v) DEFINE_NUMBER(i32, i32v) DEFIN
         return result;                                                                            \
     }
 DEFINE_INTEGER(i32) DEFINE_INTEGER(i64)
+
+/* Move a float32 total into its float64 keeper, so that it starts again from zero; and back. */
+static inline void spill(f64 *wide, f32 *part, i64 n) {
+    i64 j = 0;
+    for (; j + LANES <= n; j += LANES)
+        store_f64(wide + j, load_f64(wide + j, LANES) + convert(load_f32(part + j, LANES), f64v), LANES);
+    for (; j < n; j++) wide[j] += part[j];
+    __builtin_memset(part, 0, n * sizeof *part);
+}
+static inline void take_back(const f64 *wide, f32 *part, i64 n) {
+    for (i64 j = 0; j < n; j++) part[j] += wide[j];
+}

@@ -6,6 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from odin import backend as K, config, nnet as N
+from tests.graph.loops import reference
 
 UNARY = {
     "tanh": K.tanh,
@@ -208,13 +209,12 @@ def looped(model, x, ids, mask, reset, memory, *initial):
     return [*result[0], result[1], *result.final[0]]
 
 
-def evaluate(program, build, dtype, nudge=0, **settings):
-    """The results of `build` and their gradients, and the function's account of itself."""
-    arrays, model = data(program), Model(program, dtype)
-    inputs = []
-    for i, array in enumerate(arrays):
-        free = (2 if i < 5 else 1) * program.free
-        shape = (None,) * free + array.shape[free:]
+def graph(program, build, dtype, free):
+    """The inputs, and the results of `build` followed by their gradients."""
+    model, inputs = Model(program, dtype), []
+    for i, array in enumerate(data(program)):
+        count = (2 if i < 5 else 1) * free
+        shape = (None,) * count + array.shape[count:]
         inputs.append(K.placeholder(shape, dtype if array.dtype.kind == "f" else array.dtype))
     results = build(model, *inputs)
     used = [y for i, y in enumerate(results) if (program.seed >> i) % 2] or results
@@ -223,37 +223,43 @@ def evaluate(program, build, dtype, nudge=0, **settings):
     gradients = K.gradients(loss, wrt)
     if program.second_order:
         gradients += K.gradients(sum(K.mean(K.sin(g)) for g in gradients), wrt)
-    with config.override(threads=program.threads, **settings):
-        function = K.function(inputs, used + gradients)
-    signs = np.random.default_rng(0).integers
-    arrays = [
-        x.astype(dtype) * (1 + nudge * signs(-1, 2, x.shape)) if x.dtype.kind == "f" else x
-        for x in arrays
-    ]
-    return function(*arrays), function.explain()
+    return inputs, used + gradients
 
 
-def is_ill_conditioned(program):
-    """Whether the unrolled step itself, in the program's dtype and one ulp off, is unreliable."""
-    plain, ulp = {"backend": "numpy", "fusion": False}, float(np.finfo(program.dtype).eps)
-    before, _ = evaluate(program, unrolled, "float64", **plain)
-    after, _ = evaluate(program, unrolled, program.dtype, ulp, **plain)
-    pairs = zip(before, after, strict=True)
-    return any(np.abs(a - b).max() > margin(program, a) / 4 for a, b in pairs)
+class IllConditionedError(Exception):
+    """Rounding alone spoils the results of this program, however it is run."""
 
 
-def margin(program, wanted):
-    return {"float32": 2e-4, "float64": 1e-10}[program.dtype] * (np.abs(wanted).max() + 0.01)
+def expectations(program):
+    """Each result of the unrolled step in float64, with the error allowed in each of its entries.
+
+    That is a multiple of what rounding does to that very entry, and never more than a fixed part
+    of the largest one. Neither the compiler nor any float32 code has a say in it.
+    """
+    inputs, outputs = graph(program, unrolled, "float64", free=False)
+    feed = {x: array.astype(x.dtype) for x, array in zip(inputs, data(program), strict=True)}
+    kind, found = np.finfo(program.dtype), []
+    for wanted, spread in reference.with_spread(outputs, feed, float(kind.eps)):
+        assert np.isfinite(wanted).all()
+        most = {"float32": 2e-4, "float64": 1e-10}[program.dtype] * (np.abs(wanted).max() + 0.01)
+        if not spread.max() <= most / 4:
+            raise IllConditionedError(program)
+        own = 64 * spread + 16 * kind.eps * np.abs(wanted) + kind.tiny**0.5
+        found.append((wanted, np.minimum(own, most)))
+    return found
 
 
 def check(program, *settings):
     """Compare the loop, under each of `settings`, with the unrolled step."""
-    expected, _ = evaluate(program, unrolled, "float64", backend="numpy", fusion=False)
+    expected = expectations(program)
     for setting in settings:
-        results, account = evaluate(program, looped, program.dtype, **setting)
+        inputs, outputs = graph(program, looped, program.dtype, program.free)
+        with config.override(threads=program.threads, **setting):
+            function = K.function(inputs, outputs)
+        account = function.explain()
         if setting["fusion"] and all(op[0] != "nested" for op in program.ops):
             assert "engine loop" not in account
-        for result, wanted in zip(results, expected, strict=True):
+        for result, (wanted, allowed) in zip(function(*data(program)), expected, strict=True):
             assert result.dtype == program.dtype and result.shape == wanted.shape
-            assert np.isfinite(wanted).all()
-            np.testing.assert_allclose(result, wanted, 0, margin(program, wanted), err_msg=account)
+            wrong = ~(np.abs(result - wanted) <= allowed)
+            assert not wrong.any(), (result[wrong], wanted[wrong], allowed[wrong], account)

@@ -3,12 +3,12 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, Phase, assume, given, seed, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 
-from odin.backend.engines import load_engine
+from odin.backend.engines import ENGINES, load_engine
 from odin.native import runtime
 from tests.graph.loops import scans
-from tests.graph.loops.programs import check, is_ill_conditioned, programs
+from tests.graph.loops.programs import IllConditionedError, check, programs
 
 COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "24"))
 
@@ -32,24 +32,28 @@ def _threads_for_any_work(monkeypatch):
     monkeypatch.setattr(runtime, "_WORK_PER_TASK", 1)
 
 
-@generated(COUNT, programs())
-def test_kernels_and_python_loops_match_an_unrolled_loop(program):
-    assume(not is_ill_conditioned(program))
-    check(program, {"backend": "numpy", "fusion": True}, {"backend": "numpy", "fusion": False})
+def check_programs(count, backend):
+    """Only a few programs may be left out, or a fault could hide among them."""
+    left_out = []
+
+    @generated(count, programs())
+    def check_one(program):
+        try:
+            check(program, *({"backend": backend, "fusion": fusion} for fusion in (True, False)))
+        except IllConditionedError:
+            left_out.append(program)
+
+    check_one()
+    print(f"{len(left_out)} of {count} programs were left out on {backend}")
+    assert len(left_out) <= round(0.03 * count), left_out
+
+
+@pytest.mark.parametrize("backend", ENGINES)
+def test_kernels_and_engine_loops_match_an_unrolled_loop(backend):
+    engine = load_engine(backend)  # PyTensor changes the recursion limit, which Hypothesis watches
+    check_programs(COUNT if engine.on_host else max(4, COUNT // 20), backend)
 
 
 @generated(COUNT, scans.programs)
 def test_scans_with_no_batch_axis_match_an_unrolled_loop(program):
     scans.check(*program)
-
-
-@pytest.fixture(scope="module", params=["tensorflow", "theano", "jax"])
-def backend(request):
-    load_engine(request.param)  # PyTensor changes the recursion limit, which Hypothesis watches
-    return request.param
-
-
-@generated(max(4, COUNT // 20), programs())
-def test_the_other_engines_match_an_unrolled_loop(backend, program):
-    assume(not is_ill_conditioned(program))
-    check(program, {"backend": backend, "fusion": True}, {"backend": backend, "fusion": False})

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from odin import backend as K
-from tests.graph.loops.programs import Program, check, evaluate, looped
+from odin import backend as K, nnet as N
+from tests.graph.loops.programs import Program, check, graph, looped
 from tests.helpers import normal
 
 NATIVE, PLAIN = {"backend": "numpy", "fusion": True}, {"backend": "numpy", "fusion": False}
@@ -22,8 +22,23 @@ def test_a_merged_batch_axis_keeps_its_guards(batch, free):
 
 
 def test_a_merged_batch_axis_is_split_over_threads():
-    _, account = evaluate(masked(7, True, "merged", "merged"), looped, "float64", **NATIVE)
-    assert account.count("rows split over threads") == 2
+    function = K.function(*graph(masked(7, True, "merged", "merged"), looped, "float64", True))
+    assert function.explain().count("rows split over threads") == 2
+    assert "weaker guard" not in function.explain()
+
+
+def test_explain_says_when_a_mask_has_the_weaker_guard(mode):
+    U, x = K.variable(np.ones((2, 2))), K.variable(np.ones((3, 4, 2)))
+
+    @N.rnn_decorator(sequences="x", states="h")
+    def step(x, h):
+        a, b = K.split(K.concatenate([x, h], 0) @ U, 2, 0)
+        return K.tanh(K.log(a) + b)
+
+    for mask in (np.tri(3, 4), None):
+        (h,) = step(x, K.zeros((3, 2)), mask=mask)
+        account = K.function([], K.gradients(K.sum(h), U)).explain()
+        assert ("weaker guard" in account) == (mask is not None)
 
 
 @pytest.mark.parametrize("rows", [1, 3])

@@ -1,5 +1,6 @@
 """Every op against its reference: on arrays, on tensors with fixed axes and with free ones."""
 
+import inspect
 from dataclasses import replace
 
 import pytest
@@ -22,16 +23,12 @@ DOCUMENTED = """
 
 def test_every_documented_name_is_exported():
     assert set(DOCUMENTED.split()) - set(K.__all__) == set()
-    assert all(callable(getattr(K, name)) for name in K.__all__)
+    assert all(callable(getattr(K, name)) for name in set(K.__all__) - {"linalg"})
 
 
 def test_every_op_has_cases():
-    home = {name: getattr(K, name).__module__.rpartition(".") for name in K.__all__}
-    ops = {
-        name
-        for name, (package, _, module) in home.items()
-        if package == "odin.graph.ops" and module not in ("creation", "random")
-    }
+    homes = {name: getattr(getattr(K, name), "__wrapped__", None) for name in K.__all__}
+    ops = {name for name, function in homes.items() if inspect.isfunction(function)}
     assert ops == set(CASES)
 
 

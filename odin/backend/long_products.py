@@ -1,0 +1,46 @@
+"""Take a float32 product in pieces whenever a call's sizes give it many terms."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from odin.backend.engines.base import Segment
+from odin.backend.schedule import SizeOf, Step
+from odin.graph import walk
+from odin.graph.passes.prune import map_loops
+from odin.graph.primitives.loop import run_loop
+from odin.graph.primitives.products import in_pieces, piece_length
+from odin.graph.tensor import Tensor
+
+
+def with_long_products(segment: Segment, compile_segment: Callable[[Segment], Step]) -> Step:
+    """The step that runs `segment`. It is compiled again for each set of products that are long."""
+    nodes, plain = list(walk.with_bodies(segment.nodes)), compile_segment(segment)
+
+    @functools.cache
+    def variant(lengths: tuple[tuple[Tensor, int], ...]) -> Step:
+        outputs = _rewritten(segment.outputs, segment.inputs, dict(lengths))
+        return compile_segment(Segment(segment.inputs, tuple(outputs)))
+
+    def bind(size_of: SizeOf) -> Callable[..., Any]:
+        lengths = tuple((x, length) for x in nodes if (length := piece_length(x, size_of)))
+        return (variant(lengths) if lengths else plain).bind(size_of)
+
+    return replace(plain, bind=bind)
+
+
+def _rewritten(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], lengths: Mapping[Tensor, int]
+) -> list[Tensor]:
+    def visit(node: Tensor, operands: list[Tensor]) -> Tensor:
+        if node in lengths:
+            return in_pieces(node, operands, lengths[node])
+        return walk.remake(node, operands)
+
+    def rewrite(scan: Tensor, operands: list[Tensor]) -> list[Tensor]:
+        loop = scan.attrs["loop"]
+        loop = loop.with_results(_rewritten(loop.results, (), lengths))
+        return run_loop(loop, operands, scan.attrs["length"])
+
+    return map_loops(outputs, rewrite, visit, {x: x for x in inputs})
