@@ -87,7 +87,7 @@ def interrupt_slow_functions():
     x, start = K.placeholder((None, 2, 64)), K.placeholder((2, 64))
     final, _ = K.scan(lambda h, v: (K.erf(K.sin(h + v)) + K.sigmoid(h) ** v, None), start, x)
     function = K.function([x, start], final)
-    stack, seen = np.broadcast_to(np.float32(0.3), (300_000, 2, 64)), []
+    stack, seen = np.broadcast_to(np.full(64, 0.3, "float32"), (300_000, 2, 64)), []
 
     def handle(*_):
         seen.append(threading.active_count())

@@ -27,6 +27,7 @@ CASES = {
     "std": (lambda x: K.std(x, 0), [np.full((10**4, 2), 100.1, "float32")], 0),
     "all axes": (K.sum, [tenths(10**6, 2)], 2e6 * TENTH),
     "outer axes": (lambda x: K.sum(x, (0, 2)), [tenths(10**5, 2, 3)], 3e5 * TENTH),
+    "first axes": (lambda x: K.sum(x, (0, 1)), [tenths(1001, 300, 2)], 300_300 * TENTH),
     "wide rows": (lambda x: K.sum(x, 0), [tenths(4000, 70)], 4000 * TENTH),
     "view": (lambda x: K.sum(x[:, :2].T, 1), [tenths(10**6, 3)], 1e6 * TENTH),
     "cumsum": (lambda x: K.cumsum(x)[-1], [tenths(10**6)], 100_000),

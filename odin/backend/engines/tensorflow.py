@@ -140,8 +140,17 @@ def _widened(x: Any, terms: int | None) -> Any:
 
 def _sum(x: Any, *, axes: tuple[int, ...]) -> Any:
     terms = tf.TensorShape([x.shape[axis] for axis in axes]).num_elements()
-    is_tree = reductions.is_trailing(axes, x.shape.rank)
-    return _copy(tf.cast(tf.reduce_sum(x if is_tree else _widened(x, terms), axes, True), x.dtype))
+    is_short = reductions.accumulator(x.dtype.name, terms) == x.dtype.name
+    if is_short or reductions.is_trailing(axes, x.shape.rank):
+        return _copy(tf.reduce_sum(x, axes, True))  # along the last axes it adds in a tree
+    if 1 < len(axes) == max(axes) + 1:  # as for a bias: short sums first spare a large wide copy
+        dims, short = _shape(x), reductions.SHORT_SUM
+        count, width = _product(dims[: len(axes)]), _product(dims[len(axes) :])
+        rows, whole = _reshape(x, [count, width]), count // short * short
+        parts = tf.reduce_sum(_reshape(rows[:whole], [count // short, short, width]), 1)
+        parts = tf.concat([parts, tf.reduce_sum(rows[whole:], 0, True)], 0)
+        return _reshape(_sum(parts, axes=(0,)), [1] * len(axes) + dims[len(axes) :])
+    return tf.cast(tf.reduce_sum(_widened(x, terms), axes, True), x.dtype)
 
 
 def _cumsum(x: Any, *, axis: int) -> Any:
