@@ -7,7 +7,7 @@ from odin import config
 
 if TYPE_CHECKING:
     from odin import backend, deploy, nnet, training, utils
-    from odin.nnet.weights import load, save
+    from odin.nnet.core.weights import load, save
 
 __version__ = "0.1.0"
 __all__ = ["backend", "config", "deploy", "load", "nnet", "save", "training", "utils"]
@@ -16,7 +16,7 @@ __all__ = ["backend", "config", "deploy", "load", "nnet", "save", "training", "u
 def __getattr__(name: str) -> Any:
     """Import each part on first use, so that `import odin` stays quick."""
     if name in ("load", "save"):
-        function = getattr(importlib.import_module("odin.nnet.weights"), name)
+        function = getattr(importlib.import_module("odin.nnet.core.weights"), name)
         function.__module__ = __name__  # as a pickle should name it
         return function
     if name in __all__:

@@ -6,7 +6,7 @@ import pytest
 
 from odin import config
 from odin.backend.engines import ENGINES
-from odin.graph import state, streams
+from odin.graph import context, streams
 from odin.native import compiler, runtime
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -17,7 +17,7 @@ def _fresh_state():
     streams.set_seed(0)
     yield
     config.reset()
-    state.set_training(False)
+    context.set_training(False)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """The shape of the package: who may import whom, and what importing it does."""
 
 import ast
+import graphlib
 import importlib.util
 import os
 import subprocess
@@ -90,3 +91,23 @@ def test_importing_loads_nothing_heavy_and_writes_nothing(tmp_path):
 def test_importing_odin_alone_loads_no_numpy():
     code = "import sys, odin; print(*sys.modules)"
     assert "numpy" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
+def test_no_imports_go_round_in_a_circle():
+    """Those inside functions count, and those for type checkers do not."""
+    files = {
+        ".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in ROOT.glob("odin/**/*.py")
+    }
+    files = {name.removesuffix(".__init__"): path for name, path in files.items()}
+    needs = {name: set() for name in files}
+    for name, path in files.items():
+        tree = ast.parse(path.read_bytes())
+        tree.body = [x for x in tree.body if not ast.unparse(x).startswith("if TYPE_CHECKING")]
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                inner = (f"{node.module}.{alias.name}" for alias in node.names)
+                needs[name] |= {x if x in files else node.module for x in inner}
+            elif isinstance(node, ast.Import):
+                needs[name] |= {alias.name for alias in node.names}
+    assert "odin.graph.tensor" in needs["odin.graph.walk"]
+    graphlib.TopologicalSorter(needs).prepare()  # raises CycleError, which lists the circle

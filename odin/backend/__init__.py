@@ -12,7 +12,8 @@ from odin.backend.function import Function, function
 from odin.backend.fuse import fuse
 from odin.backend.signature import signature
 from odin.graph.autodiff import gradients
-from odin.graph.loops.scan import scan
+from odin.graph.context import is_training, set_training, training
+from odin.graph.loops.tracing import scan
 from odin.graph.ops.activations import log_softmax, logsumexp, relu, softmax, softplus
 from odin.graph.ops.arithmetic import (
     abs,
@@ -30,6 +31,17 @@ from odin.graph.ops.arithmetic import (
     square,
     stop_gradient,
     subtract,
+)
+from odin.graph.ops.arranging import (
+    broadcast_to,
+    concatenate,
+    dimshuffle,
+    expand_dims,
+    flip,
+    reshape,
+    squeeze,
+    stack,
+    transpose,
 )
 from odin.graph.ops.convolution import conv, pool
 from odin.graph.ops.creation import (
@@ -61,17 +73,6 @@ from odin.graph.ops.functions import (
     tanh,
 )
 from odin.graph.ops.gathering import one_hot, scatter_add, take, take_along_axis
-from odin.graph.ops.layout import (
-    broadcast_to,
-    concatenate,
-    dimshuffle,
-    expand_dims,
-    flip,
-    reshape,
-    squeeze,
-    stack,
-    transpose,
-)
 from odin.graph.ops.logic import (
     bitwise_and,
     bitwise_or,
@@ -113,7 +114,6 @@ from odin.graph.ops.reductions import (
 )
 from odin.graph.ops.slicing import split
 from odin.graph.ops.tiling import pad, repeat, roll, tile
-from odin.graph.state import is_training, set_training, training
 from odin.graph.streams import set_seed
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable

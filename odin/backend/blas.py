@@ -6,10 +6,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from odin.backend.actions import Action, SizeOf
 from odin.backend.engines.base import Segment
-from odin.backend.schedule import SizeOf, Step
 from odin.graph import walk
-from odin.graph.primitives.products import CONTRACT, DOT, MATMUL
 
 
 @functools.cache
@@ -19,16 +18,16 @@ def _libraries() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-def with_blas_threads(step: Step, segment: Segment, threads: int) -> Step:
-    """`step`, during which BLAS uses at most `threads`, if it runs products on fewer than all."""
+def with_blas_threads(action: Action, segment: Segment, threads: int) -> Action:
+    """`action`, during which BLAS uses at most `threads`, if it runs products on fewer than all."""
     nodes = walk.with_bodies(segment.nodes)
-    if threads >= (os.cpu_count() or 1) or not any(x.op in (DOT, CONTRACT, MATMUL) for x in nodes):
-        return step
+    if threads >= (os.cpu_count() or 1) or not any(x.op.product for x in nodes):
+        return action
     if all(library["num_threads"] <= threads for library in _libraries().info()):
-        return step
+        return action
 
     def bind(size_of: SizeOf) -> Callable[..., Any]:
-        run = step.bind(size_of)
+        run = action.bind(size_of)
 
         def limited(*inputs: Any) -> Any:
             with _libraries().limit(limits=threads):
@@ -36,4 +35,4 @@ def with_blas_threads(step: Step, segment: Segment, threads: int) -> Step:
 
         return limited
 
-    return dataclasses.replace(step, bind=bind)
+    return dataclasses.replace(action, bind=bind)

@@ -16,11 +16,12 @@ from odin.backend.program import Program
 from odin.backend.shapes import resolve, size_inputs
 from odin.graph import roles, sizes, streams, walk
 from odin.graph.arrays import as_array, frozen_copy
+from odin.graph.dtypes import FLOATS
 from odin.graph.ops.coerce import as_tensor
-from odin.graph.primitive import FLOATS, Requirement
-from odin.graph.primitives.elementwise import failure
+from odin.graph.primitives.elementwise import failure, require
 from odin.graph.primitives.leaves import ARGUMENT, NOISE, PLACEHOLDER, draw
-from odin.graph.tensor import Tensor, require
+from odin.graph.requirements import Requirement
+from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
 from odin.utils import nest
 from odin.utils.locks import ForkSafeLock

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from odin import config
+from odin.backend.actions import Action, Bind, numpy_action, schedule
 from odin.backend.engines.numpy import quietly
 from odin.backend.function import Function
-from odin.backend.fusion import map_step
+from odin.backend.host_kernels import map_step
 from odin.backend.regions import viewed
-from odin.backend.schedule import Bind, Step, numpy_step, schedule
 from odin.backend.shapes import resolve, size_inputs
 from odin.graph import sizes, walk
 from odin.graph.arrays import as_array, floatx
+from odin.graph.dtypes import FLOATS, INTEGERS
 from odin.graph.ops.coerce import as_tensor
 from odin.graph.ops.creation import placeholder
-from odin.graph.primitive import FLOATS, INTEGERS
 from odin.graph.stable import stabilise
 from odin.graph.tensor import Tensor
 from odin.native.compiler import BuildError
@@ -169,7 +169,7 @@ class _Graph:
             for axis in range(x.ndim)
         )
 
-    def _steps(self, settings: config.Settings) -> list[Step]:
+    def _steps(self, settings: config.Settings) -> list[Action]:
         order = [x for x in self._order if x not in self._inputs]
         # Only reductions, and what other ops read or give, are stored. The rest is done on the way.
         read = {x for node in order if node.op not in FUSABLE | COMBINE.keys() for x in node.inputs}
@@ -181,11 +181,13 @@ class _Graph:
                 resources = Resources(settings.threads)
                 resources.load(list(kernels.values()))
                 return [
-                    map_step(kernels[x], resources) if x in kernels else numpy_step(x, x.inputs, x)
+                    map_step(kernels[x], resources)
+                    if x in kernels
+                    else numpy_action(x, x.inputs, x)
                     for x in order
                     if x in stored
                 ]
-        return [numpy_step(x, x.inputs, x) for x in order]
+        return [numpy_action(x, x.inputs, x) for x in order]
 
     def bind(self, arrays: Sequence[np.ndarray]) -> Callable[..., Any]:
         """The function for arrays of these shapes. Raises ValueError if the graph refuses them."""

@@ -5,21 +5,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from odin.backend.actions import Action, SizeOf
 from odin.backend.engines.base import Segment
-from odin.backend.schedule import SizeOf, Step
 from odin.graph import walk
 from odin.graph.passes.prune import map_loops
-from odin.graph.primitives.loop import run_loop
 from odin.graph.primitives.products import in_pieces, piece_length
+from odin.graph.primitives.scan import Results, run_loop
 from odin.graph.tensor import Tensor
 
 
-def with_long_products(segment: Segment, compile_segment: Callable[[Segment], Step]) -> Step:
-    """The step that runs `segment`. It is compiled again for each set of products that are long."""
-    nodes, plain = list(walk.with_bodies(segment.nodes)), compile_segment(segment)
+def with_long_products(segment: Segment, compile_segment: Callable[[Segment], Action]) -> Action:
+    """The action that runs `segment`, compiled again for each set of products that are long."""
+    nodes = [x for x in walk.with_bodies(segment.nodes) if x.op.product]
+    plain = compile_segment(segment)
 
     @functools.cache
-    def variant(lengths: tuple[tuple[Tensor, int], ...]) -> Step:
+    def variant(lengths: tuple[tuple[Tensor, int], ...]) -> Action:
         outputs = _rewritten(segment.outputs, segment.inputs, dict(lengths))
         return compile_segment(Segment(segment.inputs, tuple(outputs)))
 
@@ -38,7 +39,7 @@ def _rewritten(
             return in_pieces(node, operands, lengths[node])
         return walk.remake(node, operands)
 
-    def rewrite(scan: Tensor, operands: list[Tensor]) -> list[Tensor]:
+    def rewrite(scan: Tensor, operands: list[Tensor]) -> Results[Tensor]:
         loop = scan.attrs["loop"]
         loop = loop.with_results(_rewritten(loop.results, (), lengths))
         return run_loop(loop, operands, scan.attrs["length"])

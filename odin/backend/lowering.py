@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 from odin.graph import walk
 from odin.graph.passes.flags import Flag, extract_flags
-from odin.graph.passes.hoist import for_engine, move_out
+from odin.graph.passes.hoist import for_engine, for_kernel
 from odin.graph.passes.prune import map_loops, merge_loops, prune
 from odin.graph.passes.simplify import simplify
-from odin.graph.primitives.loop import SCAN, Loop, run_loop
-from odin.graph.primitives.products import DOT
+from odin.graph.primitives.scan import SCAN, Loop, Results
 from odin.graph.stable import stabilise
 from odin.graph.tensor import Tensor
 from odin.native.coverage import not_covered
@@ -37,11 +36,8 @@ def lower(outputs: Sequence[Tensor], no_kernels: str | None) -> Lowered:
     def reason(loop: Loop) -> str | None:
         return no_kernels or not_covered(loop)
 
-    def prepare(scan: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-        loop = scan.attrs["loop"]
-        if reason(loop):
-            return for_engine(scan, inputs)
-        return move_out(loop, inputs, scan.attrs["length"], run_loop, products=False)
+    def prepare(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
+        return (for_engine if reason(scan.attrs["loop"]) else for_kernel)(scan, inputs)
 
     results, flags = extract_flags(prune(simplify(merge_loops(stabilise(outputs)))))
     results += [flag.failures for flag in flags]
@@ -54,7 +50,9 @@ def lower(outputs: Sequence[Tensor], no_kernels: str | None) -> Lowered:
         loop = scan.attrs["loop"]
         why = reason(loop) if scan in outermost else no_kernels or "it is inside another loop"
         if why:
-            products = sum(node.op is DOT for node in walk.body(loop))
+            products = sum(
+                bool(x.op.product) and x.op.weights(x) is not None for x in walk.body(loop)
+            )
             how = f"engine loop, because {why}"
         else:
             kernel = kernels[scan] = LoopKernel(loop)

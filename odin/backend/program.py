@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
+from odin.backend.actions import Action, schedule
 from odin.backend.blas import with_blas_threads
 from odin.backend.engines.base import Engine, Segment
-from odin.backend.fusion import fused_step
+from odin.backend.host_kernels import fused_step
 from odin.backend.long_products import with_long_products
 from odin.backend.lowering import lower
 from odin.backend.regions import Regions, viewed
-from odin.backend.schedule import Step, schedule
 from odin.config import Settings
 from odin.graph import walk
 from odin.graph.primitives.leaves import NOISE, PLACEHOLDER, VARIABLE
-from odin.graph.primitives.loop import RESULT
+from odin.graph.primitives.scan import RESULT
 from odin.graph.tensor import Tensor
 from odin.native.compiler import BuildError
 from odin.native.runtime import Resources
@@ -52,22 +52,22 @@ class Program:
         self.missing = [x for x in order if x.op is PLACEHOLDER and x not in inputs]
         sources = [*inputs, *self.variables, *self.noises, *self.missing]
 
-        def run_segment(segment: Segment) -> Step:
-            step = with_long_products(segment, compile_segment)
-            return with_blas_threads(step, segment, settings.threads)
+        def run_segment(segment: Segment) -> Action:
+            action = with_long_products(segment, compile_segment)
+            return with_blas_threads(action, segment, settings.threads)
 
-        def compile_segment(segment: Segment) -> Step:
+        def compile_segment(segment: Segment) -> Action:
             if engine.on_host and no_kernels is None:
                 return fused_step(segment, resources)
             binder = engine.compile(segment, device)
-            return Step(
+            return Action(
                 lambda size_of: binder({size: size_of(size) for size in segment.sizes}),
                 segment.inputs,
                 segment.outputs,
             )
 
         regions = Regions(lowered, sources, engine, resources, run_segment)
-        self.bind = schedule(regions.steps, sources, regions.outputs)
+        self.bind = schedule(regions.actions, sources, regions.outputs)
 
         # For each output: the node whose new memory holds it, or None if it may be an input's.
         self.owners: list[Tensor | None] = []

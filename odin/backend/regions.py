@@ -3,13 +3,13 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+from odin.backend.actions import Action, SizeOf, numpy_action
 from odin.backend.engines.base import Engine, Segment
 from odin.backend.lowering import Lowered
-from odin.backend.schedule import SizeOf, Step, numpy_step
 from odin.graph import walk
-from odin.graph.primitives.layout import TRANSPOSE
 from odin.graph.primitives.leaves import CONSTANT, IOTA, SIZE, VARIABLE
-from odin.graph.primitives.loop import RESULT, SCAN
+from odin.graph.primitives.movement import TRANSPOSE
+from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.tensor import Tensor
 from odin.native.runtime import Resources
 
@@ -24,7 +24,7 @@ def viewed(node: Tensor) -> Tensor:
 
 
 class Regions:
-    """The steps that compute a lowered graph from its `sources`.
+    """The actions that compute a lowered graph from its `sources`.
 
     A value is keyed by its node, in the form of whatever made it, or by `("host", node)` as a
     NumPy array. Views next to a native loop are taken on the host, where they cost nothing.
@@ -36,7 +36,7 @@ class Regions:
         sources: Iterable[Tensor],
         engine: Engine,
         resources: Resources,
-        run_segment: Callable[[Segment], Step],
+        run_segment: Callable[[Segment], Action],
     ) -> None:
         self.kernels, self.engine, self.resources = lowered.kernels, engine, resources
         order = walk.toposort(lowered.outputs)
@@ -47,7 +47,7 @@ class Regions:
         self.keys: dict[Tensor, Hashable] = {
             x: x for x in self.given if engine.on_host or x.op is not VARIABLE
         }
-        self.steps: list[Step] = []
+        self.actions: list[Action] = []
 
         depth: dict[Tensor, int] = {}
         for node in order:
@@ -61,7 +61,7 @@ class Regions:
                 for x in segment.inputs:
                     if x in self.turned:
                         self.host(x)
-                self.steps.append(run_segment(segment))
+                self.actions.append(run_segment(segment))
             for scan in stage:
                 self._add_loop(scan)
         self.outputs = [self.host(x) if self._on_host(x) else x for x in lowered.outputs]
@@ -91,7 +91,7 @@ class Regions:
         return [Segment(tuple(a), tuple(b)) for a, b in zip(inputs, outputs, strict=True)]
 
     def host(self, node: Tensor) -> Hashable:
-        """The key of `node` as a NumPy array, after adding the steps that make it one."""
+        """The key of `node` as a NumPy array, after adding the actions that make it one."""
         chain = [node]
         while chain[-1] not in self.keys and chain[-1].op.view:
             chain += chain[-1].inputs
@@ -100,9 +100,9 @@ class Regions:
                 continue
             key = self.keys[x] = x if x in self.turned else ("host", x)
             if x.op.view or x.op in _FIXED:
-                self.steps.append(numpy_step(x, [self.keys[y] for y in x.inputs], key))
+                self.actions.append(numpy_action(x, [self.keys[y] for y in x.inputs], key))
             else:
-                self.steps.append(Step(lambda _: self.engine.fetch, [x], [key], single=True))
+                self.actions.append(Action(lambda _: self.engine.fetch, [x], [key], single=True))
         return self.keys[node]
 
     def _add_loop(self, scan: Tensor) -> None:
@@ -121,12 +121,12 @@ class Regions:
         def bind(size_of: SizeOf) -> Callable[..., Any]:
             return kernel.bind(size_of, size_of(scan.attrs["length"]), batch_major, self.resources)
 
-        self.steps.append(Step(bind, inputs, outputs))
+        self.actions.append(Action(bind, inputs, outputs))
 
     def _packed(self, matrix: Tensor) -> Hashable:
         """The key of a matrix laid out for products. Weights that have not changed stay packed."""
         key, source = ("packed", matrix), viewed(matrix)
-        if any(key in step.outputs for step in self.steps):
+        if any(key in action.outputs for action in self.actions):
             return key
         pack = self.resources.pack
         last: tuple[Any, Any] = None, None
@@ -144,9 +144,9 @@ class Regions:
         views = walk.toposort([matrix], {source})
         if source.op in (VARIABLE, CONSTANT) and not any(map(walk.free_sizes, views)):
             version = source if source.op is VARIABLE else self.host(source)
-            self.steps.append(
-                Step(lambda _: pack_if_new, [self.host(matrix), version], [key], True)
+            self.actions.append(
+                Action(lambda _: pack_if_new, [self.host(matrix), version], [key], True)
             )
         else:
-            self.steps.append(Step(lambda _: pack, [self.host(matrix)], [key], True))
+            self.actions.append(Action(lambda _: pack, [self.host(matrix)], [key], True))
         return key

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from odin.backend.schedule import SizeOf
+from odin.backend.actions import SizeOf
 from odin.graph import sizes, walk
-from odin.graph.primitive import Requirement
+from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
@@ -50,8 +50,9 @@ def resolve(
         for size, given in zip(x.dims, array.shape, strict=True)
     ]
     # Plain symbols first: an inner tensor's size must then agree with the sizes that it follows.
-    for size, given, label, shape in sorted(axes, key=lambda axis: not _is_symbol(axis[0])):
-        _solve(sizes.substitute(size, values), given, values)
+    axes.sort(key=lambda axis: not _is_symbol(axis[0]))
+    sizes.solve([axis[:2] for axis in axes], values)
+    for size, given, label, shape in axes:
         if isinstance(known := sizes.substitute(size, values), int) and known != given:
             raise ValueError(
                 f"{label} has shape {shape}, but the other inputs make its size {given} a {known}"
@@ -73,14 +74,3 @@ def resolve(
 
 def _is_symbol(size: Dim) -> bool:
     return any(size == sizes.of_atom(symbol) for symbol in sizes.symbols(size))
-
-
-def _solve(size: Dim, given: int, values: dict[Any, int]) -> None:
-    """If `size` is `a * unknown + b`, record the unknown that makes it `given`."""
-    terms = dict(sizes.terms_of(size))
-    rest = given - terms.pop(frozenset(), 0)
-    if len(terms) == 1:
-        ((monomial, factor),) = terms.items()
-        (atom, power), *others = monomial
-        if power == 1 and not others and rest // factor >= 0:
-            values[atom] = rest // factor

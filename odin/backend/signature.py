@@ -7,8 +7,8 @@ from typing import Any
 
 from odin import config
 from odin.backend.function import Function
+from odin.graph.context import is_training, training
 from odin.graph.ops.creation import placeholder
-from odin.graph.state import is_training, training
 from odin.graph.tensor import Tensor
 from odin.utils.locks import ForkSafeLock
 

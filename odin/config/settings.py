@@ -20,7 +20,7 @@ class ConfigError(ValueError):
 class Settings:
     """Every setting at one moment, in its normal spelling."""
 
-    backend: str  # "numpy", "tensorflow", "theano" or "jax"
+    backend: str  # one of ENGINES
     device: str  # "cpu", "gpu" or "gpu:N"
     floatx: str  # "float32" or "float64"
     seed: int | None  # None: drawn from the operating system
@@ -30,16 +30,13 @@ class Settings:
 
 KEYS = tuple(field.name for field in dataclasses.fields(Settings))
 
+ENGINES = {"numpy": "numpy", "tensorflow": "tensorflow", "theano": "pytensor", "jax": "jax"}
+"""The library behind each value of `backend`, whose module in `backend.engines` has that name."""
+_NICKNAMES = {"tf": "tensorflow", "pytensor": "theano"}
+
 # For each key, the words that it takes and what they stand for.
 WORDS: dict[str, dict[str, Any]] = {
-    "backend": {
-        "numpy": "numpy",
-        "tensorflow": "tensorflow",
-        "tf": "tensorflow",
-        "theano": "theano",
-        "pytensor": "theano",
-        "jax": "jax",
-    },
+    "backend": {name: name for name in ENGINES} | _NICKNAMES,
     "device": {"cpu": "cpu", "gpu": "gpu"},
     "floatx": {"float32": "float32", "float64": "float64"},
     "seed": {"none": None, "unset": None},
@@ -49,7 +46,10 @@ WORDS: dict[str, dict[str, Any]] = {
 }
 _SMALLEST = {"seed": 0, "threads": 1}
 _VALID = {
-    "backend": "numpy, tensorflow (or tf), theano (or pytensor), jax",
+    "backend": ", ".join(
+        name + "".join(f" (or {word})" for word in _NICKNAMES if _NICKNAMES[word] == name)
+        for name in ENGINES
+    ),
     "device": "cpu, gpu, gpu:N (such as gpu:0)",
     "floatx": "float32, float64",
     "seed": "an integer from 0 up, or none",

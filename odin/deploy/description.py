@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from odin.deploy import storage
-from odin.deploy.program import Line, Program, Spec
+from odin.deploy.interface import Line, Program, Spec
 from odin.utils import tensorfile
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from odin.backend import function
-from odin.deploy.program import Line, Run, Spec
+from odin.deploy.interface import Line, Run, Spec
 from odin.graph import serialize, sizes, walk
 from odin.graph.arrays import as_array
 from odin.graph.primitives.elementwise import WHERE
 from odin.graph.primitives.leaves import PLACEHOLDER
-from odin.graph.primitives.loop import SCAN, Loop
-from odin.graph.serialize.schema import field
+from odin.graph.primitives.scan import SCAN, Loop
+from odin.graph.serialize.validation import field
 from odin.graph.tensor import Tensor
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
@@ -94,13 +94,8 @@ class ExportedProgram:
         for name, output in self.states.items():
             equal += zip(self._inputs[name].dims, self._outputs[output].dims, strict=True)
         known: dict[sizes.Symbol, int] = {}
-        unsolved = {left - right: None for left, right in equal}
-        while True:
-            before = len(known)
-            for difference in unsolved:
-                known.update(_root(sizes.substitute(difference, known)))
-            if len(known) == before:
-                return known
+        sizes.solve(equal, known)
+        return known
 
     def stream_problem(self) -> str | None:
         for scan in (node for node in self._nodes if node.op is SCAN):
@@ -143,18 +138,6 @@ def _recurrent(loop: Loop) -> list[Tensor]:
 
 def _is_only_held(carry: Tensor, loop: Loop) -> bool:
     return all(x is carry or x.op is WHERE for x in walk.dependents(walk.body(loop), [carry]))
-
-
-def _root(size: sizes.Dim) -> dict[sizes.Symbol, int]:
-    """The value that makes `size` zero, if it is linear in a single symbol."""
-    symbols = sizes.symbols(size)
-    if len(symbols) != 1:
-        return {}
-    (symbol,) = symbols
-    at_zero, at_one = (sizes.evaluate(size, {symbol: n}) for n in (0, 1))
-    slope = at_one - at_zero
-    linear = slope and size == sizes.of_atom(symbol) * slope + at_zero
-    return {symbol: max(-at_zero // slope, 0)} if linear else {}
 
 
 def _check_interface(inputs: Any, outputs: Any) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from odin.deploy import description, storage
 from odin.deploy.exported import ExportedProgram
+from odin.deploy.interface import Program
 from odin.deploy.names import NamedTensors, check_names
-from odin.deploy.program import Program
 from odin.graph.tensor import Tensor
 
 

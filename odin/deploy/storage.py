@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from odin.deploy.exported import ExportedProgram
-from odin.deploy.program import Program
-from odin.deploy.tf.program import ImportedProgram
-from odin.graph.serialize.schema import field
+from odin.deploy.interface import Program
+from odin.deploy.tf.imported import ImportedProgram
+from odin.graph.serialize.validation import field
 from odin.utils import tensorfile
 
 KIND, VERSION = "model", 1

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from odin import config
-from odin.graph.primitive import DTYPES
+from odin.graph.dtypes import DTYPES
 
 
 def floatx() -> str:

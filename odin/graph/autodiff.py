@@ -2,20 +2,24 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from odin.graph import sizes, walk
-from odin.graph.primitive import FLOATS
+from odin.graph.context import current_step
+from odin.graph.dtypes import FLOATS
+from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.elementwise import ADD, IDENTITY, STOP_GRADIENT
-from odin.graph.primitives.layout import CONCAT, PAD, filled
 from odin.graph.primitives.leaves import ARGUMENT
-from odin.graph.primitives.loop import RESULT, SCAN
+from odin.graph.primitives.movement import CONCAT, PAD, filled
+from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.sizes import Dim
 from odin.graph.stable import stable_form
-from odin.graph.state import current_step
 from odin.graph.tensor import Tensor
 from odin.utils import nest
+
+JOINT_GRADIENTS: dict[Primitive, Callable[..., Sequence[Tensor | None]]] = {}
+"""For a primitive with several results: `(node, their cotangents by index, wanted inputs)`."""
 
 
 def gradients(loss: Tensor, wrt: Any) -> Any:
@@ -68,8 +72,6 @@ def backpropagate(
     seeds: Iterable[tuple[Tensor, Tensor]], targets: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """Carry `(tensor, cotangent)` pairs back to `targets`. None means that nothing arrives."""
-    from odin.graph.loops.gradient import loop_gradient
-
     arriving: dict[Tensor, list[Tensor]] = defaultdict(list)
     for node, cotangent in seeds:
         arriving[node].append(cotangent)
@@ -82,7 +84,7 @@ def backpropagate(
         passed: Sequence[Tensor | None] = ()
         if node in for_results and any(wanted):
             cotangents = {index: _add(parts) for index, parts in for_results[node].items()}
-            passed = loop_gradient(node, cotangents, wanted)
+            passed = JOINT_GRADIENTS[node.op](node, cotangents, wanted)
         elif node in arriving and node in active:
             g = totals[node] = _add(arriving[node])
             if node in stand_ins:

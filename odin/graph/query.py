@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from odin.graph import roles as R, walk
+from odin.graph.context import current_step
 from odin.graph.ops.coerce import as_tensor
 from odin.graph.primitives.elementwise import cast
 from odin.graph.primitives.leaves import ARGUMENT
-from odin.graph.state import current_step
+from odin.graph.substitution import substitute
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
 from odin.utils import nest
@@ -103,7 +104,7 @@ class ComputationGraph:
             for variable, value in node.tags.get(_UPDATES, ()):
                 value = self._stand_ins.get(value, value)
                 if variable in latest:
-                    (value,) = walk.substitute([value], {variable: latest[variable]})
+                    (value,) = substitute([value], {variable: latest[variable]})
                 latest[variable] = value
         return [(variable, new) for variable, new in latest.items() if not is_frozen(variable)]
 
@@ -147,7 +148,7 @@ class ComputationGraph:
                 if old in scope:
                     known[old] = copy
 
-            return walk.substitute(tensors, {x: known[x] for x in known if x in scope}, keep)
+            return substitute(tensors, {x: known[x] for x in known if x in scope}, keep)
 
         for old in sorted(given, key=_age):
             upstream = {*walk.toposort(old.inputs), *walk.placeholders([old])} - {old}

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from odin.graph import roles
+from odin.graph.dtypes import FLOATS
+from odin.graph.ops.arranging import reshape
 from odin.graph.ops.coerce import as_axes
-from odin.graph.ops.layout import reshape
 from odin.graph.ops.logic import where
 from odin.graph.ops.random import noise, random_normal
-from odin.graph.primitive import FLOATS
 from odin.graph.primitives.elementwise import IDENTITY
 from odin.graph.query import ComputationGraph, is_frozen, tensor_list, updated_by
 from odin.graph.sizes import Dims

@@ -204,3 +204,18 @@ def symbols(size: Dim) -> set[Symbol]:
 def estimate(dims: Dims) -> int:
     """A guess at the number of elements, for choosing between plans that are both right."""
     return math.prod(size if isinstance(size, int) else 32 for size in dims)
+
+
+def solve(equal: Iterable[tuple[Dim, Dim]], known: dict[Any, int]) -> None:
+    """Add to `known` each atom that is the one unknown of a linear equation, in the order given."""
+    differences, before = [left - right for left, right in equal], -1
+    while before < len(known):
+        before = len(known)
+        for difference in differences:
+            terms = dict(terms_of(substitute(difference, known)))
+            rest = -terms.pop(_ONE, 0)
+            if len(terms) == 1:
+                ((monomial, factor),) = terms.items()
+                (atom, power), *others = monomial
+                if power == 1 and not others and rest // factor >= 0:
+                    known[atom] = rest // factor

@@ -22,8 +22,8 @@ from odin.graph.primitives.elementwise import (
     WHERE,
 )
 from odin.graph.primitives.indexing import GATHER
-from odin.graph.primitives.layout import CONCAT, reshape, unbroadcast
 from odin.graph.primitives.leaves import CONSTANT, SIZE
+from odin.graph.primitives.movement import CONCAT, reshape, unbroadcast
 from odin.graph.primitives.reductions import SUM
 from odin.graph.tensor import Tensor
 

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from odin.config.state import stamp
-from odin.graph.state import holding
+from odin.graph.context import holding
 
 
 class Stream:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,23 +11,19 @@ import numpy as np
 from odin.graph.sizes import Dims
 
 if TYPE_CHECKING:
-    from odin.graph.primitive import Primitive, Requirement
+    from odin.graph.primitives.definition import Primitive
+    from odin.graph.requirements import Requirement
     from odin.graph.roles import Role
 
 next_serial = itertools.count().__next__
 """A number that is greater than that of every node made so far."""
 
+OPERATORS: dict[str, Callable[..., Tensor]] = {}
+"""The ops behind a tensor's operators. Ops make tensors, so `ops.operators` installs them."""
+
 
 def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
-    """A method that calls the op `name`, which is looked up late since ops make tensors."""
-    module, function = name.split(".")
-
-    def method(*operands: Any) -> Tensor:
-        op = getattr(importlib.import_module(f"odin.graph.ops.{module}"), function)
-        result: Tensor = op(*(operands[::-1] if swapped else operands))
-        return result
-
-    return method
+    return lambda *operands: OPERATORS[name](*(operands[::-1] if swapped else operands))
 
 
 def _both_ways(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
@@ -93,30 +88,30 @@ class Tensor:
     @property
     def T(self) -> Tensor:
         """The tensor with its axes reversed."""
-        return _operator("layout.transpose")(self)
+        return _operator("transpose")(self)
 
     def eval(self, feed: Mapping[Any, Any] | None = None) -> np.ndarray:
         """Compute this tensor. `feed` maps tensors to the arrays that stand in for them."""
         result: np.ndarray = Tensor.evaluator(self, feed)
         return result
 
-    __add__, __radd__ = _both_ways("arithmetic.add")
-    __sub__, __rsub__ = _both_ways("arithmetic.subtract")
-    __mul__, __rmul__ = _both_ways("arithmetic.multiply")
-    __truediv__, __rtruediv__ = _both_ways("arithmetic.divide")
-    __floordiv__, __rfloordiv__ = _both_ways("arithmetic.floor_divide")
-    __mod__, __rmod__ = _both_ways("arithmetic.mod")
-    __pow__, __rpow__ = _both_ways("arithmetic.power")
-    __and__, __rand__ = _both_ways("logic.bitwise_and")
-    __or__, __ror__ = _both_ways("logic.bitwise_or")
-    __xor__, __rxor__ = _both_ways("logic.bitwise_xor")
-    __lt__, __gt__ = _both_ways("logic.less")
-    __le__, __ge__ = _both_ways("logic.less_equal")
-    __matmul__, __rmatmul__ = _both_ways("products.matmul")
-    __neg__ = _operator("arithmetic.negative")
-    __abs__ = _operator("arithmetic.abs")
-    __invert__ = _operator("logic.invert")
-    __getitem__ = _operator("indexing.getitem")
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("subtract")
+    __mul__, __rmul__ = _both_ways("multiply")
+    __truediv__, __rtruediv__ = _both_ways("divide")
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
+    __mod__, __rmod__ = _both_ways("mod")
+    __pow__, __rpow__ = _both_ways("power")
+    __and__, __rand__ = _both_ways("bitwise_and")
+    __or__, __ror__ = _both_ways("bitwise_or")
+    __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __lt__, __gt__ = _both_ways("less")
+    __le__, __ge__ = _both_ways("less_equal")
+    __matmul__, __rmatmul__ = _both_ways("matmul")
+    __neg__ = _operator("negative")
+    __abs__ = _operator("abs")
+    __invert__ = _operator("invert")
+    __getitem__ = _operator("getitem")
     __hash__ = object.__hash__
     astype = _not_a_method("K.cast(x, dtype)")
     dot = _not_a_method("x @ y")
@@ -176,11 +171,3 @@ class Tensor:
     def __repr__(self) -> str:
         name = "" if self.name is None else f" {self.name!r}"
         return f"<{self.op.name}{name} {self.dtype} {self.shape}>"
-
-
-def require(x: Tensor, *requirements: Requirement) -> Tensor:
-    """Return `x`, tied to requirements on sizes that are checked now or else at the call."""
-    from odin.graph.primitives.elementwise import IDENTITY
-
-    open_ones = tuple(r for r in requirements if not r.settled())
-    return IDENTITY(x, requirements=open_ones) if open_ones else x

@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from odin.graph import sizes
-from odin.graph.primitive import Requirement
-from odin.graph.primitives.leaves import ARGUMENT, PLACEHOLDER, VARIABLE
-from odin.graph.primitives.loop import SCAN, Loop
-from odin.graph.sizes import Dim, Size, Symbol
+from odin.graph.primitives.leaves import PLACEHOLDER
+from odin.graph.primitives.scan import SCAN, Loop
+from odin.graph.sizes import Size
 from odin.graph.tensor import Tensor
 
 
@@ -119,61 +118,3 @@ def map_body(loop: Loop, copy: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -
     parts = ("carries", "sequences", "invariants", "nexts", "outputs", "totals")
     fields: dict[str, Any] = {part: tuple(next(new) for _ in getattr(loop, part)) for part in parts}
     return replace(loop, **fields)
-
-
-def substitute(
-    outputs: Sequence[Tensor],
-    replacements: Mapping[Tensor, Tensor],
-    on_copy: Callable[[Tensor, Tensor], None] | None = None,
-) -> list[Tensor]:
-    """Copy a graph with some tensors replaced by others of the same shape and dtype.
-
-    Sizes read from a placeholder that is replaced or cut off are read from the replacement. Nodes
-    that do not change are shared; copies keep their labels, and are reported as `on_copy(old,
-    new)`. Replacements are used as they are, so one may be built on the tensor that it replaces.
-    """
-    values: dict[Symbol, Dim] = {}
-    staying = set(toposort(outputs, replacements)).difference(replacements)
-    staying.update(toposort(replacements.values()))
-    for old, new in replacements.items():
-        for before, after in zip(old.dims, new.dims, strict=True):
-            for symbol in sizes.symbols(before):
-                leaves = symbol.source is old or symbol.source not in staying
-                if leaves and sizes.of_atom(symbol) == before != after:
-                    values[symbol] = after
-        if old.op is PLACEHOLDER and "symbol" in old.tags:
-            values[old.tags["symbol"]] = _as_size(new)
-    known = dict(replacements)
-
-    def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
-        attrs = node.attrs
-        if values and node.op not in (PLACEHOLDER, VARIABLE):
-            attrs = _substitute_attributes(node, values, lambda xs: transform(xs, visit, known))
-        copy = remake(node, inputs) if attrs is node.attrs else node.op(*inputs, **attrs)
-        if copy is not node and node.op is not ARGUMENT:
-            copy.name, copy.roles, copy.tags = node.name, node.roles, dict(node.tags)
-            if on_copy is not None:
-                on_copy(node, copy)
-        return copy
-
-    return transform(outputs, visit, known)
-
-
-def _as_size(x: Tensor) -> Dim:
-    from odin.graph.ops.coerce import as_size
-
-    return as_size(x)
-
-
-def _substitute_attributes(
-    node: Tensor, values: Mapping[Symbol, Dim], copy: Callable[[Sequence[Tensor]], list[Tensor]]
-) -> dict[str, Any]:
-    """The attributes of `node` with `values` for symbols; the same object if nothing changes."""
-    attrs = map_sizes(node.attrs, lambda size: sizes.substitute(size, values))
-    if node.op is SCAN:
-        return attrs | {"loop": map_body(attrs["loop"], copy)}
-    if "requirements" in attrs:
-        stated: tuple[Requirement, ...] = attrs["requirements"]
-        attrs["requirements"] = tuple(requirement.substitute(values) for requirement in stated)
-    changed = (free_sizes(node) or "requirements" in attrs) and attrs != node.attrs
-    return attrs if changed else node.attrs

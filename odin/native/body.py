@@ -11,14 +11,14 @@ from dataclasses import replace
 
 from odin.graph import sizes, walk
 from odin.graph.loops.rows import Rows, row_axes
-from odin.graph.primitive import resized
+from odin.graph.primitives.definition import resized
 from odin.graph.primitives.elementwise import IDENTITY, MULTIPLY, cast
 from odin.graph.primitives.indexing import SCATTER_ADD
-from odin.graph.primitives.layout import RESHAPE, broadcast, reshape
 from odin.graph.primitives.leaves import ARGUMENT
-from odin.graph.primitives.loop import Loop
+from odin.graph.primitives.movement import RESHAPE, broadcast, reshape
 from odin.graph.primitives.products import CONTRACT, DOT, MATMUL
 from odin.graph.primitives.reductions import CUMSUM, SUM, accumulator
+from odin.graph.primitives.scan import Loop
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 

@@ -1,8 +1,8 @@
 """Which loops the generator covers."""
 
 from odin.graph import walk
-from odin.graph.primitives import indexing, layout, leaves, products, reductions
-from odin.graph.primitives.loop import SCAN, Loop
+from odin.graph.primitives import indexing, leaves, movement, products, reductions
+from odin.graph.primitives.scan import SCAN, Loop
 from odin.native.expressions import COMBINE, ELEMENTWISE
 
 SCALAR_OPS = {indexing.GATHER, indexing.SCATTER_ADD, reductions.ARGMAX, reductions.CUMSUM}
@@ -10,8 +10,8 @@ _COVERED = {
     *ELEMENTWISE,
     *COMBINE,
     *SCALAR_OPS,
-    *(layout.BROADCAST, layout.RESHAPE, layout.TRANSPOSE, layout.SLICE, layout.FLIP),
-    *(layout.PAD, layout.CONCAT, products.DOT, products.CONTRACT, products.MATMUL),
+    *(movement.BROADCAST, movement.RESHAPE, movement.TRANSPOSE, movement.SLICE, movement.FLIP),
+    *(movement.PAD, movement.CONCAT, products.DOT, products.CONTRACT, products.MATMUL),
     leaves.ARGUMENT,
 }
 _MOST_NODES = 4000  # beyond this, compiling takes longer than most runs

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from odin.graph.primitive import FLOATS, Primitive
+from odin.graph.dtypes import FLOATS
 from odin.graph.primitives import elementwise as e
+from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.indexing import SCATTER_ADD
 from odin.graph.primitives.reductions import CUMSUM, MAX, PROD, SUM
 from odin.graph.tensor import Tensor

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from odin.graph import sizes
-from odin.graph.primitives.layout import RESHAPE
+from odin.graph.primitives.movement import RESHAPE
 from odin.graph.primitives.products import CONTRACT, DOT
 from odin.graph.sizes import Dim, Dims, Symbol
 from odin.graph.tensor import Tensor

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from odin.graph.loops.rows import Rows
-from odin.graph.primitives.loop import Loop
 from odin.graph.primitives.products import CONTRACT, DOT
 from odin.graph.primitives.reductions import SHORT_SUM, SUM
+from odin.graph.primitives.scan import Loop
 from odin.graph.sizes import Dim
 from odin.native.body import STEP, Body
 from odin.native.layout import LINE, Layout

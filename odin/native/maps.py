@@ -11,7 +11,7 @@ import numpy as np
 
 from odin.graph import walk
 from odin.graph.primitives.elementwise import IDENTITY, STOP_GRADIENT
-from odin.graph.primitives.layout import BROADCAST
+from odin.graph.primitives.movement import BROADCAST
 from odin.graph.primitives.reductions import MAX, PROD, SUM, accumulator
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from odin.graph import sizes
-from odin.graph.primitive import resized
+from odin.graph.primitives.definition import resized
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
-from odin.graph.primitives.layout import BROADCAST, FLIP, RESHAPE, SLICE, TRANSPOSE
 from odin.graph.primitives.leaves import CONSTANT
+from odin.graph.primitives.movement import BROADCAST, FLIP, RESHAPE, SLICE, TRANSPOSE
 from odin.graph.primitives.reductions import ARGMAX, SUM
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from odin.graph.primitive import Primitive
-from odin.graph.primitives.layout import BROADCAST, CONCAT, PAD, RESHAPE, offsets
+from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.leaves import ARGUMENT
+from odin.graph.primitives.movement import BROADCAST, CONCAT, PAD, RESHAPE, offsets
 from odin.graph.primitives.products import CONTRACT, DOT
 from odin.graph.primitives.reductions import SUM
 from odin.graph.sizes import Dim, Dims

@@ -1,6 +1,8 @@
 """`N`: the recurrent decorator, layers, cells, activations, losses, roles and graph queries."""
 
-from odin import _released
+import sys
+
+from odin import _released, backend
 from odin.backend.cudnn import cudnn_available, cudnn_version
 from odin.graph import roles
 from odin.graph.query import ComputationGraph, add_auxiliary
@@ -17,8 +19,20 @@ from odin.nnet.activations import (
     silu,
     softsign,
 )
-from odin.nnet.attention import AttentionWrapper
-from odin.nnet.basic import (
+from odin.nnet.cells.attention import AttentionWrapper
+from odin.nnet.cells.base import Cell
+from odin.nnet.cells.builtin import GRUCell, LSTMCell, RNNCell
+from odin.nnet.cells.wrappers import (
+    DeviceWrapper,
+    DropoutWrapper,
+    EmbeddingWrapper,
+    MultiRNNCell,
+    OutputProjectionWrapper,
+    ResidualWrapper,
+)
+from odin.nnet.core import configs
+from odin.nnet.core.layer import Layer
+from odin.nnet.layers.basic import (
     Dense,
     Dropout,
     Embedding,
@@ -28,23 +42,12 @@ from odin.nnet.basic import (
     RandomizedRectifier,
     Reshape,
 )
-from odin.nnet.cell import Cell
-from odin.nnet.cells import GRUCell, LSTMCell, RNNCell
-from odin.nnet.containers import Merge, Sequence
-from odin.nnet.convolution import Conv, GlobalPool, Pool
-from odin.nnet.decorator import rnn_decorator
-from odin.nnet.layer import Layer
-from odin.nnet.normalization import BatchNorm, LayerNorm
-from odin.nnet.recurrent import GRU, LSTM, RNN, Bidirectional
-from odin.nnet.seq2seq import Seq2Seq
-from odin.nnet.wrappers import (
-    DeviceWrapper,
-    DropoutWrapper,
-    EmbeddingWrapper,
-    MultiRNNCell,
-    OutputProjectionWrapper,
-    ResidualWrapper,
-)
+from odin.nnet.layers.containers import Merge, Sequence
+from odin.nnet.layers.convolution import Conv, GlobalPool, Pool
+from odin.nnet.layers.normalization import BatchNorm, LayerNorm
+from odin.nnet.layers.recurrent import GRU, LSTM, RNN, Bidirectional
+from odin.nnet.layers.seq2seq import Seq2Seq
+from odin.nnet.loops.decorator import rnn_decorator
 
 __all__ = [
     "GRU",
@@ -105,3 +108,5 @@ __all__ = [
 ]
 
 _released.publish(__name__)
+for _module in (backend, init, sys.modules[__name__]):
+    configs.BUILT_IN.update({name: getattr(_module, name) for name in _module.__all__})

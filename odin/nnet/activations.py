@@ -13,7 +13,7 @@ from odin.graph.ops.random import noise
 from odin.graph.rewrites import checked_rate, drop, shared_dims
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
-from odin.nnet.arguments import one_of
+from odin.nnet.core.arguments import one_of
 
 Activation: TypeAlias = str | Callable[[Tensor], Tensor] | None
 

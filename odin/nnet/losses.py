@@ -9,14 +9,14 @@ from typing import Any
 
 from odin import backend as K
 from odin.graph import roles
+from odin.graph.dtypes import INTEGERS
 from odin.graph.ops.coerce import as_float, as_tensor, op, promote
-from odin.graph.primitive import INTEGERS
 from odin.graph.primitives.elementwise import CHECK, IDENTITY
 from odin.graph.primitives.indexing import GATHER, checked_indices
 from odin.graph.query import DOUBTS
 from odin.graph.tensor import Tensor
-from odin.nnet.arguments import with_dims
-from odin.nnet.masks import clear, spread
+from odin.nnet.core.arguments import with_dims
+from odin.nnet.core.masks import clear, spread
 
 __all__ = ["absolute_error", "accuracy", "binary_cross_entropy", "cross_entropy", "squared_error"]
 

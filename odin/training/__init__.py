@@ -2,12 +2,12 @@
 
 from odin import _released
 from odin.training import schedules
-from odin.training.callbacks import Callback, CSVLogger, EarlyStopping, Run
-from odin.training.custom import universal
-from odin.training.history import History
-from odin.training.optimizer import Optimizer
-from odin.training.rules import SGD, Adadelta, Adagrad, Adam, AdamW, RMSProp
-from odin.training.series import windows
+from odin.training.data.series import windows
+from odin.training.optimizers.base import Optimizer
+from odin.training.optimizers.custom import universal
+from odin.training.optimizers.rules import SGD, Adadelta, Adagrad, Adam, AdamW, RMSProp
+from odin.training.run.callbacks import Callback, CSVLogger, EarlyStopping, Run
+from odin.training.run.history import History
 from odin.training.trainer import Trainer
 
 __all__ = [

@@ -11,18 +11,19 @@ import numpy as np
 
 from odin import config, nnet as N
 from odin.graph import streams
-from odin.training import checkpoint as checkpoints, checks
-from odin.training.batches import Dataset, Signature, Source, Stream, Table, is_stream
-from odin.training.callbacks import Callback, Run
-from odin.training.fitting import Fitting
-from odin.training.history import History
-from odin.training.objective import Metrics, Objective, Score, Transform
-from odin.training.optimizer import Optimizer, Parameters
+from odin.training import checks
+from odin.training.data.batches import Dataset, Signature, Source, Stream, Table, is_stream
+from odin.training.graphs.compiled import Evaluation, Programs, SharedTraining, Training
+from odin.training.graphs.objective import Metrics, Objective, Score, Transform
+from odin.training.graphs.prediction import Predictor, join
+from odin.training.optimizers.base import Optimizer, Parameters
 from odin.training.parallel import Group, current_group
-from odin.training.prediction import Predictor, join
-from odin.training.progress import wanted
-from odin.training.state import Means, State
-from odin.training.steps import Evaluation, Programs, SharedStep, Step
+from odin.training.run import checkpoint as checkpoints
+from odin.training.run.callbacks import Callback, Run
+from odin.training.run.fitting import Fitting
+from odin.training.run.history import History
+from odin.training.run.progress import wanted
+from odin.training.run.resuming import Means, State
 
 
 class Trainer:
@@ -118,7 +119,7 @@ class Trainer:
             if group.rank == 0:
                 folder = checkpoints.claim(checkpoint, writing=epochs > 0)
 
-        def step_for(data: Dataset, start: int) -> Step | SharedStep:
+        def step_for(data: Dataset, start: int) -> Training | SharedTraining:
             key = settings, self._objective.frozen()
             return self._steps.get(data.signature, key, truncate and start > 0)
 
@@ -256,11 +257,13 @@ class Trainer:
             raise ValueError("there is nothing to evaluate: every target is masked")
         return {name: float(total / weight) for name, total in zip(means.sums, sums, strict=True)}
 
-    def _compile_step(self, signature: Signature, continued: bool | None) -> Step | SharedStep:
+    def _compile_step(
+        self, signature: Signature, continued: bool | None
+    ) -> Training | SharedTraining:
         descent = self._objective.descent(signature, self.optimizer, continued)
         if self._group.size == 1:
-            return Step(descent, self.optimizer)
-        return SharedStep(descent, self.optimizer, self._group)
+            return Training(descent, self.optimizer)
+        return SharedTraining(descent, self.optimizer, self._group)
 
     def _compile_evaluation(self, signature: Signature) -> Evaluation:
         return Evaluation(self._objective.evaluation(signature))

@@ -13,7 +13,7 @@ import pytest
 from odin import backend as K, config, nnet as N, training as T
 from odin.backend.engines import ENGINES, load_engine
 from odin.backend.engines.base import Segment, Translator
-from odin.graph.primitives import elementwise, layout, reductions
+from odin.graph.primitives import elementwise, movement, reductions
 
 LIBRARIES = [name for name in ENGINES if name != "numpy"]
 on_libraries = pytest.mark.parametrize("engine", LIBRARIES, indirect=True)
@@ -156,8 +156,8 @@ def test_inputs_are_neither_changed_nor_passed_off_as_results(engine):
 
     def build(x):
         idle = [op(x, axes=(0,)) for op in (reductions.SUM, reductions.PROD, reductions.MAX)]
-        idle += [layout.CONCAT(x, axis=0), elementwise.CAST(x, dtype=x.dtype)]
-        return [*idle, layout.PAD(x, axis=0, start=0, step=1, size=1)]
+        idle += [movement.CONCAT(x, axis=0), elementwise.CAST(x, dtype=x.dtype)]
+        return [*idle, movement.PAD(x, axis=0, start=0, step=1, size=1)]
 
     results = run(build, aligned)
     assert not any(np.shares_memory(x, memory) for x in results)

@@ -6,10 +6,11 @@ import numpy as np
 from scipy import special
 
 from odin import backend as K
+from odin.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
 from odin.graph.ops.random import noise
-from odin.graph.primitive import DTYPES, FLOATS, INTEGERS, NUMBERS, PRIMITIVES as P
+from odin.graph.primitives.definition import PRIMITIVES as P
 from odin.graph.primitives.leaves import argument
-from odin.graph.primitives.loop import Loop, run_loop
+from odin.graph.primitives.scan import Loop, run_loop
 from tests.helpers import Case, normal
 
 BITS = ("bool", *INTEGERS)

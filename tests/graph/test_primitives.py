@@ -7,7 +7,8 @@ import pytest
 
 from odin import backend as K, config
 from odin.graph import walk
-from odin.graph.primitive import DTYPES, PRIMITIVES
+from odin.graph.dtypes import DTYPES
+from odin.graph.primitives.definition import PRIMITIVES
 from odin.utils import nest
 from tests.graph.primitive_cases import TABLE, cases_of
 from tests.helpers import check_all

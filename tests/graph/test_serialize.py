@@ -8,9 +8,9 @@ import pytest
 
 from odin import backend as K
 from odin.graph import roles, serialize
-from odin.graph.primitive import PRIMITIVES
+from odin.graph.primitives.definition import PRIMITIVES
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
-from odin.graph.serialize import layout
+from odin.graph.serialize import schema
 
 rng = np.random.default_rng(0)
 
@@ -72,9 +72,9 @@ def test_values_survive_and_a_second_trip_changes_nothing(name):
 
 def test_the_format_covers_every_primitive_and_attribute():
     own = {n: p for n, p in PRIMITIVES.items() if p.infer.__module__.startswith("odin.graph.primi")}
-    assert own.keys() - {"placeholder"} == layout.OPS
+    assert own.keys() - {"placeholder"} == schema.OPS
     parameters = [p for op in own.values() for p in inspect.signature(op.infer).parameters.values()]
-    assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == layout.ATTRIBUTES.keys()
+    assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == schema.ATTRIBUTES.keys()
 
 
 def test_names_and_roles_survive():

@@ -6,8 +6,9 @@ from scipy import special
 
 from odin import backend as K, config
 from odin.graph import walk
-from odin.graph.primitive import DTYPES, PRIMITIVES
+from odin.graph.dtypes import DTYPES
 from odin.graph.primitives import elementwise as e
+from odin.graph.primitives.definition import PRIMITIVES
 from odin.native.expressions import ELEMENTWISE
 from odin.native.maps import MapKernel
 from odin.native.runtime import Resources

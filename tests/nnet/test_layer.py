@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from odin import backend as K, nnet as N
 from odin.nnet import roles as R
+from odin.nnet.core.masks import accepts_mask
 
 X = np.random.default_rng(0).normal(size=(2, 4, 3)).astype("float32")
 
@@ -66,7 +67,7 @@ def test_a_decorated_method_builds_its_layer_and_takes_a_mask():
     direct = Summer().call(np.ones((1, 2, 1)), repeat_states=True)
     called = Summer()(np.ones((1, 2, 1)), repeat_states=True)
     assert_allclose(K.eval([direct.final, called.final]), np.full((2, 1, 1, 1), 3))
-    assert N.masks.accepts_mask(Summer())
+    assert accepts_mask(Summer())
 
 
 def test_a_failed_build_leaves_nothing_behind():

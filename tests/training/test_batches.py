@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from odin import backend as K, nnet as N, training as T
-from odin.training.batches import MOST_BUCKETS, Dataset, Table, bucket_widths
+from odin.training.data.batches import MOST_BUCKETS, Dataset, Table, bucket_widths
 from tests.training.models import OnDisk, Scale, classifier, sequences, table, tagger, weights
 
 X, Y = table(6)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from odin import backend as K, config, nnet as N, training as T
-from odin.training import checkpoint
+from odin.training.run import checkpoint
 from odin.utils.tensorfile import FormatError
 from tests.training.damage import damaged_copies
 from tests.training.models import At, OnDisk, classifier, sequences, table, tagger, weights

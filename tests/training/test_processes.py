@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from odin.training import checkpoint, parallel
+from odin.training import parallel
+from odin.training.run import checkpoint
 from tests.training import job
 
 ROOT = Path(__file__).parents[2]

@@ -4,11 +4,9 @@ import functools
 import importlib
 
 from odin.backend.engines.base import Engine
+from odin.config.settings import ENGINES
 
 __all__ = ["ENGINES", "Engine", "load_engine"]
-
-ENGINES = {"numpy": "numpy", "tensorflow": "tensorflow", "theano": "pytensor", "jax": "jax"}
-"""The library behind each value of the `backend` setting."""
 
 
 @functools.cache

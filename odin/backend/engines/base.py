@@ -9,9 +9,9 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from odin.graph import walk
-from odin.graph.primitive import Primitive
-from odin.graph.primitives.layout import without_broadcasts
-from odin.graph.primitives.loop import RESULT, SCAN, Loop
+from odin.graph.primitives.definition import Primitive
+from odin.graph.primitives.movement import without_broadcasts
+from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.graph.sizes import Dim, Size
 from odin.graph.tensor import Tensor
 
@@ -127,15 +127,13 @@ class Translator(ABC):
         attrs = walk.map_sizes(node.attrs, self.sizes.__getitem__)
         if node.op is not SCAN:
             return self.rules[node.op](*operands, **attrs)
-        loop, rest = attrs["loop"], iter(operands)
-        groups = loop.carries, loop.sequences, loop.invariants
-        return self.scan(loop, attrs["length"], *([next(rest) for _ in part] for part in groups))
+        return self.scan(attrs["loop"], attrs["length"], *attrs["loop"].named_inputs(operands))
 
     def step(self, loop: Loop, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The new states and the outputs of one step of `loop`."""
         given = dict(zip(loop.arguments, arguments, strict=True))
-        results = translate(loop.results, given, self.value)
-        return results[: len(loop.nexts)], results[len(loop.nexts) :]
+        results = loop.named_results(translate(loop.results, given, self.value))
+        return results.finals, results.stacks
 
     def shape(self, node: Tensor) -> list[Any]:
         """The sizes of one of the outputs of a loop's step."""

@@ -12,9 +12,9 @@ from jax import lax
 
 from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator, pick_device
 from odin.backend.engines.division import Division
-from odin.graph.primitive import Primitive
-from odin.graph.primitives import elementwise, indexing, layout, leaves, products, reductions
-from odin.graph.primitives.loop import Loop
+from odin.graph.primitives import elementwise, indexing, leaves, movement, products, reductions
+from odin.graph.primitives.definition import Primitive
+from odin.graph.primitives.scan import Loop
 from odin.graph.sizes import Size
 
 # XLA's algebra changes results: it turns log(exp(x)) into x, and (x + a) + b into x + (a + b).
@@ -132,13 +132,13 @@ class _Translator(Translator):
         elementwise.NOT: jnp.invert,
         elementwise.WHERE: jnp.where,
         elementwise.CAST: lambda x, *, dtype: x.astype(dtype),
-        layout.BROADCAST: lambda x, *, dims: jnp.broadcast_to(x, dims),
-        layout.RESHAPE: lambda x, *, dims: lax.reshape(x, dims),
-        layout.TRANSPOSE: lambda x, *, order: lax.transpose(x, order),
-        layout.SLICE: _slice,
-        layout.PAD: _pad,
-        layout.FLIP: jnp.flip,
-        layout.CONCAT: lambda *xs, axis: lax.concatenate(xs, axis),
+        movement.BROADCAST: lambda x, *, dims: jnp.broadcast_to(x, dims),
+        movement.RESHAPE: lambda x, *, dims: lax.reshape(x, dims),
+        movement.TRANSPOSE: lambda x, *, order: lax.transpose(x, order),
+        movement.SLICE: _slice,
+        movement.PAD: _pad,
+        movement.FLIP: jnp.flip,
+        movement.CONCAT: lambda *xs, axis: lax.concatenate(xs, axis),
         reductions.SUM: _sum,
         reductions.PROD: lambda x, *, axes: jnp.prod(x, axes, x.dtype, keepdims=True),
         reductions.MAX: _max,

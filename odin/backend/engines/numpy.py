@@ -5,48 +5,48 @@ from typing import Any
 
 import numpy as np
 
+from odin.backend.actions import Action, Bind, SizeOf, numpy_action, schedule
 from odin.backend.engines.base import Binder, Engine, Runner, Segment
-from odin.backend.schedule import Bind, SizeOf, Step, numpy_step, schedule
 from odin.graph import walk
-from odin.graph.primitives.layout import without_broadcasts
-from odin.graph.primitives.loop import RESULT, SCAN
+from odin.graph.primitives.movement import without_broadcasts
+from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.sizes import Size
 from odin.graph.tensor import Tensor
 
 
-def node_step(node: Tensor, operands: Sequence[Tensor]) -> Step:
-    """The step that computes `node` from the values of `operands`."""
+def node_action(node: Tensor, operands: Sequence[Tensor]) -> Action:
+    """The action that computes `node` from the values of `operands`."""
     if node.op is SCAN:
-        return Step(_loop(node), operands, [node], single=True)
+        return Action(_loop(node), operands, [node], single=True)
     if node.op is RESULT:
         index = node.attrs["index"]
-        return Step(lambda _: lambda results: results[index], operands, [node], single=True)
-    return numpy_step(node, operands, node)
+        return Action(lambda _: lambda results: results[index], operands, [node], single=True)
+    return numpy_action(node, operands, node)
 
 
 def _program(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Bind:
     given = set(inputs)
     nodes = (node for node in walk.toposort(outputs, given) if node not in given)
-    steps = [node_step(node, without_broadcasts(node, given)) for node in nodes]
-    return schedule(steps, inputs, outputs)
+    actions = [node_action(node, without_broadcasts(node, given)) for node in nodes]
+    return schedule(actions, inputs, outputs)
 
 
 def _loop(scan: Tensor) -> Bind:
     loop = scan.attrs["loop"]
     body = _program(loop.arguments, loop.results)
-    a, b = len(loop.carries), len(loop.carries) + len(loop.sequences)
+    count = len(loop.carries)
 
     def bind(size_of: SizeOf) -> Callable[..., list[Any]]:
         step, length = body(size_of), size_of(scan.attrs["length"])
         types = [((length, *map(size_of, y.dims)), y.dtype) for y in loop.outputs]
 
         def run(*inputs: Any) -> list[Any]:
-            carries, sequences, invariants = list(inputs[:a]), inputs[a:b], inputs[b:]
+            carries, sequences, invariants = loop.named_inputs(inputs)
             stacks = [np.empty(*kind) for kind in types]
             for t in reversed(range(length)) if loop.reverse else range(length):
                 results = step(*carries, *[x[t] for x in sequences], *invariants)
-                carries = results[:a]
-                for stack, y in zip(stacks, results[a:], strict=True):
+                carries = results[:count]
+                for stack, y in zip(stacks, results[count:], strict=True):
                     stack[t] = y
             return carries + stacks
 

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator, pick_device
 from odin.backend.engines.division import Division
-from odin.graph.primitive import Primitive
-from odin.graph.primitives import elementwise, indexing, layout, leaves, products, reductions
-from odin.graph.primitives.loop import SCAN, Loop
+from odin.graph.primitives import elementwise, indexing, leaves, movement, products, reductions
+from odin.graph.primitives.definition import Primitive
+from odin.graph.primitives.scan import SCAN, Loop
 from odin.graph.sizes import Size
 from odin.graph.tensor import Tensor
 
@@ -251,13 +251,13 @@ class _Translator(Translator):
         elementwise.NOT: _bitwise(tf.logical_not, tf.bitwise.invert),
         elementwise.WHERE: tf.where,
         elementwise.CAST: lambda x, *, dtype: _copy(x) if x.dtype == dtype else tf.cast(x, dtype),
-        layout.BROADCAST: _broadcast,
-        layout.RESHAPE: _reshape,
-        layout.TRANSPOSE: lambda x, *, order: tf.transpose(x, order),
-        layout.SLICE: _any_rank(_slice),
-        layout.PAD: _any_rank(_pad),
-        layout.FLIP: _any_rank(lambda x, *, axis: tf.reverse(x, [axis])),
-        layout.CONCAT: lambda *xs, axis: tf.concat(xs, axis) if len(xs) > 1 else _copy(*xs),
+        movement.BROADCAST: _broadcast,
+        movement.RESHAPE: _reshape,
+        movement.TRANSPOSE: lambda x, *, order: tf.transpose(x, order),
+        movement.SLICE: _any_rank(_slice),
+        movement.PAD: _any_rank(_pad),
+        movement.FLIP: _any_rank(lambda x, *, axis: tf.reverse(x, [axis])),
+        movement.CONCAT: lambda *xs, axis: tf.concat(xs, axis) if len(xs) > 1 else _copy(*xs),
         reductions.SUM: _sum,
         reductions.PROD: _reduction(tf.reduce_prod),
         reductions.MAX: _reduction(tf.reduce_max),

@@ -24,9 +24,9 @@ from pytensor.tensor.elemwise import Elemwise
 
 from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator
 from odin.graph import walk
-from odin.graph.primitive import Primitive
-from odin.graph.primitives import elementwise, indexing, layout, leaves, products, reductions
-from odin.graph.primitives.loop import SCAN, Loop
+from odin.graph.primitives import elementwise, indexing, leaves, movement, products, reductions
+from odin.graph.primitives.definition import Primitive
+from odin.graph.primitives.scan import SCAN, Loop
 from odin.graph.sizes import Size
 from odin.graph.tensor import Tensor
 
@@ -35,7 +35,13 @@ _MODE = Mode(VMLinker(allow_gc=True, use_cloop=False, c_thunks=False), Sequentia
 _MAX_DEPTH = 100  # PyTensor recurses along a chain of ops, in up to three frames for each
 # PyTensor's own are slow without C, or add float32 one by one. To pad, it would work out the shape
 # of all that came before, which takes minutes in a deep graph.
-_ON_ARRAYS = {elementwise.CAST, layout.PAD, reductions.SUM, reductions.CUMSUM, indexing.SCATTER_ADD}
+_ON_ARRAYS = {
+    elementwise.CAST,
+    movement.PAD,
+    reductions.SUM,
+    reductions.CUMSUM,
+    indexing.SCATTER_ADD,
+}
 _SCALAR_OPS = {
     elementwise.ADD: ps.add,
     elementwise.SUBTRACT: ps.sub,
@@ -205,12 +211,12 @@ class _Translator(Translator):
         leaves.SIZE: lambda *, size: pt.as_tensor(size, dtype="int64"),
         leaves.IOTA: lambda *, size: pt.arange(size, dtype="int64"),
         **{primitive: _Elemwise(scalar) for primitive, scalar in _SCALAR_OPS.items()},
-        layout.BROADCAST: lambda x, *, dims: pt.alloc(x, *dims),
-        layout.RESHAPE: lambda x, *, dims: x.reshape(dims),
-        layout.TRANSPOSE: lambda x, *, order: x.dimshuffle(order),
-        layout.SLICE: lambda x, *, axis, start, step, size: x[_window(axis, start, step, size)],
-        layout.FLIP: pt.flip,
-        layout.CONCAT: _concatenate,
+        movement.BROADCAST: lambda x, *, dims: pt.alloc(x, *dims),
+        movement.RESHAPE: lambda x, *, dims: x.reshape(dims),
+        movement.TRANSPOSE: lambda x, *, order: x.dimshuffle(order),
+        movement.SLICE: lambda x, *, axis, start, step, size: x[_window(axis, start, step, size)],
+        movement.FLIP: pt.flip,
+        movement.CONCAT: _concatenate,
         reductions.PROD: _product,
         reductions.MAX: lambda x, *, axes: pt.max(x, axes, keepdims=True),
         reductions.ARGMAX: lambda x, *, axis: pt.argmax(x, axis, keepdims=True),

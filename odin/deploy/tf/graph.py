@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from odin.graph.serialize.schema import expect, field
+from odin.graph.serialize.validation import expect, field
 
 # The NumPy dtype in which callers, files and registered ops see each of TensorFlow's.
 DTYPES = {

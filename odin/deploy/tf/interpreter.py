@@ -16,7 +16,7 @@ Problems = dict[str, set[str]]
 Dtypes = Sequence[str | None]
 
 
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     node: Node
     kernel: Kernel
     results: list[tuple[str, Callable[[Any], np.ndarray] | None]]
@@ -33,7 +33,7 @@ class Runner:
     def __init__(self, graph: Graph, input_dtypes: Dtypes, problems: Problems) -> None:
         """Bind each node to its kernel, noting in `problems` every op that cannot be bound."""
         self.graph = graph
-        self.steps: list[_Step] = []
+        self.steps: list[_Instruction] = []
         seen = set(graph.outputs)
         dtypes = {
             n: d for node in graph.nodes for n, d in zip(node.outputs, node.dtypes, strict=True)
@@ -53,7 +53,7 @@ class Runner:
             except ValueError as error:
                 problems.setdefault(node.op, set()).add(str(error))
             else:
-                self.steps.append(_Step(node, kernel, results, last_uses))
+                self.steps.append(_Instruction(node, kernel, results, last_uses))
         self.steps.reverse()
 
     def __call__(self, *arrays: Any) -> list[Any]:

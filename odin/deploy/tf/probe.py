@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from odin.deploy.program import Spec
+from odin.deploy.interface import Spec
 from odin.deploy.tf.graph import with_bodies
-from odin.deploy.tf.program import ImportedProgram
+from odin.deploy.tf.imported import ImportedProgram
 
 # For the batch axis and for the other free axes. A deep CNN refuses the smaller images.
 _SIZES = ((3, 5), (2, 32), (1, 96), (1, 224))

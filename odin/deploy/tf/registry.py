@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from odin.graph.serialize.schema import expect
+from odin.graph.serialize.validation import expect
 
 Kernel = Callable[..., Any]
 F = TypeVar("F", bound=Kernel)

@@ -10,12 +10,12 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from odin.deploy.program import Spec
+from odin.deploy.interface import Spec
 from odin.deploy.tf import probe
 from odin.deploy.tf.convert import convert, op_def
 from odin.deploy.tf.graph import Graph
+from odin.deploy.tf.imported import ImportedProgram
 from odin.deploy.tf.interpreter import compile_graph
-from odin.deploy.tf.program import ImportedProgram
 
 _SOURCES = "a tf.function, a Keras model, a SavedModel folder, or a frozen GraphDef or its file"
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from odin.graph import walk
+from odin.graph.loops.analysis import shared_weights
 from odin.graph.primitives.elementwise import ADD, IDENTITY
-from odin.graph.primitives.layout import BROADCAST, CONCAT, narrow
 from odin.graph.primitives.leaves import CONSTANT, NOISE, argument
-from odin.graph.primitives.loop import Loop
-from odin.graph.primitives.products import DOT
+from odin.graph.primitives.movement import BROADCAST, CONCAT, narrow
+from odin.graph.primitives.products import product_of
+from odin.graph.primitives.scan import Loop
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
@@ -71,7 +72,8 @@ def _split_products(loop: Loop, outer: MadeBefore) -> list[Tensor]:
     known = {node: node for node in order if node not in stateful}
 
     def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
-        joined = node.inputs[0] if node.op is DOT and node.inputs[1] not in varying else None
+        is_shared = node.op.product and shared_weights(node, varying) is not None
+        joined = node.inputs[0] if is_shared and product_of(node).is_against_matrix else None
         while joined is not None and joined.op is IDENTITY and not joined.attrs:
             joined = joined.inputs[0]
         if joined is None or joined.op is not CONCAT or joined.attrs["axis"] != joined.ndim - 1:
@@ -83,7 +85,7 @@ def _split_products(loop: Loop, outer: MadeBefore) -> list[Tensor]:
         for _, group in itertools.groupby(joined.inputs, stateful.__contains__):
             parts = [known[x] for x in group]
             part = CONCAT(*parts, **joined.attrs) if len(parts) > 1 else parts[0]
-            product = DOT(part, narrow(inputs[1], 0, start, part.dims[-1]))
+            product = node.op(part, narrow(inputs[1], 0, start, part.dims[-1]))
             total = product if total is None else ADD(total, product)
             start = start + part.dims[-1]
         assert total is not None

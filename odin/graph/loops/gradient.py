@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from odin.graph import walk
-from odin.graph.autodiff import backpropagate, carries_gradient
+from odin.graph.autodiff import JOINT_GRADIENTS, backpropagate, carries_gradient
 from odin.graph.loops.closure import MadeBefore, close
 from odin.graph.loops.residuals import choose_saved
 from odin.graph.primitives.elementwise import ADD
-from odin.graph.primitives.layout import RESHAPE, filled
 from odin.graph.primitives.leaves import argument
-from odin.graph.primitives.loop import Loop, run_loop
+from odin.graph.primitives.movement import RESHAPE, filled
+from odin.graph.primitives.scan import SCAN, Loop, run_loop
 from odin.graph.tensor import Tensor, next_serial
 
 
@@ -38,14 +38,17 @@ def loop_gradient(
         sequences[element] = sequence
         return element
 
-    for index, g in cotangents.items():
-        if index >= len(loop.nexts):
-            is_total = index >= len(loop.nexts) + len(loop.outputs)
-            seeds.append((loop.results[index], g if is_total else element_of(g)))
+    arrived = loop.named_results(map(cotangents.get, range(len(loop.results))))
+    seeds += [
+        (y, element_of(g))
+        for y, g in zip(loop.outputs, arrived.stacks, strict=True)
+        if g is not None
+    ]
+    seeds += [(y, g) for y, g in zip(loop.totals, arrived.totals, strict=True) if g is not None]
 
     targets = [*states, *(x for x in asked if x not in loop.carries)]
-    arrived = zip(targets, backpropagate(seeds, targets), strict=True)
-    found = {x: g for x, g in arrived if g is not None}
+    pairs = zip(targets, backpropagate(seeds, targets), strict=True)
+    found = {x: g for x, g in pairs if g is not None}
     nexts = tuple(found[x] if x in found else filled(0, x.dims, x.dtype) for x in states)
     stacked = {x: found[x] for x in loop.sequences if x in found}
     summed = {x: found[x] for x in loop.invariants if x in found}
@@ -60,7 +63,7 @@ def loop_gradient(
     known = {x: x for x in reached if x in outer and x not in forward}
     known |= {x: given[x] for x in loop.invariants}
     known |= {x: element_of(given[x]) for x in loop.sequences}
-    known |= {x: element_of(h) for x, h in zip(saved, histories[len(loop.nexts) :], strict=True)}
+    known |= {x: element_of(h) for x, h in zip(saved, histories.stacks, strict=True)}
 
     def copy(node: Tensor, inputs: list[Tensor]) -> Tensor:
         return node.op(*inputs, **node.attrs) if node in forward else walk.remake(node, inputs)
@@ -78,11 +81,13 @@ def loop_gradient(
     backward, inputs = close(backward, [*initial, *sequences.values()], length, outer)
     values = run_loop(backward, inputs, length)
 
-    per_step = len(states) + len(stacked)
-    answers = dict(zip([*states, *stacked], values[:per_step], strict=True))
-    sums = dict(zip(terms, values[per_step:], strict=True))
+    answers = dict(zip([*states, *stacked], values.finals + values.stacks, strict=True))
+    sums = dict(zip(terms, values.totals, strict=True))
     answers |= zip(summed, walk.transform(list(summed.values()), known=sums), strict=True)
     return [answers.get(x) if x in asked else None for x in loop.arguments]
+
+
+JOINT_GRADIENTS[SCAN] = loop_gradient
 
 
 def _live_states(loop: Loop, cotangents: Mapping[int, Tensor]) -> list[int]:

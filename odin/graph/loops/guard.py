@@ -9,14 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from odin.graph import walk
+from odin.graph.dtypes import FLOATS
+from odin.graph.loops.analysis import Analysis
 from odin.graph.loops.rows import Rows, row_axes
-from odin.graph.primitive import FLOATS
 from odin.graph.primitives.elementwise import CHECK, select
-from odin.graph.primitives.indexing import GATHER
-from odin.graph.primitives.layout import broadcast, reshape, unbroadcast
 from odin.graph.primitives.leaves import CONSTANT, argument
-from odin.graph.primitives.loop import SCAN, Loop
-from odin.graph.primitives.products import DOT
+from odin.graph.primitives.movement import broadcast, reshape, unbroadcast
+from odin.graph.primitives.scan import SCAN, Loop
 from odin.graph.tensor import Tensor
 
 _FIRST_AXIS = Rows(0)
@@ -85,7 +84,10 @@ def _guarded(loop: Loop, mask: Tensor, rows: Mapping[Tensor, Rows]) -> list[Tens
 def _single_row(loop: Loop) -> dict[Tensor, Rows]:
     """With one row nothing can mix, so all but the shared matrices and tables belong to it."""
     nodes = list(walk.with_bodies(walk.body(loop)))
-    shared = {node.inputs[node.op is DOT] for node in nodes if node.op in (DOT, GATHER)}
-    read = {x for node in nodes if node.op not in (DOT, GATHER, SCAN) for x in node.inputs}
-    left_out = shared.intersection(loop.invariants) - read
+    known = Analysis(loop)
+    applied = {node: known.weights(node) for node in nodes}
+    read = {
+        x for node in nodes if node.op is not SCAN for x in node.inputs if x is not applied[node]
+    }
+    left_out = set(loop.invariants).intersection(applied.values()) - read
     return {node: _FIRST_AXIS for node in nodes if node not in left_out and node.op is not CONSTANT}

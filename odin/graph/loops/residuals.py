@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 
 from odin.graph import sizes, walk
 from odin.graph.primitives.indexing import GATHER
-from odin.graph.primitives.layout import CONCAT, PAD
-from odin.graph.primitives.loop import SCAN, Loop
+from odin.graph.primitives.movement import CONCAT, PAD
 from odin.graph.primitives.reductions import MAX
+from odin.graph.primitives.scan import SCAN, Loop
 from odin.graph.tensor import Tensor
 
 Network = dict[Hashable, dict[Hashable, float]]

@@ -4,9 +4,8 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from odin.graph import sizes, walk
-from odin.graph.primitives.layout import BROADCAST, RESHAPE
-from odin.graph.primitives.loop import RESULT, SCAN, Loop
-from odin.graph.primitives.products import CONTRACT
+from odin.graph.primitives.movement import BROADCAST, RESHAPE
+from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
@@ -71,7 +70,7 @@ class _Axes:
                     created.discard(target)
                 elif not over_rows:
                     self.mixed.append((x, axis))
-                elif node.op is CONTRACT:
+                elif node.op.product:  # both operands must have the rows that it sums over
                     self.tie((x, axis), (node.inputs[0], axis))
         if node.op is not BROADCAST:
             self.mixed += [(node, axis) for axis in created]

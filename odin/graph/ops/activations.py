@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from odin.graph.ops.arranging import drop_axes
 from odin.graph.ops.coerce import as_axes, as_float, op, promote
-from odin.graph.ops.layout import drop_axes
 from odin.graph.ops.logic import where
 from odin.graph.primitives import elementwise as p
-from odin.graph.primitives.layout import filled
+from odin.graph.primitives.movement import filled
 from odin.graph.primitives.reductions import MAX, SUM
 from odin.graph.tensor import Tensor
 

@@ -6,9 +6,10 @@ import numpy as np
 
 from odin.graph import sizes
 from odin.graph.arrays import as_dtype
+from odin.graph.dtypes import FLOATS
 from odin.graph.ops.coerce import as_tensor, broadcast_together, literal, op, promote, size_of
-from odin.graph.primitive import FLOATS, Primitive
 from odin.graph.primitives import elementwise as p
+from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.leaves import size_tensor
 from odin.graph.tensor import Tensor
 

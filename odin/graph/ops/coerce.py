@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, ParamSpec
 
@@ -10,13 +10,13 @@ import numpy as np
 
 from odin.graph import sizes, walk
 from odin.graph.arrays import as_array, floatx, frozen_copy, real_array
-from odin.graph.primitive import FLOATS, INTEGERS
+from odin.graph.context import holding
+from odin.graph.dtypes import FLOATS, INTEGERS, KINDS
 from odin.graph.primitives import elementwise, leaves
 from odin.graph.primitives.elementwise import cast
-from odin.graph.primitives.layout import broadcast
+from odin.graph.primitives.movement import CONCAT, broadcast, reshape
 from odin.graph.primitives.products import in_pieces, piece_length
 from odin.graph.sizes import Dim, Dims, Size, Symbol
-from odin.graph.state import holding
 from odin.graph.tensor import Tensor
 from odin.utils import nest
 
@@ -74,12 +74,21 @@ def as_tensor(value: Any, dtype: str | None = None) -> Tensor:
     if isinstance(value, Tensor):
         return value if dtype is None else cast(value, dtype)
     if isinstance(value, list | tuple) and _holds_tensor(value):
-        from odin.graph.ops.layout import stack
-
-        return as_tensor(stack(value), dtype)
+        return as_tensor(stacked(promote(*value), 0), dtype)
     if dtype is None and _keeps_width(value):
         dtype = value.dtype.name
     return leaves.CONSTANT(value=frozen_copy(as_array(value, dtype, "an operand")))
+
+
+def stacked(parts: Sequence[Tensor], axis: Any) -> Tensor:
+    """`parts`, which have one dtype, joined along a new axis."""
+    fixed = [set(column) - {None} for column in zip(*(x.shape for x in parts), strict=False)]
+    if len({x.ndim for x in parts}) > 1 or any(len(found) > 1 for found in fixed):
+        shapes = ", ".join(str(x.shape) for x in parts)
+        raise ValueError(f"stack: all shapes must be the same, got {shapes}")
+    axis = as_axis(axis, parts[0].ndim + 1, "stack")
+    parts = [reshape(x, (*x.dims[:axis], 1, *x.dims[axis:])) for x in parts]
+    return parts[0] if len(parts) == 1 else CONCAT(*parts, axis=axis)
 
 
 def _keeps_width(value: Any) -> bool:
@@ -128,7 +137,7 @@ def promote(*values: Any, at_least: str = "bool") -> list[Tensor]:
                 widths.add(array.dtype.name)
             elif array.ndim and dtype == "int":
                 widths.add("int32" if array.dtype == "int32" else "int64")
-        kinds.add(dtype.rstrip("2346"))
+        kinds.add(KINDS.get(dtype, dtype))
     if "float" in kinds:
         scalars = [value.dtype.name for value in operands if _keeps_width(value)]
         dtype = max(widths.intersection(FLOATS) or scalars or [floatx()])

@@ -9,17 +9,20 @@ from typing import Any
 import numpy as np
 
 from odin.graph import sizes
+from odin.graph.dtypes import FLOATS
 from odin.graph.ops.arithmetic import maximum
+from odin.graph.ops.arranging import concatenate
 from odin.graph.ops.coerce import as_float, as_tensor, as_tuple, is_several, op, promote
-from odin.graph.ops.layout import concatenate
 from odin.graph.ops.logic import isnan, where
 from odin.graph.ops.slicing import steps_within
 from odin.graph.ops.tiling import extend
-from odin.graph.primitive import FLOATS, Requirement, resized
-from odin.graph.primitives.layout import filled, narrow, reshape
+from odin.graph.primitives.definition import resized
+from odin.graph.primitives.elementwise import require
+from odin.graph.primitives.movement import filled, narrow, reshape
 from odin.graph.primitives.products import DOT
+from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
-from odin.graph.tensor import Tensor, require
+from odin.graph.tensor import Tensor
 
 PADS = ("valid", "same", "causal")
 MODES = ("max", "avg", "mean", "average")

@@ -8,13 +8,13 @@ import numpy as np
 
 from odin.graph import sizes
 from odin.graph.arrays import as_array, as_dtype, floatx
+from odin.graph.context import forbid_in_step
 from odin.graph.ops.coerce import DECLARED, as_dims, as_size, as_tensor, broadcast_operand
 from odin.graph.primitives import leaves
 from odin.graph.primitives.elementwise import EQUAL, cast
-from odin.graph.primitives.layout import broadcast, reshape
+from odin.graph.primitives.movement import broadcast, reshape
 from odin.graph.roles import Role, add_role
 from odin.graph.sizes import Symbol
-from odin.graph.state import forbid_in_step
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
 

@@ -3,9 +3,10 @@
 import operator
 from typing import Any
 
+from odin.graph.dtypes import FLOATS
 from odin.graph.ops.coerce import as_float, as_tensor, op
-from odin.graph.primitive import FLOATS, Primitive
 from odin.graph.primitives import elementwise as p
+from odin.graph.primitives.definition import Primitive
 from odin.graph.tensor import Tensor
 
 

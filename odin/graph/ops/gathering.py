@@ -7,6 +7,8 @@ import numpy as np
 
 from odin.graph import sizes
 from odin.graph.arrays import as_dtype
+from odin.graph.dtypes import INTEGERS
+from odin.graph.ops.arranging import along, drop_axes, expand_dims, restore
 from odin.graph.ops.coerce import (
     as_axis,
     as_size,
@@ -17,13 +19,11 @@ from odin.graph.ops.coerce import (
     op,
     promote,
 )
-from odin.graph.ops.layout import along, drop_axes, expand_dims, restore
 from odin.graph.ops.logic import equal
-from odin.graph.primitive import INTEGERS
 from odin.graph.primitives.elementwise import OutOfRangeError, cast
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD, checked_indices
-from odin.graph.primitives.layout import reshape, transpose
 from odin.graph.primitives.leaves import IOTA, size_tensor
+from odin.graph.primitives.movement import reshape, transpose
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 

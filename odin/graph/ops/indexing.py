@@ -8,12 +8,13 @@ from odin.graph import sizes
 from odin.graph.ops.coerce import as_size, as_tensor, broadcast_operand, known_value, size_of
 from odin.graph.ops.gathering import as_indices, flat_indices, place
 from odin.graph.ops.slicing import cut, pick
-from odin.graph.primitive import Requirement
+from odin.graph.primitives.elementwise import require
 from odin.graph.primitives.indexing import GATHER
-from odin.graph.primitives.layout import reshape, transpose
 from odin.graph.primitives.leaves import IOTA
+from odin.graph.primitives.movement import reshape, transpose
+from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim, Size
-from odin.graph.tensor import Tensor, require
+from odin.graph.tensor import Tensor
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:

@@ -5,8 +5,8 @@ import numbers
 from typing import Any
 
 from odin.graph.ops import reductions
+from odin.graph.ops.arranging import drop_axes
 from odin.graph.ops.coerce import as_axes, as_float, op
-from odin.graph.ops.layout import drop_axes
 from odin.graph.primitives.elementwise import cast, is_zero, select
 from odin.graph.tensor import Tensor
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from odin.graph.dtypes import FLOATS
 from odin.graph.ops.arithmetic import apply
 from odin.graph.ops.coerce import as_tensor, broadcast_together, literal, op, promote
-from odin.graph.primitive import FLOATS
 from odin.graph.primitives import elementwise as p
-from odin.graph.primitives.layout import filled
+from odin.graph.primitives.movement import filled
 from odin.graph.tensor import Tensor
 
 

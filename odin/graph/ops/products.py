@@ -9,18 +9,19 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from odin.graph import sizes
+from odin.graph.dtypes import FLOATS
+from odin.graph.ops.arranging import drop_axes, expand_dims
 from odin.graph.ops.coerce import broadcast_dims, op, promote
 from odin.graph.ops.creation import eye
-from odin.graph.ops.layout import drop_axes, expand_dims
 from odin.graph.ops.logic import where
 from odin.graph.ops.subscripts import parse
-from odin.graph.primitive import FLOATS, Requirement
-from odin.graph.primitives.elementwise import cast
-from odin.graph.primitives.layout import broadcast, reshape, transpose
+from odin.graph.primitives.elementwise import cast, require
+from odin.graph.primitives.movement import broadcast, reshape, transpose
 from odin.graph.primitives.products import DOT, MATMUL
 from odin.graph.primitives.reductions import SUM
+from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
-from odin.graph.tensor import Tensor, require
+from odin.graph.tensor import Tensor
 
 
 @op

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from odin.graph.arrays import as_dtype
+from odin.graph.dtypes import FLOATS
 from odin.graph.ops.arithmetic import maximum
 from odin.graph.ops.coerce import (
     as_dims,
@@ -20,7 +21,6 @@ from odin.graph.ops.coerce import (
     promote,
 )
 from odin.graph.ops.reductions import argmax
-from odin.graph.primitive import FLOATS
 from odin.graph.primitives.elementwise import LOG, cast
 from odin.graph.primitives.leaves import NOISE
 from odin.graph.tensor import Tensor, next_serial

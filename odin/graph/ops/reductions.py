@@ -3,17 +3,19 @@
 from typing import Any
 
 from odin.graph import sizes
+from odin.graph.dtypes import FLOATS
+from odin.graph.ops.arranging import along, drop_axes, flip
 from odin.graph.ops.coerce import as_axes, as_axis, as_float, as_size, as_tensor, op, promote
 from odin.graph.ops.gathering import take_along_axis
-from odin.graph.ops.layout import along, drop_axes, flip
 from odin.graph.ops.logic import truth
-from odin.graph.primitive import FLOATS, Primitive, Requirement
 from odin.graph.primitives import reductions as p
-from odin.graph.primitives.elementwise import SQRT, STOP_GRADIENT, cast, is_zero, select
-from odin.graph.primitives.layout import narrow, reshape
+from odin.graph.primitives.definition import Primitive
+from odin.graph.primitives.elementwise import SQRT, STOP_GRADIENT, cast, is_zero, require, select
 from odin.graph.primitives.leaves import size_tensor
+from odin.graph.primitives.movement import narrow, reshape
+from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
-from odin.graph.tensor import Tensor, require
+from odin.graph.tensor import Tensor
 
 
 def _reduce(name: str, primitive: Primitive, x: Tensor, axis: Any, keepdims: bool) -> Tensor:

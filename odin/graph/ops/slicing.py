@@ -4,12 +4,13 @@ import itertools
 from typing import Any
 
 from odin.graph import sizes
+from odin.graph.ops.arranging import flip
 from odin.graph.ops.coerce import as_axis, as_size, as_tensor, is_several, op
-from odin.graph.ops.layout import flip
-from odin.graph.primitive import Requirement
-from odin.graph.primitives.layout import narrow
+from odin.graph.primitives.elementwise import require
+from odin.graph.primitives.movement import narrow
+from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
-from odin.graph.tensor import Tensor, require
+from odin.graph.tensor import Tensor
 
 
 def _from_start(position: Dim, length: Dim) -> Dim:

@@ -7,7 +7,9 @@ import numpy as np
 
 from odin.graph import sizes
 from odin.graph.arrays import as_array
+from odin.graph.dtypes import INTEGERS
 from odin.graph.ops.arithmetic import minimum
+from odin.graph.ops.arranging import along, concatenate, expand_dims
 from odin.graph.ops.coerce import (
     as_axis,
     as_dims,
@@ -20,13 +22,14 @@ from odin.graph.ops.coerce import (
     size_of,
 )
 from odin.graph.ops.gathering import gather
-from odin.graph.ops.layout import along, concatenate, expand_dims
 from odin.graph.ops.logic import clip
-from odin.graph.primitive import INTEGERS, Requirement, resized
-from odin.graph.primitives.layout import PAD, broadcast, narrow, reshape
+from odin.graph.primitives.definition import resized
+from odin.graph.primitives.elementwise import require
 from odin.graph.primitives.leaves import IOTA, size_tensor
+from odin.graph.primitives.movement import PAD, broadcast, narrow, reshape
+from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
-from odin.graph.tensor import Tensor, require
+from odin.graph.tensor import Tensor
 
 
 def _require_counts(name: str, x: Tensor, *counts: Dim) -> Tensor:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from odin.graph import walk
 from odin.graph.passes.prune import map_loops
 from odin.graph.primitives.elementwise import CHECK, NOT, cast
-from odin.graph.primitives.loop import run_loop
 from odin.graph.primitives.reductions import SUM
+from odin.graph.primitives.scan import Results, run_loop
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
@@ -33,12 +33,12 @@ def extract_flags(outputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Flag]]:
         flags.append(Flag(SUM(failed, axes=tuple(range(node.ndim))), **node.attrs))
         return inputs[0]
 
-    def rewrite(scan: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    def rewrite(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
         loop = scan.attrs["loop"]
         results, inner = extract_flags(loop.results)
         counted = loop.with_results([*results, *(flag.failures for flag in inner)])
         values = run_loop(counted, inputs, scan.attrs["length"])
-        totals = zip(inner, values[len(results) :], strict=True)
+        totals = zip(inner, values.totals[len(loop.totals) :], strict=True)
         flags.extend(replace(flag, failures=total) for flag, total in totals)
         return values
 

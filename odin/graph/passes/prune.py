@@ -1,28 +1,26 @@
 """Run each loop once, and keep only the results, states and inputs of it that are used."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from odin.graph import walk
-from odin.graph.primitives.loop import RESULT, SCAN, Loop, run_loop
+from odin.graph.primitives.scan import RESULT, SCAN, Loop, Results, run_loop
 from odin.graph.tensor import Tensor
-
-Results = Sequence[Tensor] | Mapping[int, Tensor]
 
 
 def map_loops(
     outputs: Sequence[Tensor],
-    rewrite: Callable[[Tensor, list[Tensor]], Results],
+    rewrite: Callable[[Tensor, list[Tensor]], Results[Tensor]],
     visit: Callable[[Tensor, list[Tensor]], Tensor] = walk.remake,
     known: dict[Tensor, Tensor] | None = None,
 ) -> list[Tensor]:
-    """Copy a graph, with `rewrite(scan, its new inputs)` giving each loop's results by index."""
-    results: dict[Tensor, Results] = {}
+    """Copy a graph, with `rewrite(scan, its new inputs)` giving each loop's results."""
+    results: dict[Tensor, list[Tensor]] = {}
 
     def visit_any(node: Tensor, inputs: list[Tensor]) -> Tensor:
         if node.op is SCAN:
-            results[node] = rewrite(node, inputs)
+            results[node] = rewrite(node, inputs).flat()
             return node
         if node.op is RESULT:
             return results[node.inputs[0]][node.attrs["index"]]
@@ -31,15 +29,21 @@ def map_loops(
     return walk.transform(outputs, visit_any, known)
 
 
-def _by_old_index(old: Loop, new: Loop, values: Sequence[Tensor]) -> dict[int, Tensor]:
-    """Match the results of `new` with those of `old`, whose body it shares."""
-
-    def keys(loop: Loop) -> list[tuple[int, Tensor]]:
-        parts = loop.carries, loop.outputs, loop.totals
-        return [(kind, node) for kind, part in enumerate(parts) for node in part]
-
-    available = dict(zip(keys(new), values, strict=True))
-    return {index: available[key] for index, key in enumerate(keys(old)) if key in available}
+def _as_before(scan: Tensor, new: Loop, values: Results[Tensor]) -> Results[Tensor]:
+    """The results of `scan`, from those of `new`, which shares its body. `scan` fills any gaps."""
+    old = scan.attrs["loop"]
+    parts = zip(
+        (old.carries, old.outputs, old.totals),
+        (new.carries, new.outputs, new.totals),
+        values,
+        strict=True,
+    )
+    return Results(
+        *(
+            [found[now.index(x)] if x in now else scan for x in before]
+            for before, now, found in parts
+        )
+    )
 
 
 def merge_loops(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -53,9 +57,9 @@ def merge_loops(outputs: Sequence[Tensor]) -> list[Tensor]:
     for node in walk.toposort(outputs):
         if node.op is SCAN:
             groups[identity(node)].append(node.attrs["loop"])
-    built: dict[tuple[object, ...], tuple[Loop, list[Tensor]]] = {}
+    built: dict[tuple[object, ...], tuple[Loop, Results[Tensor]]] = {}
 
-    def rewrite(scan: Tensor, inputs: list[Tensor]) -> Results:
+    def rewrite(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
         key = identity(scan)
         if key not in built:
             loops = groups[key]
@@ -63,7 +67,7 @@ def merge_loops(outputs: Sequence[Tensor]) -> list[Tensor]:
             totals = tuple(dict.fromkeys(y for loop in loops for y in loop.totals))
             merged = replace(loops[0], outputs=kept, totals=totals)
             built[key] = merged, run_loop(merged, inputs, scan.attrs["length"])
-        return _by_old_index(scan.attrs["loop"], *built[key])
+        return _as_before(scan, *built[key])
 
     return map_loops(outputs, rewrite)
 
@@ -84,15 +88,14 @@ def prune(outputs: Sequence[Tensor]) -> list[Tensor]:
             if node.op is RESULT:
                 used[node.inputs[0]].add(node.attrs["index"])
 
-    def rewrite(scan: Tensor, inputs: list[Tensor]) -> Results:
-        old, new = scan.attrs["loop"], smaller.get(scan)
-        results = {}
-        if new is not None:
-            given = dict(zip(old.arguments, inputs, strict=True))
-            pruned = new.with_results(prune(new.results))
-            values = run_loop(pruned, [given[x] for x in new.arguments], scan.attrs["length"])
-            results = _by_old_index(old, new, values)
-        return defaultdict(lambda: scan, results)  # only nodes that are dropped read the others
+    def rewrite(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
+        old: Loop = scan.attrs["loop"]
+        if (new := smaller.get(scan)) is None:  # only nodes that are dropped read it
+            return old.named_results([scan] * len(old.results))
+        given = dict(zip(old.arguments, inputs, strict=True))
+        pruned = new.with_results(prune(new.results))
+        values = run_loop(pruned, [given[x] for x in new.arguments], scan.attrs["length"])
+        return _as_before(scan, new, values)
 
     return map_loops(
         outputs, rewrite, lambda node, inputs: walk.remake(node, inputs) if node in live else node
@@ -100,12 +103,13 @@ def prune(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _needed_part(loop: Loop, used: Collection[int]) -> Loop:
-    states, first_total = len(loop.carries), len(loop.nexts) + len(loop.outputs)
-    outputs = {y: None for i, y in enumerate(loop.outputs, states) if i in used}
-    totals = {y: None for i, y in enumerate(loop.totals, first_total) if i in used}
+    finals, stacks, sums = loop.named_results(range(len(loop.results)))
+    outputs, totals = (
+        {loop.results[i]: None for i in part if i in used} for part in (stacks, sums)
+    )
     following = dict(zip(loop.carries, loop.nexts, strict=True))
     needed: set[Tensor] = set()
-    pending = [*outputs, *totals, *(loop.carries[i] for i in used if i < states)]
+    pending = [*outputs, *totals, *(loop.carries[i] for i in finals if i in used)]
     while pending:
         node = pending.pop()
         if node not in needed:

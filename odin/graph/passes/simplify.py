@@ -8,9 +8,10 @@ import numpy as np
 
 from odin.graph.ops.coerce import broadcast_dims
 from odin.graph.passes.prune import map_loops
-from odin.graph.primitive import Primitive, resized
 from odin.graph.primitives import elementwise as e
-from odin.graph.primitives.layout import (
+from odin.graph.primitives.definition import Primitive, resized
+from odin.graph.primitives.leaves import CONSTANT, IOTA, SIZE, argument, scalar
+from odin.graph.primitives.movement import (
     BROADCAST,
     CONCAT,
     RESHAPE,
@@ -19,8 +20,7 @@ from odin.graph.primitives.layout import (
     offsets,
     unbroadcast as bare,
 )
-from odin.graph.primitives.leaves import CONSTANT, IOTA, SIZE, argument, scalar
-from odin.graph.primitives.loop import Loop, run_loop
+from odin.graph.primitives.scan import Loop, Results, run_loop
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
@@ -147,7 +147,7 @@ class _Simplifier:
                 return self.make(CONCAT, *parts, axis=axis)
         return None
 
-    def loop(self, scan: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    def loop(self, scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
         """Simplify a body. Equal inputs share an argument; constants and broadcasts move inside."""
         loop: Loop = scan.attrs["loop"]
         length: Dim = scan.attrs["length"]
@@ -181,4 +181,4 @@ class _Simplifier:
             sequences=tuple(sequences.values()),
             invariants=tuple(invariants.values()),
         )
-        return run_loop(new, [*inputs[: len(loop.carries)], *sequences, *invariants], length)
+        return run_loop(new, [*loop.named_inputs(inputs).states, *sequences, *invariants], length)

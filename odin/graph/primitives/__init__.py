@@ -4,6 +4,14 @@ They are strict: operands have equal dtypes, only `BROADCAST` broadcasts, and ax
 zero. The ops in `odin.graph.ops` give them NumPy's manners.
 """
 
-from odin.graph.primitives import elementwise, indexing, layout, leaves, loop, products, reductions
+from odin.graph.primitives import (
+    elementwise,
+    indexing,
+    leaves,
+    movement,
+    products,
+    reductions,
+    scan,
+)
 
-__all__ = ["elementwise", "indexing", "layout", "leaves", "loop", "products", "reductions"]
+__all__ = ["elementwise", "indexing", "leaves", "movement", "products", "reductions", "scan"]

@@ -6,18 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from odin.graph.primitive import (
-    DTYPES,
-    FLOATS,
-    INTEGERS,
-    NUMBERS,
-    Primitive,
-    Requirement,
-    Rule,
-    Ties,
-    Type,
-)
-from odin.graph.primitives.layout import MISMATCH, filled
+from odin.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
+from odin.graph.primitives.definition import Primitive, Ties, Type
+from odin.graph.primitives.movement import MISMATCH, filled
+from odin.graph.requirements import Requirement, Rule
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
@@ -186,6 +178,12 @@ def _infer_identity(
 
 # A copy that can carry labels, requirements on sizes, or a request for a device.
 IDENTITY = _define("identity", _infer_identity, lambda x, **_: x, lambda node, g, _: g)
+
+
+def require(x: Tensor, *requirements: Requirement) -> Tensor:
+    """Return `x`, tied to requirements on sizes that are checked now or else at the call."""
+    open_ones = tuple(r for r in requirements if not r.settled())
+    return IDENTITY(x, requirements=open_ones) if open_ones else x
 
 
 class OutOfRangeError(IndexError, ValueError):

@@ -5,10 +5,12 @@ import math
 import numpy as np
 
 from odin.graph import sizes
-from odin.graph.primitive import DTYPES, INTEGERS, NUMBERS, Primitive, Rule, Ties, Type
+from odin.graph.dtypes import DTYPES, INTEGERS, NUMBERS
+from odin.graph.primitives.definition import Primitive, Ties, Type
 from odin.graph.primitives.elementwise import CHECK, cast, select
 from odin.graph.primitives.leaves import size_tensor
 from odin.graph.primitives.reductions import SHORT_SUM, accumulator
+from odin.graph.requirements import Rule
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
@@ -55,7 +57,12 @@ def _gather_gradient(node: Tensor, g: Tensor, _: int) -> Tensor:
 # table (*shared, size, *rest), indices (*shared, *picks) -> (*shared, *picks, *rest), where
 # `batch` counts the shared axes.
 GATHER: Primitive = Primitive(
-    "gather", _infer_gather, _compute_gather, _gather_gradient, _gather_ties
+    "gather",
+    _infer_gather,
+    _compute_gather,
+    _gather_gradient,
+    _gather_ties,
+    weights=lambda node: None if node.attrs["batch"] else node.inputs[0],
 )
 
 
@@ -105,6 +112,7 @@ SCATTER_ADD: Primitive = Primitive(
     _compute_scatter,
     lambda node, g, _: GATHER(g, node.inputs[1], batch=node.attrs["batch"]),
     _scatter_ties,
+    adds_steps=lambda node: not node.attrs["batch"],
 )
 
 

@@ -6,7 +6,9 @@ import numpy as np
 
 from odin.graph import streams
 from odin.graph.arrays import frozen_copy
-from odin.graph.primitive import DTYPES, FLOATS, Primitive, Rule, Type
+from odin.graph.dtypes import DTYPES, FLOATS
+from odin.graph.primitives.definition import Primitive, Type
+from odin.graph.requirements import Rule
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 

@@ -1,18 +1,53 @@
-"""Matrix products. `DOT` is the one against shared weights, which loops pack, hoist and defer."""
+"""Products. Each spells out its axes as a `Product`, from which passes learn all they need."""
 
 import math
+import string
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from odin.graph import sizes
-from odin.graph.primitive import FLOATS, Primitive, Rule, Ties, Type
-from odin.graph.primitives.layout import narrow, reshape, swap
+from odin.graph.dtypes import FLOATS
+from odin.graph.primitives.definition import Primitive, Product, Ties, Type, with_time_axis
+from odin.graph.primitives.movement import narrow, reshape, swap, transpose
 from odin.graph.primitives.reductions import SUM
+from odin.graph.requirements import Rule
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
 _INNER = "the first operand has {} columns, but the second has {} rows"
+_LEADING = string.ascii_uppercase + string.digits + string.punctuation
+
+
+def product_of(node: Tensor) -> Product:
+    """The letters of a node that is a product."""
+    assert node.op.product is not None
+    return node.op.product(node)
+
+
+def _ties(node: Tensor) -> Ties:
+    left, right, result = product_of(node)
+    return [[result.index(c) if c in result else None for c in side] for side in (left, right)]
+
+
+def _define(name: str, subscripts: str, *rules: Callable[..., Any]) -> Primitive:
+    """A product with the `rules` infer, compute and gradient. Its left operand has the `...`."""
+    left, right, result = subscripts.replace("->", ",").split(",")
+    takes_weights, adds_steps = "..." not in right, "..." not in result
+
+    def product(node: Tensor) -> Product:
+        leading = _LEADING[: node.inputs[0].ndim - len(left.strip("."))]
+        return Product(*(part.replace("...", leading) for part in (left, right, result)))
+
+    infer, compute, gradient = rules
+    return Primitive(
+        *(name, infer, compute, gradient, _ties),
+        product=product,
+        over_time=None if takes_weights or adds_steps else with_time_axis,
+        weights=lambda node: node.inputs[1] if takes_weights else None,
+        adds_steps=lambda node: adds_steps,
+    )
 
 
 def _rows(x: np.ndarray) -> np.ndarray:
@@ -36,16 +71,6 @@ def _dot_gradient(node: Tensor, g: Tensor, i: int) -> Tensor:
     return DOT(g, swap(matrix, 0, 1)) if i == 0 else CONTRACT(x, g)
 
 
-# (..., k), (k, n) -> (..., n)
-DOT: Primitive = Primitive(
-    "dot",
-    _infer_dot,
-    _compute_dot,
-    _dot_gradient,
-    lambda node: [[*range(node.ndim - 1), None], [None, node.ndim - 1]],
-)
-
-
 def _infer_contract(rule: Rule, a: Tensor, b: Tensor) -> Type:
     rule.check(a.ndim >= 1 and b.ndim >= 1, f"bad shapes {a.shape} and {b.shape}")
     rule.same_dims(a.dims[:-1], b.dims[:-1])
@@ -55,16 +80,6 @@ def _infer_contract(rule: Rule, a: Tensor, b: Tensor) -> Type:
 def _contract_gradient(node: Tensor, g: Tensor, i: int) -> Tensor:
     a, b = node.inputs
     return DOT(b, swap(g, 0, 1)) if i == 0 else DOT(a, g)
-
-
-# (..., k), (..., n) -> (k, n): outer products, summed over the leading axes.
-CONTRACT: Primitive = Primitive(
-    "contract",
-    _infer_contract,
-    lambda a, b: _rows(a).T @ _rows(b),
-    _contract_gradient,
-    lambda node: [[*[None] * (x.ndim - 1), i] for i, x in enumerate(node.inputs)],
-)
 
 
 def _infer_matmul(rule: Rule, a: Tensor, b: Tensor) -> Type:
@@ -79,21 +94,42 @@ def _matmul_gradient(node: Tensor, g: Tensor, i: int) -> Tensor:
     return MATMUL(g, swap(b, -1, -2)) if i == 0 else MATMUL(swap(a, -1, -2), g)
 
 
-def _matmul_ties(node: Tensor) -> Ties:
-    n = node.ndim
-    return [[*range(n - 1), None], [*range(n - 2), None, n - 1]]
+DOT: Primitive = _define("dot", "...k,kn->...n", _infer_dot, _compute_dot, _dot_gradient)
+CONTRACT: Primitive = _define(
+    "contract",
+    "...k,...n->kn",
+    _infer_contract,
+    lambda a, b: _rows(a).T @ _rows(b),
+    _contract_gradient,
+)
+# With at least one leading axis.
+MATMUL: Primitive = _define(
+    "matmul", "...mk,...kn->...mn", _infer_matmul, np.matmul, _matmul_gradient
+)
 
 
-# (..., m, k), (..., k, n) -> (..., m, n), with equal leading axes, of which there is at least one.
-MATMUL: Primitive = Primitive("matmul", _infer_matmul, np.matmul, _matmul_gradient, _matmul_ties)
+def letter_sizes(node: Tensor) -> dict[str, Dim]:
+    """The size of each axis of a product."""
+    shapes = [x.dims for x in (*node.inputs, node)]
+    return {
+        c: n
+        for part, dims in zip(product_of(node), shapes, strict=True)
+        for c, n in zip(part, dims, strict=True)
+    }
 
 
-def _as_matrices(node: Tensor, operands: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The operands of a product as `(..., m, k)` and `(..., k, n)`."""
-    if node.op is MATMUL:
-        return operands[0], operands[1]
-    a, b = (reshape(x, (sizes.product(x.dims[:-1]), x.dims[-1])) for x in operands)
-    return swap(a, 0, 1) if node.op is CONTRACT else a, b
+def _groups(node: Tensor) -> tuple[str, str, str, str]:
+    """The letters of a product's batch, rows, terms and columns."""
+    left, right, result = product = product_of(node)
+    batch = "".join(c for c in result if c in left and c in right)
+    rows, columns = ("".join(c for c in result if c not in other) for other in (right, left))
+    return batch, rows, product.inner, columns
+
+
+def extents(node: Tensor, size_of: Callable[[Dim], int]) -> list[int]:
+    """How many matrix products a product is, and the rows, terms and columns of each."""
+    known = letter_sizes(node)
+    return [math.prod(size_of(known[c]) for c in group) for group in _groups(node)]
 
 
 def piece_length(node: Tensor, size_of: Callable[[Dim], int]) -> int:
@@ -101,25 +137,34 @@ def piece_length(node: Tensor, size_of: Callable[[Dim], int]) -> int:
 
     Libraries add the terms of a thin product one by one, and those of others in blocks.
     """
-    if node.op not in (DOT, CONTRACT, MATMUL) or node.dtype != "float32":
+    if node.op.product is None or node.dtype != "float32":
         return 0
-    *leading, last = map(size_of, node.inputs[0].dims)
-    rows = leading[-1] if node.op is MATMUL else math.prod(leading)
-    m, k = (last, rows) if node.op is CONTRACT else (rows, last)
-    side = min(m, size_of(node.dims[-1]))
-    if k <= (1024 if side < 32 else 8192):
+    _, m, k, n = extents(node, size_of)
+    if k <= (1024 if min(m, n) < 32 else 8192):
         return 0
-    return 512 if side <= 512 else 4096  # the pieces' results take no more room than an operand
+    return 512 if min(m, n) <= 512 else 4096  # so the pieces' results are no larger than an operand
 
 
 def in_pieces(node: Tensor, operands: Sequence[Tensor], length: int) -> Tensor:
     """A product as the `SUM` of products of `length` terms, so that its error does not grow."""
-    a, b = _as_matrices(node, operands)
-    axis, (*leading, k, n) = b.ndim - 2, b.dims
-    count = sizes.floordiv(k, length)
+    (batch, rows, inner, columns), product, known = (
+        _groups(node),
+        product_of(node),
+        letter_sizes(node),
+    )
+
+    def grouped(x: Tensor, letters: str, *groups: str) -> Tensor:
+        x = transpose(x, [letters.index(c) for c in "".join(groups)])
+        return reshape(x, tuple(sizes.product(known[c] for c in group) for group in groups))
+
+    a = grouped(operands[0], product.left, batch, rows, inner)
+    b = grouped(operands[1], product.right, batch, inner, columns)
+    count, (outer, k, n) = sizes.floordiv(b.dims[1], length), b.dims
     whole = count * length
-    left = reshape(narrow(a, axis + 1, 0, whole), (*a.dims[:-1], count, length))
-    right = reshape(narrow(b, axis, 0, whole), (*leading, count, length, n))
-    pieces = SUM(MATMUL(swap(left, axis, axis + 1), right), axes=(axis,))
-    rest = narrow(a, axis + 1, whole, k - whole), narrow(b, axis, whole, k - whole)
-    return reshape(pieces, node.dims) + reshape((MATMUL if axis else DOT)(*rest), node.dims)
+    left = reshape(narrow(a, 2, 0, whole), (*a.dims[:2], count, length))
+    right = reshape(narrow(b, 1, 0, whole), (outer, count, length, n))
+    rest = MATMUL(narrow(a, 2, whole, k - whole), narrow(b, 1, whole, k - whole))
+    total = reshape(SUM(MATMUL(swap(left, 1, 2), right), axes=(1,)), rest.dims) + rest
+    order = batch + rows + columns
+    total = reshape(total, tuple(known[c] for c in order))
+    return transpose(total, [order.index(c) for c in product.result])

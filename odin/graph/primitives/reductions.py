@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from odin.graph.primitive import NUMBERS, Primitive, Rule, Type, along_other_axes
+from odin.graph.dtypes import NUMBERS
+from odin.graph.primitives.definition import Primitive, Type, along_other_axes
 from odin.graph.primitives.elementwise import EQUAL, cast, is_zero, select
-from odin.graph.primitives.layout import FLIP, broadcast, filled
+from odin.graph.primitives.movement import FLIP, broadcast, filled
+from odin.graph.requirements import Rule
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 

@@ -7,14 +7,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from odin.graph import walk
+from odin.graph.dtypes import DTYPES
 from odin.graph.ops.creation import placeholder
-from odin.graph.primitive import DTYPES, PRIMITIVES, Requirement
+from odin.graph.primitives.definition import PRIMITIVES
 from odin.graph.primitives.leaves import ARGUMENT, NOISE, PLACEHOLDER, VARIABLE
-from odin.graph.primitives.loop import RESULT, SCAN, Loop
+from odin.graph.primitives.scan import RESULT, SCAN, Loop
+from odin.graph.requirements import Requirement
 from odin.graph.roles import Role, add_role
-from odin.graph.serialize import layout
-from odin.graph.serialize.schema import expect, field, pick
+from odin.graph.serialize import schema
 from odin.graph.serialize.size_table import SizeTable
+from odin.graph.serialize.validation import expect, field, pick
 from odin.graph.tensor import Tensor, next_serial
 from odin.graph.variable import Variable
 
@@ -41,8 +43,8 @@ def decode(data: Any, arrays: Mapping[str, np.ndarray]) -> tuple[list[Tensor], l
 
 def _placeholder(entry: Any, place: str) -> Tensor:
     shape = field(entry, "shape", list[int | None], place)
-    if len(shape) > layout.MAX_RANK or any(size is not None and size < 0 for size in shape):
-        raise ValueError(f"{place} has a negative size, or more than {layout.MAX_RANK} axes")
+    if len(shape) > schema.MAX_RANK or any(size is not None and size < 0 for size in shape):
+        raise ValueError(f"{place} has a negative size, or more than {schema.MAX_RANK} axes")
     return _label(placeholder(shape, field(entry, "dtype", _DTYPE, place)), entry, place)
 
 
@@ -50,8 +52,8 @@ def _label(node: Tensor, entry: dict[str, Any], place: str) -> Tensor:
     node.name = expect(entry.get("name"), str | None, f"the name of {place}")
     lineages = expect(entry.get("roles", []), list[list[str]], f"the roles of {place}")
     for names in [*lineages, lineages] if lineages else ():
-        if not 0 < len(names) <= layout.MAX_ROLES or "" in names:
-            raise ValueError(f"{place} has an empty role, or over {layout.MAX_ROLES} of them")
+        if not 0 < len(names) <= schema.MAX_ROLES or "" in names:
+            raise ValueError(f"{place} has an empty role, or over {schema.MAX_ROLES} of them")
     for names in lineages:
         role = Role(names[0])
         for name in names[1:]:
@@ -71,8 +73,8 @@ def _values(nodes: Sequence[Tensor], data: Any, key: str, place: str) -> tuple[T
 
 def _integer(value: Any, place: str) -> int:
     number: int = expect(value, int, place)
-    if abs(number) > layout.MAX_ELEMENTS:
-        raise ValueError(f"{place} is beyond the limit of {layout.MAX_ELEMENTS}")
+    if abs(number) > schema.MAX_ELEMENTS:
+        raise ValueError(f"{place} is beyond the limit of {schema.MAX_ELEMENTS}")
     return number
 
 
@@ -101,8 +103,8 @@ class _Decoder:
 
     def spend(self, nodes: int) -> None:
         self.count += nodes
-        if self.count > layout.MAX_NODES:
-            raise ValueError(f"the graph has more than {layout.MAX_NODES} nodes")
+        if self.count > schema.MAX_NODES:
+            raise ValueError(f"the graph has more than {schema.MAX_NODES} nodes")
 
     def add(self, entry: Any) -> None:
         """Append a node. It sees only earlier ones, so no cycle can be written."""
@@ -113,7 +115,7 @@ class _Decoder:
 
     def node(self, entry: Any) -> Tensor:
         name = field(entry, "op", str, "it")
-        if name not in layout.OPS:
+        if name not in schema.OPS:
             raise ValueError(f"the op {name[:40]!r} is unknown")
         op = PRIMITIVES[name]
         if op is RESULT:
@@ -149,7 +151,7 @@ class _Decoder:
 
     def attribute(self, key: str, value: Any) -> Any:
         place = f"attribute {key[:40]!r}"
-        match layout.ATTRIBUTES.get(key):
+        match schema.ATTRIBUTES.get(key):
             case "integer":
                 return _integer(value, place)
             case "integers":
@@ -180,7 +182,7 @@ class _Decoder:
     def loop(self, data: Any) -> Loop:
         name = field(data, "name", str, "a loop")
         place = f"loop {name[:40]!r}"
-        parts: dict[str, Any] = {p: _values(self.nodes, data, p, place) for p in layout.LOOP_PARTS}
+        parts: dict[str, Any] = {p: _values(self.nodes, data, p, place) for p in schema.LOOP_PARTS}
         loop = Loop(**parts, reverse=field(data, "reverse", bool, place), name=name)
         body = walk.body(loop)
         leaves = {node for node in body if node.op in (ARGUMENT, PLACEHOLDER, VARIABLE, NOISE)}
@@ -192,8 +194,8 @@ class _Decoder:
         size = len(body) + sum(nested.size for nested in inner)
         self.spend(size)
         depth = 1 + max((nested.depth for nested in inner), default=0)
-        if depth > layout.MAX_LOOP_DEPTH:
-            raise ValueError(f"loops nest more than {layout.MAX_LOOP_DEPTH} deep")
+        if depth > schema.MAX_LOOP_DEPTH:
+            raise ValueError(f"loops nest more than {schema.MAX_LOOP_DEPTH} deep")
         taken = [argument for nested in inner for argument in nested.arguments]
         if not arguments.isdisjoint(taken):
             raise ValueError(f"{place} shares an argument with a loop inside it")

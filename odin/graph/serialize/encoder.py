@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from odin.graph import sizes, walk
-from odin.graph.primitive import Requirement
 from odin.graph.primitives.leaves import NOISE
+from odin.graph.requirements import Requirement
 from odin.graph.roles import Role
-from odin.graph.serialize.layout import ATTRIBUTES, LOOP_PARTS
+from odin.graph.serialize.schema import ATTRIBUTES, LOOP_PARTS
 from odin.graph.sizes import Atom, Dim, Symbol
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from odin.graph import sizes
+from odin.graph.dtypes import INTEGERS
 from odin.graph.ops.coerce import as_size
-from odin.graph.primitive import INTEGERS
-from odin.graph.serialize import layout
-from odin.graph.serialize.schema import expect, field, pick
+from odin.graph.serialize import schema
+from odin.graph.serialize.validation import expect, field, pick
 from odin.graph.sizes import Atom, Call, Dim, Dims
 from odin.graph.tensor import Tensor
 
@@ -36,7 +36,7 @@ class SizeTable:
             return _coefficient(data, place)
         terms: dict[sizes.Monomial, int] = {}
         for term in field(data, "terms", list[list[int]], place):
-            if not 1 <= len(term) <= 1 + layout.MAX_SIZE_DEGREE:
+            if not 1 <= len(term) <= 1 + schema.MAX_SIZE_DEGREE:
                 raise ValueError(f"{place} has a term of {len(term)} numbers")
             factors = [pick(self.atoms, number, f"an atom of {place}") for number in term[1:]]
             self.charge(factors)
@@ -51,11 +51,11 @@ class SizeTable:
         return dims
 
     def check_shape(self, dims: Dims) -> None:
-        if len(dims) > layout.MAX_RANK:
-            raise ValueError(f"a shape has {len(dims)} axes, and the limit is {layout.MAX_RANK}")
+        if len(dims) > schema.MAX_RANK:
+            raise ValueError(f"a shape has {len(dims)} axes, and the limit is {schema.MAX_RANK}")
         # Empty axes do not count: the others still set strides and the bounds of loops.
-        if math.prod(abs(n) for n in dims if isinstance(n, int) and n) > layout.MAX_ELEMENTS:
-            raise ValueError(f"the shape {dims} has more than {layout.MAX_ELEMENTS} elements")
+        if math.prod(abs(n) for n in dims if isinstance(n, int) and n) > schema.MAX_ELEMENTS:
+            raise ValueError(f"the shape {dims} has more than {schema.MAX_ELEMENTS} elements")
         self.charge(dims)
 
     def charge(self, dims: Iterable[Dim]) -> None:
@@ -74,7 +74,7 @@ class SizeTable:
     def spend(self, work: int) -> None:
         """Count `work`, and raise once the graph has had its share."""
         self.work += work
-        if self.work > layout.MAX_SIZE_WORK:
+        if self.work > schema.MAX_SIZE_WORK:
             raise ValueError("the sizes of the graph's free axes are too complex")
 
     def _price(self, size: Dim) -> tuple[int, int]:
@@ -87,8 +87,8 @@ class SizeTable:
                     self.prices[atom] = 1 + a + b, 1 + max(left, right)
                 atom_count, atom_depth = self.prices.get(atom, (1, 0))
                 count, depth = count + atom_count * power, max(depth, atom_depth)
-        if depth > layout.MAX_SIZE_DEPTH:
-            raise ValueError(f"a size nests functions more than {layout.MAX_SIZE_DEPTH} deep")
+        if depth > schema.MAX_SIZE_DEPTH:
+            raise ValueError(f"a size nests functions more than {schema.MAX_SIZE_DEPTH} deep")
         return count, depth
 
     def _call(self, entry: dict[str, Any], place: str) -> Dim:

@@ -3,12 +3,13 @@
 import numpy as np
 
 from odin.graph import walk
-from odin.graph.primitives.loop import RESULT, SCAN
+from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.variable import Variable
 
 SAMPLES = 6
 EXACT = {"identity", "stop_gradient", "check", "where", "negative", "abs", "sign", "maximum"}
 EXACT |= {"minimum", "max", "gather", "pad", "concatenate"}
+SUMS = {"sum", "cumsum", "scatter_add", "dot", "contract", "matmul"}
 
 
 def run(outputs, feed, rounded):
@@ -25,6 +26,8 @@ def run(outputs, feed, rounded):
         elif node.op is RESULT:
             value = operands[0][node.attrs["index"]]
         else:
+            if node.op.name in SUMS:  # a sum errs in proportion to its terms, not to its result
+                operands[0] = rounded(operands[0]) if node.dtype == "float64" else operands[0]
             value = np.asarray(node.op.compute(*operands, **node.attrs))
             if node.dtype == "float64" and not (node.op.view or node.op.name in EXACT):
                 value = rounded(value)

@@ -7,11 +7,11 @@ from odin.deploy.tf.ops import (
     elementwise,
     fourier,
     indexing,
-    layout,
     linalg,
     nn,
     random,
     reductions,
+    shaping,
 )
 
 __all__ = [
@@ -21,9 +21,9 @@ __all__ = [
     "elementwise",
     "fourier",
     "indexing",
-    "layout",
     "linalg",
     "nn",
     "random",
     "reductions",
+    "shaping",
 ]

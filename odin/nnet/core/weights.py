@@ -1,0 +1,39 @@
+"""`odin.save` and `odin.load`: a layer's variables, by path, in a safetensors file."""
+
+import os
+from typing import Any
+
+from odin.nnet.core.layer import Layer
+from odin.utils import tensorfile
+
+KIND, VERSION = "weights", 1
+
+
+def save(path: str | os.PathLike[str], layer: Layer) -> None:
+    """Write every `PERSISTENT` variable of `layer`. If that fails, an earlier file stays whole."""
+    _check_arguments("save", path, layer)
+    if not layer.built:
+        raise ValueError(
+            f"cannot save {layer!r}: it is not built yet, so it has no weights. "
+            "Call it on an input first."
+        )
+    arrays = {name: variable.get_value() for name, variable in layer.named_variables().items()}
+    tensorfile.write(path, KIND, VERSION, {}, arrays)
+
+
+def load(path: str | os.PathLike[str], layer: Layer) -> None:
+    """Give `layer` the values that `save` wrote. A layer not yet built takes them when it is.
+
+    A damaged file, and missing, extra or misshapen entries, raise ValueError and change nothing.
+    """
+    _check_arguments("load", path, layer)
+    _, arrays = tensorfile.read(path, KIND, VERSION)
+    layer.set_named_weights(arrays, source=f"the file {os.fspath(path)}")
+
+
+def _check_arguments(function: str, path: Any, layer: Any) -> None:
+    if not isinstance(path, str | os.PathLike) or not isinstance(layer, Layer):
+        raise TypeError(
+            f"odin.{function}(path, layer) takes a path and an N.Layer, in that order; got "
+            f"{type(path).__name__} and {type(layer).__name__}"
+        )

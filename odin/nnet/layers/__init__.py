@@ -1,0 +1,3 @@
+"""The built-in layers."""
+
+__all__: list[str] = []

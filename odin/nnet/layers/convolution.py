@@ -1,0 +1,206 @@
+"""Convolution and pooling. With a mask, each row gets what it would get unpadded."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from odin import backend as K
+from odin.graph import roles, sizes
+from odin.graph.ops.coerce import as_float, as_tensor, as_tuple, is_several, literal, op
+from odin.graph.ops.convolution import MODES, Window, windows
+from odin.graph.ops.tiling import extend
+from odin.graph.primitives.indexing import GATHER
+from odin.graph.tensor import Tensor
+from odin.nnet import init
+from odin.nnet.activations import Activation, as_activation
+from odin.nnet.core.arguments import Initializer, Shape, one_of, positive
+from odin.nnet.core.layer import Layer
+from odin.nnet.core.masks import clear, intersection, spread
+
+
+class Conv(Layer):
+    """`activation(K.conv(x, W) + b)`, from `(batch, *space, channels)` to `(..., filters)`.
+
+    `size`, `strides` and `dilation` are an integer or one for each spatial axis, and `pad` is
+    "valid", "same" or "causal". `W` is `(*size, channels, filters)`; `b_init=None` omits `b`.
+    """
+
+    def __init__(
+        self,
+        filters: int,
+        size: Any,
+        strides: Any = 1,
+        pad: str = "valid",
+        dilation: Any = 1,
+        activation: Activation = None,
+        *,
+        W_init: Initializer = init.glorot_uniform,
+        b_init: Initializer | None = 0.0,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.filters = positive(filters, "Conv: filters")
+        self.size, self.strides, self.pad, self.dilation = size, strides, pad, dilation
+        self.activation = as_activation(activation)
+        self.W_init, self.b_init = W_init, b_init
+        self._in_time = _first_window("Conv", size, strides, dilation, pad)
+
+    def build(self, shape: Shape) -> None:
+        if len(shape) < 3:
+            raise ValueError(
+                f"Conv takes (batch, *space, channels), got shape {shape}. "
+                "Add a channel axis with x[..., None]."
+            )
+        slides = windows("Conv", len(shape) - 2, self.size, self.strides, self.dilation, self.pad)
+        size = (*(window.size for window in slides), shape[-1], self.filters)
+        self.W = self.parameter("W", size, self.W_init, roles.FILTER)
+        if self.b_init is not None:
+            self.b = self.parameter("b", (self.filters,), self.b_init, roles.BIAS)
+
+    def call(self, x: Tensor, mask: Any = None) -> Tensor:
+        def convolve(cells: Tensor) -> Tensor:
+            return K.conv(cells, self.W, self.strides, self.pad, self.dilation)
+
+        y = _slide("Conv", convolve, self._in_time, x, mask)
+        y = self.activation(y if self.b_init is None else y + self.b)
+        return clear(y, self.output_mask(mask), "Conv")
+
+    def output_mask(self, mask: Any) -> Any:
+        return None if mask is None else _valid_outputs(mask, self._in_time)
+
+
+class Pool(Layer):
+    """`K.pool` as a layer: the "max" or "avg" of each window's real, unmasked cells."""
+
+    def __init__(
+        self,
+        size: Any = 2,
+        mode: str = "max",
+        strides: Any = None,
+        pad: str = "valid",
+        *,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.size, self.mode, self.pad = size, one_of(mode, MODES, "Pool: mode"), pad
+        self.strides = size if strides is None else strides
+        self._in_time = _first_window("Pool", size, self.strides, 1, pad)
+
+    def call(self, x: Tensor, mask: Any = None) -> Tensor:
+        def pool(cells: Tensor) -> Tensor:
+            return K.pool(cells, self.size, self.mode, self.strides, self.pad)
+
+        if mask is None:
+            return pool(x)
+        x, valid = as_float(x), self.output_mask(mask)
+        y = _slide("Pool", pool, self._in_time, x, mask, -math.inf if self.mode == "max" else 0)
+        if self.mode != "max":
+            share = _slide("Pool", pool, self._in_time, K.ones_like(x[..., :1]), mask)
+            y = y / clear(share, valid, "Pool", 1)
+        return clear(y, valid, "Pool")
+
+    def output_mask(self, mask: Any) -> Any:
+        return None if mask is None else _valid_outputs(mask, self._in_time)
+
+
+class GlobalPool(Layer):
+    """The "avg", "max" or "last" of the unmasked cells, from `(batch, *space, channels)`.
+
+    The result is `(batch, channels)`, with zeros for a row that is all padding.
+    """
+
+    def __init__(self, mode: str = "avg", *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.mode = one_of(mode, ["avg", "max", "last"], "GlobalPool: mode")
+
+    def call(self, x: Tensor, mask: Any = None) -> Tensor:
+        if x.ndim < 3:
+            raise ValueError(
+                f"GlobalPool takes (batch, *space, channels), got shape {x.shape}. "
+                "Add a channel axis with x[..., None]."
+            )
+        shape = (x.dims[0], sizes.product(x.dims[1:-1]), x.dims[-1])
+        cells = K.reshape(as_float(x), shape)
+        if mask is None:
+            if self.mode == "last":
+                return cells[:, -1]
+            return K.mean(cells, 1) if self.mode == "avg" else K.max(cells, 1)
+        flags = K.cast(spread(mask, x, "GlobalPool"), "bool")
+        width = flags.dims[-1]  # 1, unless the mask covers the channels too
+        flags = K.reshape(K.broadcast_to(flags, (*x.dims[:-1], width)), (*shape[:2], width))
+        count = K.sum(flags, 1)
+        if self.mode == "max":
+            return K.where(count, K.max(K.where(flags, cells, -math.inf), 1), 0)
+        if self.mode == "last":
+            return K.sum(K.where(flags & K.equal(K.cumsum(flags, 1), count[:, None]), cells, 0), 1)
+        return K.sum(K.where(flags, cells, 0), 1) / K.cast(K.maximum(count, 1), cells.dtype)
+
+    def output_mask(self, mask: Any) -> None:
+        return None
+
+
+def _first_window(name: str, size: Any, strides: Any, dilation: Any, pad: str) -> Window:
+    """The window along time. It checks the arguments, though the input's rank is not known yet."""
+    ranks = [len(as_tuple(value)) for value in (size, strides, dilation) if is_several(value)]
+    return windows(name, max([1, *ranks]), size, strides, dilation, pad)[0]
+
+
+def _flags(mask: Any) -> Tensor:
+    flags = as_tensor(mask)
+    if flags.ndim != 2:
+        raise ValueError(f"Conv and Pool take a mask (batch, time), got shape {flags.shape}")
+    return K.cast(flags, "bool")
+
+
+def _first_valid(flags: Tensor) -> Tensor:
+    return K.argmax(K.cast(flags, "int32"), 1)
+
+
+def _shifted(x: Tensor, shift: Tensor, limit: int, margin: int, fill: Any) -> Tensor:
+    """`x[row, t + shift[row]]` for `t` from `-margin` to `time + margin`; `abs(shift) <= limit`."""
+    padded = extend(x, 1, limit + margin, limit + margin, (fill, fill))
+    return GATHER(padded, K.arange(x.dims[1] + 2 * margin) + (limit + shift[:, None]), batch=1)
+
+
+def _slide(
+    name: str,
+    function: Callable[[Tensor], Tensor],
+    window: Window,
+    x: Tensor,
+    mask: Any,
+    fill: float = 0,
+) -> Tensor:
+    """`function(x)`, which slides `window` along time, with each row's windows on its own cells."""
+    if mask is None:
+        return function(x)
+    flags, stride = _flags(mask), window.stride
+    x = clear(x, flags, name, fill)
+    if stride == 1:
+        return function(x)
+    # Where strided windows fall depends on where a row starts and, with "same", on its length.
+    first, time = _first_valid(flags), K.shape(x)[1]
+    shift = first % stride
+    if window.pad == "same":
+
+        def ahead(length: Any) -> Any:
+            return K.maximum(window.span - 1 - (length - 1) % stride, 0) // 2
+
+        shift = shift + ahead(time) - ahead(time - first - _first_valid(K.flip(flags, 1)))
+    # A margin of two strides keeps every shifted cell, and adds two outputs at each end.
+    return function(_shifted(x, shift, 2 * stride, 2 * stride, fill))[:, 2:-2]
+
+
+@op
+def _valid_outputs(mask: Any, window: Window) -> Tensor:
+    """A "valid" output needs all of its window, and has its mean weight.
+
+    Another has the entry of the cell that it stands for.
+    """
+    flags, mask, stride = _flags(mask), as_tensor(mask), window.stride
+    if (known := literal(mask)) is not None and (known == known.astype(bool)).all():
+        mask = flags  # an array with no weights in it gives booleans, which can index
+    if stride > 1:
+        mask = _shifted(mask, _first_valid(flags) % stride, stride, 0, False)
+    if window.pad == "valid":
+        return intersection(list(window.taps("a mask", mask, 1)))
+    return mask[:, ::stride]

@@ -1,0 +1,3 @@
+"""From the user's data to batches."""
+
+__all__: list[str] = []

@@ -1,0 +1,300 @@
+"""Data sets and streams as batches: shuffled, bucketed, padded, cut in time and shared out."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from odin.training.data.collation import is_collated, with_tuples
+from odin.training.data.columns import Column, Dense, Ragged, as_column
+
+MOST_BUCKETS = 5  # An engine may compile once for each.
+SHORTEST_STREAM_WIDTH = 8
+
+
+class Layout(NamedTuple):
+    """How columns make up the inputs or the targets: one, a tuple of `size`, or a dict."""
+
+    size: int = 0
+    keys: tuple[str, ...] | None = None
+    several: bool = False
+
+    def pack(self, values: Sequence[Any]) -> Any:
+        """`values` in the structure that the data had."""
+        if self.keys is not None:
+            return dict(zip(self.keys, values, strict=True))
+        return tuple(values) if self.several else values[0]
+
+
+class Field(NamedTuple):
+    """What a graph must know of a column. A `ragged` one is fed with its mask after it."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: str
+    ragged: bool
+
+
+class Signature(NamedTuple):
+    """The fields of a batch: the inputs, the targets, then the user's own mask if there is one.
+
+    With `time_mask` that mask is for the model, and otherwise only for the loss.
+    """
+
+    inputs: Layout
+    targets: Layout
+    fields: tuple[Field, ...]
+    time_mask: bool
+
+
+class Dataset:
+    """Columns with one row per example. With `truncate`, batches are cut into so many steps."""
+
+    def __init__(self, x: Any, y: Any = None, mask: Any = None, truncate: int | None = None):
+        if isinstance(x, Mapping) and "mask" in x and mask is None:
+            x, mask = {key: value for key, value in x.items() if key != "mask"}, x["mask"]
+        inputs, x_columns = _columns("x", x)
+        targets, y_columns = (Layout(), []) if y is None else _columns("y", y)
+        self.columns = [
+            *x_columns,
+            *y_columns,
+            *([] if mask is None else [as_column("mask", mask)]),
+        ]
+        self.rows = _common_rows(self.columns, isinstance(x, list))
+        ragged = [column.lengths for column in self.columns if column.lengths is not None]
+        self.lengths: np.ndarray | None = np.max(ragged, axis=0) if ragged else None
+        self.truncate = truncate
+        self._timed = [isinstance(column, Ragged) for column in self.columns]
+        if truncate is not None:
+            self._find_time(x_columns[0], y_columns)
+        free = list(self._timed)
+        time_mask = mask is not None and _runs_over_time(self.columns[-1], self.columns)
+        if time_mask:
+            free[0] = free[-1] = True  # A free axis lets the graph show whether time is kept.
+        fields = tuple(map(_field, self.columns, free))
+        self.signature = Signature(inputs, targets, fields, time_mask)
+
+    def _find_time(self, first: Column, targets: list[Column]) -> None:
+        """Mark the columns that run along the time axis of the first input."""
+        if isinstance(first, Dense) and first.row_shape:
+            self.lengths = np.full(self.rows, first.row_shape[0])
+            self._timed = [column.row_shape[:1] == first.row_shape[:1] for column in self.columns]
+        for column, timed in zip(self.columns, self._timed, strict=True):
+            if not timed and (column is first or column in targets or isinstance(column, Ragged)):
+                raise ValueError(
+                    f"truncate needs (batch, time, ...) inputs, and a target for each step; "
+                    f"{first.name} has rows of shape {first.row_shape}, and {column.name} has "
+                    f"{column.row_shape}"
+                )
+
+    def pieces(self, rows: np.ndarray | slice, width: int | None) -> list["Piece"]:
+        """The batch of `rows`, whose sequences fit in `width`: whole, or cut by `truncate`."""
+        if self.truncate is None or self.lengths is None:
+            return [Piece(self, rows, 0, width)]
+        longest, size = max(int(self.lengths[rows].max()), 1), self.truncate
+        return [Piece(self, rows, start, start + size) for start in range(0, longest, size)]
+
+    def take(self, rows: np.ndarray | slice, start: int, stop: int | None) -> list[np.ndarray]:
+        """The arrays that `signature` describes."""
+        arrays: list[np.ndarray] = []
+        for column, timed in zip(self.columns, self._timed, strict=True):
+            if isinstance(column, Dense):
+                arrays.append(column.take(rows, slice(start, stop) if timed else None))
+            else:
+                assert stop is not None and isinstance(rows, np.ndarray)
+                arrays.extend(column.take(rows, slice(start, stop)))
+        return arrays
+
+
+class Piece(NamedTuple):
+    """A batch that has not been read yet: some rows, and the steps from `start` to `stop`."""
+
+    data: Dataset
+    rows: np.ndarray | slice
+    start: int
+    stop: int | None
+
+    def indices(self) -> np.ndarray:
+        """The numbers of the rows."""
+        return np.arange(self.data.rows) if isinstance(self.rows, slice) else self.rows
+
+    def arrays(self, rank: int = 0, size: int = 1) -> list[np.ndarray]:
+        """Read the batch, or the share of one of `size` processes, which may have no rows."""
+        rows = self.rows if size == 1 else self.indices()[rank::size]
+        return self.data.take(rows, self.start, self.stop)
+
+
+def _field(column: Column, free_time: bool) -> Field:
+    shape = (None, *column.row_shape[1:]) if free_time else column.row_shape
+    return Field(column.name, shape, column.dtype, isinstance(column, Ragged))
+
+
+def _runs_over_time(mask: Column, columns: list[Column]) -> bool:
+    """Whether the user's mask is (batch, time) like the first input, and not only for the loss."""
+    first = columns[0]
+    if mask.row_shape and mask.row_shape == first.row_shape[:1]:
+        return True
+    if mask.row_shape and any(isinstance(column, Ragged) for column in columns):
+        raise ValueError(
+            f"the mask must be (batch, time) like {first.name}, whose rows have shape "
+            f"{first.row_shape}; its own have {mask.row_shape}"
+        )
+    return False
+
+
+def _columns(name: str, data: Any) -> tuple[Layout, list[Column]]:
+    if isinstance(data, Mapping):
+        layout = Layout(len(data), tuple(data), True)
+        columns = [as_column(f"{name}[{key!r}]", value) for key, value in data.items()]
+    elif isinstance(data, tuple):
+        layout = Layout(len(data), None, True)
+        columns = [as_column(f"{name}[{i}]", value) for i, value in enumerate(data)]
+    else:
+        layout, columns = Layout(1), [as_column(name, data)]
+    if not columns:
+        raise ValueError(f"{name} is empty: it holds no array")
+    return layout, columns
+
+
+def _common_rows(columns: list[Column], x_is_list: bool) -> int:
+    first = columns[0]
+    if len(first) == 0:
+        raise ValueError(f"{first.name} is empty: it has no rows")
+    for column in columns:
+        if len(column) != len(first):
+            hint = " Give several inputs as a tuple: a list is one input." if x_is_list else ""
+            raise ValueError(
+                f"{first.name} has {len(first)} rows, but {column.name} has {len(column)}. "
+                f"Their lengths must be equal: one row for each example.{hint}"
+            )
+    return len(first)
+
+
+def bucket_widths(lengths: np.ndarray) -> np.ndarray:
+    """A few widths, in order, to pad `lengths` to: each is the one that saved the most padding."""
+    values, counts = np.unique(np.maximum(lengths, 1), return_counts=True)
+    up_to, widths = np.concatenate([[0], np.cumsum(counts)]), np.array([len(values) - 1])
+    while len(widths) < MOST_BUCKETS:
+        bucket = np.searchsorted(widths, np.arange(len(values)))
+        first = np.concatenate([[0], widths + 1])[bucket]
+        saving = (values[widths[bucket]] - values) * (up_to[1:] - up_to[first])
+        if saving.max() <= 0.02 * lengths.sum():
+            break
+        widths = np.sort(np.append(widths, saving.argmax()))
+    result: np.ndarray = values[widths]
+    return result
+
+
+class Table:
+    """A data set that is all there, so that its rows can be put in any order."""
+
+    def __init__(self, data: Dataset, batch_size: int) -> None:
+        self.data, self.batch_size = data, batch_size
+        self._widths = None  # for each row
+        if data.lengths is not None:
+            widths = bucket_widths(data.lengths)
+            self._widths = widths[np.searchsorted(widths, data.lengths)]
+
+    def sample(self, epoch: int) -> Dataset:
+        """Data that shows what the batches are like."""
+        return self.data
+
+    def pieces(
+        self, epoch: int, rng: "np.random.Generator | None" = None, by_length: bool = False
+    ) -> tuple[Iterable[Piece], int | None]:
+        """The pieces of an epoch, and their number. `rng` shuffles, within buckets."""
+        order = np.arange(self.data.rows) if rng is None else rng.permutation(self.data.rows)
+        starts = np.arange(0, len(order), self.batch_size)
+        if self._widths is not None and (by_length or rng is not None):
+            # Batches run on across buckets, so that only one is short and shapes stay few.
+            order = order[np.argsort(self._widths[order], kind="stable")]
+            starts = starts if rng is None else rng.permutation(starts)
+        batches = (order[start : start + self.batch_size] for start in starts)
+        pieces = (piece for rows in batches for piece in self.data.pieces(rows, self._width(rows)))
+        if self.data.truncate is None:
+            return pieces, len(starts)
+        listed = list(pieces)
+        return listed, len(listed)
+
+    def _width(self, rows: np.ndarray) -> int | None:
+        return None if self._widths is None else int(self._widths[rows].max())
+
+
+class Stream:
+    """The user's own batches: `(x, y)` or `(x, y, mask)` or, without `targets`, `x` alone."""
+
+    def __init__(self, name: str, batches: Any, truncate: int | None = None, targets: bool = True):
+        if not is_stream(batches) and not isinstance(batches, list | tuple):
+            raise TypeError(
+                f"{name} is of type {type(batches).__name__}, and there is no y. Give the targets, "
+                "or make it an iterable of (x, y) batches."
+            )
+        self.name, self.batches, self.truncate, self.targets = name, batches, truncate, targets
+        self._started: tuple[int, Iterator[Dataset]] | None = None
+
+    def require_repeatable(self) -> None:
+        """Raise if the batches can be read only once. A user's iterator may rewind itself."""
+        built_in = type(self.batches).__module__ in ("builtins", "itertools")
+        if built_in and isinstance(self.batches, Iterator):
+            raise TypeError(
+                f"{self.name} is a generator or an iterator, which would be exhausted after one "
+                "epoch. Give a re-iterable: a list of batches, or an object with __iter__."
+            )
+
+    def sample(self, epoch: int) -> Dataset:
+        """The first batch of `epoch`, which `pieces` will still give."""
+        rest = self._read(epoch)
+        first = next(rest)
+        self._started = epoch, itertools.chain([first], rest)
+        return first
+
+    def pieces(
+        self, epoch: int, rng: "np.random.Generator | None" = None, by_length: bool = False
+    ) -> tuple[Iterable[Piece], int | None]:
+        """The pieces of an epoch in the order given, and their number if it is known."""
+        started, self._started = self._started, None
+        batches = started[1] if started and started[0] == epoch else self._read(epoch)
+        known = isinstance(self.batches, Sized) and self.truncate is None
+        pieces = (piece for batch in batches for piece in _whole(batch))
+        return pieces, len(self.batches) if known else None
+
+    def _read(self, epoch: int) -> Iterator[Dataset]:
+        if hasattr(self.batches, "set_epoch"):
+            self.batches.set_epoch(epoch)
+        number, collated = 0, False
+        for number, batch in enumerate(self.batches, 1):
+            if self.targets and not (isinstance(batch, tuple | list) and len(batch) in (2, 3)):
+                raise TypeError(
+                    f"without y, {self.name} must give batches (x, y) or (x, y, mask); "
+                    f"batch {number} is {batch!r:.60}"
+                )
+            if number == 1:  # A later batch of sequences may look collated by chance.
+                collated = is_collated(self.batches, batch, self.targets)
+            parts = with_tuples(batch) if collated else batch if self.targets else [batch]
+            x, y, mask = (*parts, None, None)[:3]
+            try:
+                data = Dataset(x, y if self.targets else None, mask, self.truncate)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"batch {number} of {self.name}: {error}") from None
+            yield data
+        if not number:
+            hint = f" in epoch {epoch + 1}. Iterating over it must start it again" if epoch else ""
+            raise ValueError(f"{self.name} is empty: it gave no batch{hint}")
+
+
+def _whole(batch: Dataset) -> list[Piece]:
+    if batch.lengths is None:
+        return batch.pieces(slice(None), None)
+    # Later lengths are unknown, so the buckets are powers of two.
+    width = 1 << (max(int(batch.lengths.max()), SHORTEST_STREAM_WIDTH) - 1).bit_length()
+    return batch.pieces(np.arange(batch.rows), width)
+
+
+Source = Table | Stream
+
+
+def is_stream(data: Any) -> bool:
+    """Whether `data` is an iterable that cannot be meant as rows."""
+    holds_rows = isinstance(data, list | tuple | Mapping | str) or hasattr(data, "shape")
+    return isinstance(data, Iterable) and not holds_rows

@@ -1,0 +1,174 @@
+"""Calling a model on a batch: its placeholders, its masks, and targets that fit its output."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from odin import backend as K, nnet as N
+from odin.graph import sizes
+from odin.graph.primitives.elementwise import CHECK
+from odin.graph.primitives.movement import narrow
+from odin.graph.sizes import Dim
+from odin.graph.tensor import Tensor
+from odin.nnet.core.masks import accepts_mask
+from odin.training.checks import accepts
+from odin.training.data.batches import Field, Layout, Signature
+from odin.utils import nest
+
+
+class Feed:
+    """The placeholders of one field: its values and, for padded sequences, their mask."""
+
+    def __init__(self, field: Field) -> None:
+        self.name = field.name
+        self.value = K.placeholder((None, *field.shape), field.dtype, field.name)
+        self.mask = None
+        if field.ragged:
+            self.mask = K.placeholder((None, None), "bool", f"the mask of {field.name}")
+        self.placeholders = [self.value] if self.mask is None else [self.value, self.mask]
+
+    def decides(self, size: Dim) -> bool:
+        """Whether `size` depends on the length of this field's axis 1."""
+        return any(s.axis == 1 and s.source in self.placeholders for s in sizes.symbols(size))
+
+
+class Forward:
+    """The model's output for batches of one signature.
+
+    The model's `mask` is the user's own if there is one, and else that of the first padded input.
+
+    Attributes:
+        placeholders: in the order of a batch's arrays.
+        output: what the model returned: a tensor or a nest of them.
+        masks: for each tensor of `output`, its `(batch, time)` mask or None.
+    """
+
+    def __init__(self, model: N.Layer, signature: Signature) -> None:
+        self._model, self._layout = model, signature.targets
+        self.feeds = [Feed(field) for field in signature.fields]
+        self.placeholders = [x for feed in self.feeds for x in feed.placeholders]
+        start, end = signature.inputs.size, signature.inputs.size + signature.targets.size
+        self._inputs, self._targets = self.feeds[:start], self.feeds[start:end]
+        self._padded = [feed for feed in self._inputs if feed.mask is not None]
+        own = self.feeds[end].value if self.feeds[end:] else None
+        self._own_mask = own if signature.time_mask else None
+        self._loss_mask = None if signature.time_mask else own
+        self._mask: Any = self._padded[0].mask if self._padded else None
+        self._covered = self._padded[:1]  # the fields along whose time axis `_mask` runs
+        if self._own_mask is not None:
+            self._mask, self._covered = self._own_mask, [self.feeds[0], self.feeds[end]]
+        self._unaware = [feed for feed in self._padded if feed not in self._covered]
+        self.output = self._call(signature.inputs)
+        leaves = nest.flatten(self.output)
+        if not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
+            raise TypeError(f"the model must return a tensor, or several; got {self.output!r:.60}")
+        self.masks = [self._mask_of(leaf) for leaf in leaves]
+        self.output = nest.unflatten(self.output, map(self._with_aligned_inputs, leaves))
+
+    def _call(self, layout: Layout) -> Any:
+        model, packed = self._model, layout.pack([feed.value for feed in self._inputs])
+        parameters = list(inspect.signature(model.call).parameters)
+        options: dict[str, Any] = {}
+        if isinstance(model, N.Seq2Seq) and self._own_mask is None:
+            feeds = dict(zip(layout.keys or parameters, self._inputs, strict=False))
+            self._mask = tuple(feeds[name].mask for name in parameters if name in feeds)
+            self._unaware = []
+        if self._mask is not None and accepts_mask(model):
+            options["mask"] = self._mask
+        for name, feed in zip(layout.keys or parameters, self._inputs, strict=False):
+            if f"{name}_mask" in parameters and feed.mask is not None:
+                options[f"{name}_mask"] = feed.mask
+                self._unaware = [other for other in self._unaware if other is not feed]
+        self._told = bool(options)
+        # Several inputs are separate arguments if `call` has room for them, and else one.
+        if isinstance(packed, dict) and parameters[0] in packed:
+            return model(packed.pop(parameters[0]), **packed, **options)
+        separate = isinstance(packed, tuple) and "mask" not in parameters[: len(packed)]
+        if separate and accepts(model.call, *packed, **options):
+            return model(*packed, **options)
+        return model(packed, **options)
+
+    def _mask_of(self, output: Tensor) -> Tensor | None:
+        """An output has a time axis if the size of its axis 1 comes from that of a sequence."""
+        size = _time(output)
+        if any(feed.decides(size) for feed in self._covered):
+            mask: Tensor | None = self._model.output_mask(self._mask)
+            return mask
+        if self._mask is not None and not self._told:
+            raise TypeError(
+                f"the sequences are padded, but {type(self._model).__name__}.call takes no mask, "
+                "so the padding would change its result. Give it a parameter `mask`, and use it."
+            )
+        return next((feed.mask for feed in self._padded if feed.decides(size)), None)
+
+    def _with_aligned_inputs(self, output: Tensor) -> Tensor:
+        """`output`, made to fail if the model cannot know where the padding of an input starts."""
+        for feed in self._unaware:
+            if self._own_mask is None and not feed.decides(_time(output)):
+                message = (
+                    f"the sequences in {feed.name} and {self._covered[0].name} differ in length, "
+                    "but `mask` covers only the latter. For an argument `other`, give the model's "
+                    "call a parameter `other_mask` too."
+                )
+                output = _checked(output, K.equal(feed.mask, self._mask), message)
+        return output
+
+    def targets(self) -> tuple[Any, Tensor | None]:
+        """The targets, as long as the output, and the mask that the loss gets."""
+        pairs = list(zip(nest.flatten(self.output), self.masks, strict=True))
+        if isinstance(self.output, dict) and set(self._layout.keys or ()) == set(self.output):
+            by_key = dict(zip(self.output, pairs, strict=False))
+            pairs = [by_key[key] for key in self._layout.keys or ()]
+        elif len(pairs) != len(self._targets):
+            pairs = pairs[:1] * len(self._targets)
+        fitted = [self._fit(feed, *pair) for feed, pair in zip(self._targets, pairs, strict=True)]
+        mask = next((mask for _, mask in fitted if mask is not None), None)
+        if (weights := self._loss_mask) is not None:
+            mask = weights if mask is None else K.cast(mask, "floatx") * weights[:, None]
+        return self._layout.pack([target for target, _ in fitted]), mask
+
+    def _fit(self, feed: Feed, output: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """One target and its mask. Padding is the trainer's doing, so it also undoes it."""
+        if feed.mask is None and (mask is None or not self._padded or feed.value.ndim < 2):
+            return feed.value, mask
+        if output.ndim < 2:
+            raise ValueError(
+                f"{feed.name} holds sequences, but the output's shape is {output.shape}"
+            )
+        steps = output.dims[1]
+        given = K.shape(feed.value)[1] if feed.mask is None else K.sum(feed.mask, axis=1)
+        if mask is None:
+            assert feed.mask is not None
+            mask, agree = _resized(feed.mask, steps), given <= K.shape(output)[1]
+        elif feed.mask is None or self._own_mask is not None:
+            agree = lengths_of(mask) <= given
+        else:
+            agree = K.equal(lengths_of(mask), given)
+        message = (
+            f"a sequence in {feed.name} differs in length from the model's output for it. "
+            "Each step of the output needs one target."
+        )
+        return _resized(feed.value, steps), _checked(mask, agree, message)
+
+
+def lengths_of(mask: Tensor) -> Tensor:
+    """For each row of a `(batch, time)` mask, the number of steps up to its last valid one."""
+    later = K.cumsum(K.flip(K.cast(K.not_equal(mask, 0), "int64"), 1), axis=1)
+    lengths: Tensor = K.sum(later > 0, axis=1)
+    return lengths
+
+
+def _time(output: Tensor) -> Dim:
+    return output.dims[1] if output.ndim > 1 else 1
+
+
+def _checked(x: Tensor, valid: Tensor, message: str) -> Tensor:
+    return CHECK(x, K.broadcast_to(K.all(valid), x.dims), message=message, size=0)
+
+
+def _resized(x: Tensor, steps: Dim) -> Tensor:
+    """`x`, cut or padded with zeros to `steps` on axis 1."""
+    missing = sizes.maximum(steps - x.dims[1], 0)
+    widths: Sequence[Any] = [(0, 0), (0, missing), *[(0, 0)] * (x.ndim - 2)]
+    resized: Tensor = narrow(K.pad(x, widths), 1, 0, steps)
+    return resized

@@ -1,0 +1,228 @@
+"""What is minimised and what is reported: the graphs of the loss and the metrics."""
+
+import functools
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from odin import backend as K, nnet as N
+from odin.graph import walk
+from odin.graph.primitives.elementwise import IDENTITY
+from odin.graph.query import DOUBTS
+from odin.graph.rewrites import frozen_statistics
+from odin.graph.tensor import Tensor
+from odin.graph.variable import Variable
+from odin.nnet.core import tree
+from odin.training.checks import accepts
+from odin.training.data.batches import Signature
+from odin.training.graphs.forward import Forward
+from odin.training.graphs.truncation import carry_states
+from odin.training.optimizers.base import Optimizer, Parameters, Updates, as_variables
+from odin.utils import nest
+
+Score: TypeAlias = Callable[..., Tensor]
+Metrics: TypeAlias = Score | Iterable[Score] | Mapping[str, Score]
+Transform: TypeAlias = Callable[[N.ComputationGraph], N.ComputationGraph]
+
+_OUTPUT = "trainer output"  # a tag that follows the model's output through a transform
+
+
+class Scores(NamedTuple):
+    """The loss and the metrics of a batch, and the count of targets that they are means over.
+
+    `review(arrays)` is to be called with each batch. It warns of data that a figure misreads.
+    """
+
+    inputs: list[Tensor]
+    figures: list[Tensor]
+    weight: Tensor
+    review: Callable[[Sequence[Any]], None]
+
+
+class Descent(NamedTuple):
+    """What a training step computes. `ends` are the states to carry into the next piece."""
+
+    scores: Scores
+    parameters: list[Variable]
+    gradients: list[Tensor]
+    statistics: Updates
+    ends: list[Tensor]
+
+
+class Objective:
+    """Builds the graphs of one model, for batches of any signature."""
+
+    _reviewed = False
+    _first_seen: tuple[tuple[N.Layer, bool], ...] = ()  # each layer, and its `trainable` then
+
+    def __init__(
+        self,
+        model: N.Layer,
+        loss: Score,
+        metrics: Metrics,
+        parameters: Parameters,
+        transform: Transform | None,
+    ) -> None:
+        self.model = model
+        self.scores = _by_name(loss, metrics)
+        self._parameters = None if parameters is None else as_variables(parameters)
+        self._transform = transform
+        self._collectors: dict[tuple[Variable, ...], Variable] = {}
+
+    def frozen(self) -> tuple[int, ...]:
+        """A key for which layers are frozen. Building the model does not change it."""
+        seen = enumerate(self._first_seen)
+        return tuple(i for i, (layer, flag) in seen if bool(layer.trainable) != flag)
+
+    def evaluation(self, signature: Signature) -> Scores:
+        """The figures outside training."""
+        with K.training(False):
+            forward = Forward(self.model, signature)
+            target, mask = forward.targets()
+            figures = [self._score(name, forward.output, target, mask) for name in self.scores]
+        review = functools.partial(self._review, forward.placeholders, figures)
+        return Scores(forward.placeholders, figures, _weight(target, mask), review)
+
+    def descent(
+        self, signature: Signature, optimizer: Optimizer, continued: bool | None
+    ) -> Descent:
+        """The figures and gradients in training.
+
+        `continued` is None for whole sequences, and else says whether a piece follows another.
+        """
+        with K.training():
+            forward = Forward(self.model, signature)
+            target, mask = forward.targets()
+            leaves = [IDENTITY(leaf) for leaf in nest.flatten(forward.output)]
+            for index, leaf in enumerate(leaves):
+                leaf.tags[_OUTPUT] = index
+            loss = self._score("loss", nest.unflatten(forward.output, leaves), target, mask)
+            graph = N.ComputationGraph(loss)
+            frozen = frozen_statistics(graph)
+            graph = self._transformed(graph.replace(frozen) if frozen else graph)
+            # Metrics read the output of the transformed graph, so that the model runs only once.
+            for node in walk.toposort(graph.outputs[:1]):
+                if _OUTPUT in node.tags:
+                    leaves[node.tags[_OUTPUT]] = node
+            output = nest.unflatten(forward.output, leaves)
+            metrics = [self._score(name, output, target, mask) for name in list(self.scores)[1:]]
+        parameters = optimizer._choose(graph, self._parameters)
+        self.paths(parameters)
+        known = {id(layer) for layer, _ in self._first_seen}
+        new = [part.owner for part in tree.sublayers(self.model) if id(part.owner) not in known]
+        self._first_seen += tuple((layer, bool(layer.trainable)) for layer in new)
+        statistics, figures = graph.updates, [graph.outputs[0], *metrics]
+        inputs = forward.placeholders
+        review = functools.partial(self._review, inputs, figures)
+        ends: list[Tensor] = []
+        if continued is not None:
+            values, starts, ends = carry_states(
+                figures + [value for _, value in statistics],
+                lambda size: any(feed.decides(size) for feed in forward.feeds),
+                continued,
+            )
+            inputs, figures, values = (
+                inputs + starts,
+                values[: len(figures)],
+                values[len(figures) :],
+            )
+            statistics = [(old, new) for (old, _), new in zip(statistics, values, strict=True)]
+        scores = Scores(inputs, figures, _weight(target, mask), review)
+        return Descent(scores, parameters, K.gradients(figures[0], parameters), statistics, ends)
+
+    def paths(self, parameters: list[Variable]) -> dict[Variable, str]:
+        """The path of each parameter in the model. One that has none raises."""
+        known = {variable: path for path, variable in self.model.named_variables().items()}
+        parts = {p: getattr(p, "parts", [p]) for p in parameters}  # a collector stands for several
+        if strays := [part for held in parts.values() for part in held if part not in known]:
+            raise ValueError(
+                f"parameter {strays[0]!r} is not among model.variables, so it would be trained but "
+                "never saved. Keep it in an attribute of the model, with a role such as "
+                "N.roles.WEIGHT, or leave it out with parameters=model.parameters."
+            )
+        return {p: "+".join(known[part] for part in held) for p, held in parts.items()}
+
+    def _review(self, inputs: list[Tensor], figures: list[Tensor], arrays: Sequence[Any]) -> None:
+        """Give the warnings that the figures hold for the very first batch."""
+        if self._reviewed:
+            return
+        doubts = {k: v for x in walk.toposort(figures) for k, v in x.tags.get(DOUBTS, {}).items()}
+        if doubts:
+            found = K.function(inputs, doubts, backend="numpy")(*arrays[: len(inputs)])
+            for message in filter(found.get, found):
+                warnings.warn(message, stacklevel=2)
+        self._reviewed = True
+
+    def _transformed(self, graph: N.ComputationGraph) -> N.ComputationGraph:
+        if self._transform is None:
+            return graph
+        graph = self._transform(graph)
+        if not isinstance(graph, N.ComputationGraph) or not graph.outputs:
+            raise TypeError(
+                "transform must return an N.ComputationGraph whose first output is the loss; "
+                f"got {graph!r:.60}"
+            )
+        # Each call of the transform makes its own collector, but the optimizer's state is for one.
+        for new in [p for p in graph.parameters if hasattr(p, "parts")]:
+            if (first := self._collectors.setdefault(tuple(new.parts), new)) is not new:
+                graph = graph.replace({new: first})
+        return graph
+
+    def _score(self, name: str, output: Any, target: Any, mask: Tensor | None) -> Tensor:
+        function = self.scores[name]
+        if "mask" in inspect.signature(function).parameters:
+            value = function(output, target, mask=mask)
+        elif not accepts(function, output, target):
+            value = function(output, target, mask)
+        elif mask is None:
+            value = function(output, target)
+        else:
+            raise TypeError(
+                f"the targets are masked, but {name!r} takes no mask, so it would count the "
+                "padding. Write it as f(output, target, mask=None)."
+            )
+        if not isinstance(value, Tensor) or value.ndim:
+            raise ValueError(f"{name!r} must return a scalar tensor, such as a mean; got {value!r}")
+        return value
+
+
+def _by_name(loss: Score, metrics: Metrics) -> dict[str, Score]:
+    """The loss, then the metrics, under the names that they are reported by."""
+    if isinstance(metrics, Mapping):
+        named = list(metrics.items())
+    else:
+        listed = (
+            metrics if isinstance(metrics, Iterable) and not isinstance(metrics, str) else [metrics]
+        )
+        named = [(_name(metric), metric) for metric in listed]
+    scores: dict[str, Score] = {}
+    for name, function in [("loss", loss), *named]:
+        if not callable(function) or not any(accepts(function, *range(n)) for n in (2, 3)):
+            raise TypeError(
+                "a loss or a metric is a function of (output, target, mask), such as "
+                f"N.losses.cross_entropy; got {function!r}"
+            )
+        if name in scores or not isinstance(name, str) or name.startswith("val_"):
+            raise ValueError(
+                f"a metric cannot be called {name!r}: its name must be a string of its own, not "
+                "starting with 'val_'. Name them in a dict: metrics={'name': function}."
+            )
+        scores[name] = function
+    return scores
+
+
+def _name(metric: Any) -> str:
+    while isinstance(metric, functools.partial):
+        metric = metric.func
+    return getattr(metric, "__name__", type(metric).__name__)
+
+
+def _weight(target: Any, mask: Tensor | None) -> Tensor:
+    """The number of target elements that are not masked."""
+    shape = K.shape(nest.flatten(target)[0])
+    if mask is None:
+        count: Tensor = K.cast(math.prod(shape), "float64")
+        return count
+    return K.sum(K.cast(mask, "float64")) * math.prod(shape[mask.ndim :])

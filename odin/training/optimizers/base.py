@@ -1,0 +1,244 @@
+"""What all optimizers share: finding the parameters, clipping, and the learning rate."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from odin import backend as K
+from odin.graph import roles, walk
+from odin.graph.dtypes import FLOATS
+from odin.graph.query import is_frozen
+from odin.graph.rewrites import Collector, frozen_statistics
+from odin.graph.tensor import Tensor
+from odin.graph.variable import Variable
+from odin.nnet import ComputationGraph, Layer
+from odin.training import checks
+from odin.training.schedules import Schedule
+
+Updates: TypeAlias = list[tuple[Variable, Tensor]]
+Rate: TypeAlias = float | Variable | Schedule
+Parameters: TypeAlias = Variable | Layer | Iterable[Variable | Layer] | None
+
+_PREPARED = "prepared"  # a tag on a loss: what `_prepared` has made of it
+
+
+class Optimizer(ABC):
+    """Turns a loss into the updates of one training step.
+
+    With `clip_norm`, all gradients are scaled by one factor, so that their joint L2 norm is at
+    most that. An optimizer keeps one state per parameter, however often `updates` is called.
+    """
+
+    def __init__(self, *, clip_norm: float | None = None) -> None:
+        if clip_norm is not None:
+            checks.number("clip_norm", clip_norm, positive=True)
+        self.clip_norm = clip_norm
+
+    def updates(self, loss: Tensor, parameters: Parameters = None) -> Updates:
+        """The `(variable, new value)` pairs of one step down `loss`, with batch norm's.
+
+        `parameters` holds variables and layers; by default, every `PARAMETER` that `loss` depends
+        on. Those of a layer that is not `trainable` are left out.
+        """
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"the loss must be a scalar tensor, got {type(loss).__name__}")
+        graph, statistics = _prepared(loss)
+        chosen = self._choose(graph, parameters)
+        return self._descend(chosen, K.gradients(graph.outputs[0], chosen)) + statistics
+
+    def _choose(self, graph: ComputationGraph, parameters: Parameters) -> list[Variable]:
+        """The variables to train, each once."""
+        if parameters is None:
+            under = (x for x in walk.toposort(graph.outputs) if isinstance(x, Variable))
+            chosen = sorted(_with_role(under), key=lambda x: x.serial)
+        else:
+            chosen = [p for given in as_variables(parameters) for p in _parameters_of(given)]
+        if not chosen:
+            raise ValueError(
+                "there is no parameter to train. Give variables a role, as in "
+                "K.variable(value, role=N.roles.WEIGHT), or list them in `parameters`. "
+                "A layer has no parameters until it is first called."
+            )
+        for parameter in chosen:
+            if not isinstance(parameter, Variable) or parameter.dtype not in FLOATS:
+                raise TypeError(f"only float variables can be trained, got {parameter!r}")
+        free = [p for p in chosen if not all(map(is_frozen, getattr(p, "parts", [p])))]
+        if not free:
+            warnings.warn(
+                "every parameter is frozen, so nothing will be trained. Set trainable = True on "
+                "the layers that should be.",
+                stacklevel=3,
+            )
+        return list(dict.fromkeys(free))
+
+    def _descend(self, parameters: list[Variable], gradients: list[Tensor]) -> Updates:
+        """The updates of the parameters, and of the optimizer's state, for these gradients."""
+        pairs = zip(parameters, gradients, strict=True)
+        gradients = [p.thawed(g, 0) if isinstance(p, Collector) else g for p, g in pairs]
+        if self.clip_norm is not None and gradients:
+            gradients = _clipped(gradients, self.clip_norm)
+        updates = self._apply(parameters, gradients)
+        return [(v, v.thawed(new, v) if isinstance(v, Collector) else new) for v, new in updates]
+
+    @abstractmethod
+    def _apply(self, parameters: list[Variable], gradients: list[Tensor]) -> Updates:
+        """`_descend`, after clipping."""
+
+    @abstractmethod
+    def _state(self, names: Mapping[Variable, str]) -> dict[str, Variable]:
+        """The variables that a checkpoint must hold to go on training the parameters `names`."""
+
+    def _tunable(self) -> dict[str, Variable]:
+        """Settings that may change during training, each named with the value that it began at.
+
+        A checkpoint restores one only under the same name, so a new setting beats the saved one.
+        """
+        return {}
+
+
+def _prepared(loss: Tensor) -> tuple[ComputationGraph, Updates]:
+    """The graph to descend, and batch norm's updates.
+
+    Optimizers that share a loss get the very same updates, which a function then applies once.
+    """
+    graph = ComputationGraph(loss)
+    frozen = frozen_statistics(graph)
+    made: dict[Any, tuple[ComputationGraph, Updates]] = loss.tags.setdefault(_PREPARED, {})
+    if (key := (loss, *frozen)) not in made:  # a copy of a tensor shares its tags
+        graph = graph.replace(frozen) if frozen else graph
+        made[key] = graph, graph.updates
+    return made[key]
+
+
+def _with_role(variables: Iterable[Variable]) -> list[Variable]:
+    return [variable for variable in variables if roles.has_roles(variable, roles.PARAMETER)]
+
+
+def _parameters_of(given: Any) -> list[Any]:
+    """A variable, or the parameters of a layer, frozen ones included."""
+    if not isinstance(given, Layer):
+        return [given]
+    if not given.built and not given.variables:
+        raise ValueError(
+            f"`parameters` lists {given!r}, which has not been called, so the loss does not depend "
+            "on it. List the layers of the model that is trained."
+        )
+    return _with_role(given.variables)
+
+
+def as_variables(parameters: Any) -> list[Any]:
+    """One variable or layer, or several, as a list."""
+    if isinstance(parameters, Tensor | Layer):
+        return [parameters]
+    if isinstance(parameters, str) or not isinstance(parameters, Iterable):
+        raise TypeError(f"parameters must be a list of variables or layers; got {parameters!r}")
+    return list(parameters)
+
+
+def as_pairs(updates: Any) -> Updates:
+    """Updates given as a dict or as pairs, as a list of pairs."""
+    return list(updates.items() if isinstance(updates, Mapping) else updates)
+
+
+def _clipped(gradients: Sequence[Tensor], limit: float) -> list[Tensor]:
+    # In float32 the squares of an exploding gradient overflow, just when clipping is needed.
+    norm = K.sqrt(sum(K.sum(K.square(K.cast(g, "float64"))) for g in gradients))
+    scale = K.minimum(limit / (norm + 1e-6), 1)
+    return [g * K.cast(scale, g.dtype) for g in gradients]
+
+
+class Slots:
+    """One parameter's share of an update: its buffers, and the scalars of this step."""
+
+    def __init__(
+        self, parameter: Variable, buffers: dict[str, Variable], lr: Tensor, updates: Updates
+    ) -> None:
+        self._parameter, self._buffers, self._updates = parameter, buffers, updates
+        self.lr = lr
+
+    def old(self, name: str) -> Variable:
+        """The buffer `name` before this step. It starts at zero."""
+        if name not in self._buffers:
+            self._buffers[name] = _buffer(np.zeros_like(self._parameter.get_value()), name)
+        return self._buffers[name]
+
+    def keep(self, name: str, value: Tensor) -> Tensor:
+        """Make `value` the next value of the buffer `name`, and return it."""
+        self._updates.append((self.old(name), value))
+        return value
+
+    def average(self, name: str, value: Tensor, decay: float) -> Tensor:
+        """Fold `value` into the exponential moving average `name`, and return that."""
+        return self.keep(name, decay * self.old(name) + (1 - decay) * value)
+
+    def debias(self, decay: float) -> Tensor:
+        """`1 - decay**t` at the parameter's t-th update: the total weight of an average."""
+        t = K.cast(self._buffers["count"] + 1, "float64")
+        return K.cast(1 - decay**t, self._parameter.dtype)
+
+
+def _buffer(value: np.ndarray, name: str) -> Variable:
+    return K.variable(value, value.dtype, name, roles.ALGORITHM_BUFFER)
+
+
+class ElementwiseOptimizer(Optimizer):
+    """An optimizer with a learning rate, whose rule treats each element by itself.
+
+    Attributes:
+        lr: the schedule or, for a fixed rate, a variable that `set_value` changes.
+        step: a variable that counts the updates made.
+    """
+
+    def __init__(self, lr: Rate, *, clip_norm: float | None = None) -> None:
+        super().__init__(clip_norm=clip_norm)
+        if not callable(lr) and not isinstance(lr, Variable):
+            lr = K.variable(checks.number("lr", lr), "float64", "lr")
+        self.lr = lr
+        if isinstance(lr, Variable):
+            self._given_lr = checks.number("lr", lr.get_value()[()])
+            roles.add_role(lr, roles.ALGORITHM_HYPERPARAMETER)
+        self.step = _buffer(np.zeros((), "int64"), "step")
+        self._buffers: dict[Variable, dict[str, Variable]] = {}
+
+    @abstractmethod
+    def _rule(self, p: Variable, g: Tensor, slots: Slots) -> Tensor:
+        """The next value of the parameter `p`, whose gradient is `g`."""
+
+    def _apply(self, parameters: list[Variable], gradients: list[Tensor]) -> Updates:
+        # Parameters that join later, as when a layer is unfrozen, count their own updates.
+        count = _buffer(np.zeros((), "int64"), "count")
+        buffers = [self._buffers.setdefault(p, {"count": count}) for p in parameters]
+        counters = dict.fromkeys([self.step, *(own["count"] for own in buffers)])
+        state: Updates = [(counter, counter + 1) for counter in counters]
+        lr = self._rate()
+        moved = [
+            (p, self._rule(p, g, Slots(p, own, K.cast(lr, p.dtype), state)))
+            for p, g, own in zip(parameters, gradients, buffers, strict=True)
+        ]
+        return moved + state
+
+    def _rate(self) -> Tensor:
+        if isinstance(self.lr, Variable):
+            return self.lr
+        try:
+            rate = self.lr(K.cast(self.step, "float64"))
+        except TypeError as error:
+            error.add_note("A schedule gets the step as a tensor: write it with K ops.")
+            raise
+        rate = rate if isinstance(rate, Tensor) else K.constant(rate, "float64")
+        if rate.ndim:
+            raise ValueError(f"a schedule must return a scalar, got shape {rate.shape}")
+        return roles.add_role(rate, roles.ALGORITHM_HYPERPARAMETER)
+
+    def _state(self, names: Mapping[Variable, str]) -> dict[str, Variable]:
+        return {"step": self.step} | {
+            f"{name}/{kind}": buffer
+            for parameter, name in names.items()
+            for kind, buffer in self._buffers[parameter].items()
+        }
+
+    def _tunable(self) -> dict[str, Variable]:
+        return {f"lr={self._given_lr!r}": self.lr} if isinstance(self.lr, Variable) else {}

@@ -1,0 +1,163 @@
+"""The loop of `fit`: epochs, steps, callbacks, checkpoints and stopping."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from odin.graph import streams
+from odin.training.data.batches import Dataset, Piece, Source
+from odin.training.graphs.compiled import SharedTraining, Training
+from odin.training.parallel import Group
+from odin.training.run import checkpoint
+from odin.training.run.callbacks import Callback
+from odin.training.run.progress import Bar
+from odin.training.run.resuming import Means, State
+from odin.training.run.signals import Interrupts
+
+# The uses of a run's key. Each draw is then fixed by the epoch or the step, so a resume repeats it.
+_ORDER, _NOISE, _VALIDATION = range(3)
+
+
+@dataclass
+class Fitting:
+    """One call of `fit`. Under MPI only rank 0 has a `path`, though all have `save_seconds`."""
+
+    state: State
+    group: Group
+    source: Source
+    step_for: Callable[[Dataset, int], Training | SharedTraining]
+    validate: Callable[[], dict[str, float]] | None
+    callbacks: Sequence[Callback]
+    epochs: int
+    shuffle: bool
+    path: Path | None
+    save_seconds: float | None
+    progress: bool
+
+    def __post_init__(self) -> None:
+        self._run = self.state.run
+        self._interrupts = Interrupts(active=self.save_seconds is not None)
+        self._mark_saved()
+
+    def run(self) -> None:
+        """Train until `epochs` are finished, a callback stops it, or a signal arrives."""
+        with self._interrupts:
+            try:
+                while self._run.epoch < self.epochs and not self._halts() and self._epoch():
+                    self._save()
+            except BaseException as error:
+                # Weights on the brink of overflow must not replace a good checkpoint, a forced
+                # interrupt may have cut an update in two, and other ranks are not here to help.
+                unsound = isinstance(error, FloatingPointError) or self._interrupts.forced
+                if not unsound and self.group.size == 1:
+                    self._save()
+                raise
+            self._save()
+            self._halts()  # No rank may exit, and so end the job, while rank 0 is still saving.
+        self._interrupts.deliver()
+        if not self._interrupts.received:
+            self._tell("on_fit_end")
+
+    def _epoch(self) -> bool:
+        """Run the rest of an epoch. False means that it was stopped."""
+        state, run = self.state, self._run
+        if state.batch == 0:
+            self._tell("on_epoch_begin")
+            if self._halts():
+                return False
+        rng = streams.generator((*state.key, _ORDER, run.epoch)) if self.shuffle else None
+        pieces, total = self.source.pieces(run.epoch, rng)
+        with Bar(self.progress, f"epoch {run.epoch + 1}/{self.epochs}", state.batch, total) as bar:
+            for piece in self._unfinished(pieces):
+                self._step(piece)
+                if self.progress:
+                    bar.show(state.means.result(), 1)
+                if self._halts():
+                    return False
+            self.group.largest("the end of an epoch")
+            logs = state.means.result()
+            if self.validate is not None:
+                with streams.using(self._stream(_VALIDATION)):
+                    logs |= {f"val_{name}": value for name, value in self.validate().items()}
+            bar.show(logs)
+        run.history._add(logs)
+        run.epoch += 1
+        state.batch, state.means, state.carried = 0, Means(list(state.means.sums)), []
+        self._tell("on_epoch_end", logs)
+        return True
+
+    def _unfinished(self, pieces: Iterable[Piece]) -> Iterable[Piece]:
+        pieces, done = iter(pieces), self.state.batch
+        if (found := sum(1 for _ in itertools.islice(pieces, done))) < done:
+            raise ValueError(
+                f"the checkpoint was written after batch {done} of an epoch, but x now gives only "
+                f"{found}. Resume with the data that it was written with."
+            )
+        return pieces
+
+    def _step(self, piece: Piece) -> None:
+        state, run = self.state, self._run
+        arrays = piece.arrays(self.group.rank, self.group.size)
+        step = self.step_for(piece.data, piece.start)
+        try:
+            with streams.using(self._stream(_NOISE)):
+                figures, weight, ends = step(arrays + state.carried if piece.start else arrays)
+        except FloatingPointError as error:
+            raise FloatingPointError(
+                f"{error} at step {run.step + 1}, in epoch {run.epoch + 1}, so training stopped "
+                "before that update. Look for NaN or infinity in the data, lower the learning "
+                "rate, or set clip_norm."
+            ) from None
+        except (ValueError, IndexError, TypeError) as error:
+            error.add_note(f"At step {run.step + 1}, in epoch {run.epoch + 1}; no update was made.")
+            raise
+        state.means.add(figures, weight)
+        state.batch, state.carried, run.step = state.batch + 1, ends, run.step + 1
+        if self.callbacks:
+            self._tell("on_step_end", dict(zip(state.means.sums, figures, strict=True)))
+
+    def _stream(self, use: int) -> streams.Stream:
+        return streams.Stream((*self.state.key, use, self.group.rank, self._run.step))
+
+    def _tell(self, event: str, *logs: Any) -> None:
+        """Every callback hears of an event even if one raises, so that their states agree."""
+        errors = []
+        for callback in self.callbacks:
+            try:
+                getattr(callback, event)(self._run, *logs)
+            except BaseException as error:
+                errors.append(error)
+            if event == "on_epoch_end":
+                self._run.history._amend(*logs)
+        if errors:
+            raise errors[0]
+
+    def _halts(self) -> bool:
+        """Agree with the other ranks on whether to stop, and save if it is time to."""
+        asked = self._interrupts.received, self._run.stopping, time.monotonic() >= self._due
+        number, stop, due = self.group.largest("the next step", *asked)
+        if number:
+            self._interrupts.received = number
+        if due:
+            self._save()
+        return bool(number or stop)
+
+    def _mark_saved(self) -> None:
+        self._saved = self._run.epoch, self._run.step
+        self._due = time.monotonic() + (
+            math.inf if self.save_seconds is None else self.save_seconds
+        )
+
+    def _save(self) -> None:
+        if self.save_seconds is None or self._saved == (self._run.epoch, self._run.step):
+            return
+        try:
+            snapshot = self.state.snapshot(self.group, self.state.callback_states())
+            if self.path is not None:
+                checkpoint.write(self.path, snapshot)
+        finally:
+            self._mark_saved()  # A save that failed is not tried again on the way out.

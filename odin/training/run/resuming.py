@@ -1,0 +1,190 @@
+"""Where a run stands, and how that becomes a snapshot and comes back from one."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from odin.graph.query import is_frozen
+from odin.graph.variable import Variable
+from odin.nnet import Layer
+from odin.nnet.core import tree
+from odin.training.parallel import Group
+from odin.training.run.callbacks import Callback, Run
+from odin.training.run.checkpoint import Snapshot, under
+
+Split: TypeAlias = tuple[dict[str, Any], dict[str, np.ndarray]]  # a state's JSON part, and arrays
+
+
+class Means:
+    """Weighted means by name, gathered batch by batch."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.sums, self.weight = dict.fromkeys(names, 0.0), 0.0
+
+    def add(self, figures: Sequence[float], weight: float) -> None:
+        """Add the means of a batch that has `weight` targets."""
+        if weight:
+            self.weight += weight
+            for name, figure in zip(self.sums, figures, strict=True):
+                self.sums[name] += figure * weight
+
+    def result(self) -> dict[str, float]:
+        """The means so far; NaN while nothing has been counted."""
+        return {k: total / self.weight if self.weight else np.nan for k, total in self.sums.items()}
+
+
+class State:
+    """All that changes during `fit`.
+
+    Attributes:
+        key: the seed of the batch order and the noise. With the epoch and the step it fixes both.
+        plan: the options that give `batch` its meaning.
+        batch: the steps finished in this epoch.
+        carried: this process's loop states, between the pieces of a truncated batch.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        names: Sequence[str],
+        paths: Mapping[Variable, str],
+        callbacks: Sequence[Callback],
+        plan: dict[str, Any],
+        key: Sequence[int],
+    ) -> None:
+        self.run, self.plan, self.key = run, plan, list(key)
+        self.batch, self.means = 0, Means(names)
+        self.carried: list[np.ndarray] = []
+        self._sections = {
+            "model": run.model.named_variables(),
+            "optimizer": run.optimizer._state(paths),
+            "settings": run.optimizer._tunable(),
+        }
+        self._callbacks: dict[str, Callback] = {}
+        seen: Counter[str] = Counter()
+        for callback in callbacks:
+            name = type(callback).__name__
+            self._callbacks[f"{name}.{seen[name]}"] = callback
+            seen[name] += 1
+
+    def callback_states(self) -> dict[str, Split]:
+        """What each callback wants kept."""
+        return {name: _split(name, c.get_state()) for name, c in self._callbacks.items()}
+
+    def snapshot(self, group: Group, callbacks: Mapping[str, Split]) -> Snapshot:
+        """The state as data. Every member of `group` must call it."""
+        run = self.run
+        arrays: dict[str, np.ndarray] = {}
+        for section, variables in self._sections.items():
+            arrays |= under(section, {name: v.get_value() for name, v in variables.items()})
+        for rank, carried in enumerate(group.each("the carried states", self.carried)):
+            arrays |= under(f"carried/{rank}", {str(i): x for i, x in enumerate(carried)})
+        for name, (_, own) in callbacks.items():
+            arrays |= under(f"callbacks/{name}", own)
+        return Snapshot(
+            layers=_describe(run.model),
+            optimizer=type(run.optimizer).__name__,
+            key=self.key,
+            epoch=run.epoch,
+            step=run.step,
+            batch=self.batch,
+            plan=self.plan,
+            sums=self.means.sums,
+            weight=self.means.weight,
+            history={name: list(values) for name, values in run.history.items()},
+            callbacks={name: plain for name, (plain, _) in callbacks.items()},
+            arrays=arrays,
+        )
+
+    def restore(self, saved: Snapshot, source: str) -> None:
+        """Take on all of `saved` but the callbacks' states or, if it does not fit, nothing."""
+        if problem := self._misfit(saved):
+            raise ValueError(
+                f"cannot resume from {source}: {problem}. Nothing was changed. Go back to what it "
+                "was written with, or start a new run in another folder."
+            )
+        for section, variables in self._sections.items():
+            for name, value in saved.section(section).items():
+                if name in variables:
+                    variables[name].set_value(value)
+        tree.warn_of_absent(self._absent(saved), source)
+        run = self.run
+        self.key, self.batch, run.epoch, run.step = saved.key, saved.batch, saved.epoch, saved.step
+        if saved.batch:
+            self.means.sums = {name: saved.sums.get(name, np.nan) for name in self.means.sums}
+            self.means.weight = saved.weight
+        for name in {**run.history, **saved.history}:
+            run.history[name] = list(saved.history.get(name, [np.nan] * saved.epoch))
+        carried = saved.section(f"carried/{run.rank}")
+        self.carried = [carried[name] for name in sorted(carried, key=lambda k: (len(k), k))]
+
+    def restore_callbacks(self, saved: Snapshot) -> None:
+        """Give each callback the state of the one that had its class and place, if any."""
+        for name, callback in self._callbacks.items():
+            if name in saved.callbacks:
+                callback.set_state(saved.callbacks[name] | saved.section(f"callbacks/{name}"))
+
+    def _misfit(self, saved: Snapshot) -> str | None:
+        layers, optimizer = _describe(self.run.model), type(self.run.optimizer).__name__
+        absent = self._absent(saved)
+        shapes = {
+            path: shape for path, shape in self._shapes("model").items() if path not in absent
+        }
+        if problem := _difference(shapes, _shapes(saved.section("model"))):
+            return f"it holds another model: {problem}"
+        if problem := _difference(layers, saved.layers):
+            return f"it holds another model: {problem}"
+        if saved.optimizer != optimizer:
+            return f"its optimizer is {saved.optimizer}, not {optimizer}"
+        frozen = {path for path, variable in self._sections["model"].items() if is_frozen(variable)}
+        buffers = saved.section("optimizer").items()
+        needed = {name: value for name, value in buffers if name.rpartition("/")[0] not in frozen}
+        if problem := _difference(self._shapes("optimizer"), _shapes(needed)):
+            return f"its optimizer had other options or parameters: {problem}"
+        if saved.batch and (problem := _difference(self.plan, saved.plan)):
+            return f"it stopped in the middle of an epoch, which had other batches: {problem}"
+        return None
+
+    def _absent(self, saved: Snapshot) -> list[str]:
+        held, variables = saved.section("model"), self._sections["model"]
+        return [path for path, v in variables.items() if path not in held and tree.is_optional(v)]
+
+    def _shapes(self, section: str) -> dict[str, str]:
+        return _shapes(self._sections[section])
+
+
+def _shapes(values: Mapping[str, Any]) -> dict[str, str]:
+    return {name: f"of shape {value.shape}" for name, value in values.items()}
+
+
+def _difference(here: Mapping[str, Any], there: Mapping[str, Any]) -> str | None:
+    for name in {**here, **there}:
+        found, given = there.get(name, "absent"), here.get(name, "absent")
+        if found != given:
+            return f"{name!r} is {found} there, and {given} here"
+    return None
+
+
+def _describe(model: Layer) -> dict[str, str]:
+    """What tells two models with the same shapes apart: each sublayer's class and activation."""
+    described = {}
+    for part in tree.sublayers(model):
+        activation = getattr(getattr(part.value, "activation", None), "__name__", None)
+        name = type(part.value).__name__
+        described[part.path or "."] = f"{name}({activation})" if activation else name
+    return described
+
+
+def _split(name: str, state: Any) -> Split:
+    try:
+        arrays = {key: value for key, value in state.items() if isinstance(value, np.ndarray)}
+        rest = {key: value for key, value in state.items() if key not in arrays}
+        return json.loads(json.dumps(rest, default=np.generic.item)), arrays
+    except (TypeError, AttributeError, ValueError):
+        raise TypeError(
+            f"{name.partition('.')[0]}.get_state() must return a dict whose values are arrays or "
+            f"what JSON can hold; got {state!r:.80}"
+        ) from None
