@@ -50,6 +50,8 @@ def function(
 class Function:
     """A compiled graph; see `function`. It may be called from several threads."""
 
+    _any_size = False  # whether small arrays get kernels too
+
     def __init__(
         self,
         inputs: Sequence[Tensor] | Tensor,
@@ -87,7 +89,9 @@ class Function:
         self._noise_keys = sorted({node.attrs["key"] for node in nodes if node.op is NOISE})
         self._stream = streams.kept()
         self._device = choose_device(nodes, settings, self._engine)
-        self._program = Program(self._inputs, results, settings, self._engine, self._device)
+        self._program = Program(
+            self._inputs, results, settings, self._engine, self._device, self._any_size
+        )
         self._refuse_missing_inputs()
 
         # A new array goes to the first update or output that has it; the others get copies.

@@ -1,4 +1,4 @@
-"""`fuse`: run a function of arrays as one kernel, with no temporaries."""
+"""`fuse`: run a function of arrays as one kernel, with no temporaries. A cache of `Function`s."""
 
 import contextlib
 import functools
@@ -8,23 +8,14 @@ from typing import Any
 import numpy as np
 
 from odin import config
-from odin.backend.actions import Action, Bind, numpy_action, schedule
-from odin.backend.engines.numpy import quietly
 from odin.backend.function import Function
-from odin.backend.host_kernels import map_step
-from odin.backend.regions import viewed
-from odin.backend.shapes import resolve, size_inputs
 from odin.graph import sizes, walk
 from odin.graph.arrays import as_array, floatx
 from odin.graph.dtypes import FLOATS, INTEGERS
 from odin.graph.ops.coerce import as_tensor
 from odin.graph.ops.creation import placeholder
-from odin.graph.stable import stabilise
+from odin.graph.primitives.movement import BROADCAST
 from odin.graph.tensor import Tensor
-from odin.native.compiler import BuildError
-from odin.native.expressions import COMBINE
-from odin.native.maps import FUSABLE, MOST_OPERANDS, MapKernel
-from odin.native.runtime import Resources
 from odin.utils import nest
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -127,21 +118,17 @@ def _as_arrays(args: Sequence[Any], name: str) -> list[np.ndarray]:
     ]
 
 
-class _Graph:
+class _Graph(Function):
     """One trace of a function, compiled."""
 
+    _any_size = True
+
     def __init__(self, inputs: list[Tensor], result: Any, settings: config.Settings) -> None:
-        self._inputs, self._result = inputs, result
-        written = [as_tensor(y) for y in nest.flatten(result)]
-        self._requirements = [r for node in walk.toposort(written) for r in node.requirements]
-        self._outputs = stabilise(written)
+        with config.override(fusion=settings.fusion, threads=settings.threads, device="cpu"):
+            super().__init__(inputs, result, backend="numpy")
+        self._labels = [f"argument {i}" for i in range(len(inputs))]
+        self._outputs = [as_tensor(y) for y in nest.flatten(result)]
         self._order = walk.toposort(self._outputs)
-        self._counts = size_inputs(inputs, walk.toposort(written))
-        self._program: Bind | Function
-        if any(node.op.compute is None and node not in inputs for node in self._order):
-            self._program = Function(inputs, result, backend="numpy")  # variables, noise or loops
-        else:
-            self._program = schedule(self._steps(settings), inputs, self._outputs)
 
     def _inputs_meet_first(self) -> bool:
         """Whether each value that is reduced, rearranged or returned has all inputs or none."""
@@ -149,7 +136,7 @@ class _Graph:
         held: dict[Tensor, frozenset[Tensor]] = {}
         whole = list(self._outputs)
         for node in self._order:
-            if node.op in FUSABLE:
+            if node.op.elementwise or node.op is BROADCAST:
                 held[node] = frozenset().union(*(held[x] for x in node.inputs))
             else:
                 held[node] = arrays & {node}
@@ -169,40 +156,7 @@ class _Graph:
             for axis in range(x.ndim)
         )
 
-    def _steps(self, settings: config.Settings) -> list[Action]:
-        order = [x for x in self._order if x not in self._inputs]
-        # Only reductions, and what other ops read or give, are stored. The rest is done on the way.
-        read = {x for node in order if node.op not in FUSABLE | COMBINE.keys() for x in node.inputs}
-        stored = {x for x in order if x.op not in FUSABLE}.union(read, self._inputs, self._outputs)
-        fused = (y for y in order if y in stored and (y.op in FUSABLE or y.op in COMBINE))
-        kernels = {y: MapKernel([y], stored - {y}) for y in fused}
-        if settings.fusion and all(len(k.operands) < MOST_OPERANDS for k in kernels.values()):
-            with contextlib.suppress(BuildError):
-                resources = Resources(settings.threads)
-                resources.load(list(kernels.values()))
-                return [
-                    map_step(kernels[x], resources)
-                    if x in kernels
-                    else numpy_action(x, x.inputs, x)
-                    for x in order
-                    if x in stored
-                ]
-        return [numpy_action(x, x.inputs, x) for x in order]
-
     def bind(self, arrays: Sequence[np.ndarray]) -> Callable[..., Any]:
         """The function for arrays of these shapes. Raises ValueError if the graph refuses them."""
-        labels = [f"argument {i}" for i in range(len(arrays))]
-        size_of = resolve(self._inputs, labels, arrays, self._requirements, self._counts)
-        if isinstance(self._program, Function):
-            return self._program
-        compute = quietly(self._program(size_of))
-        is_fixed = [not viewed(y).inputs for y in self._outputs]
-
-        def run(*given: np.ndarray) -> Any:
-            results: list[np.ndarray] = []
-            for y, fixed in zip(map(np.asarray, compute(*given)), is_fixed, strict=True):
-                shared = fixed or any(np.may_share_memory(x, y) for x in (*given, *results))
-                results.append(y.copy() if shared or not y.flags.writeable else y)
-            return nest.unflatten(self._result, results)
-
-        return run
+        self._bind(tuple(x.shape for x in arrays), arrays)
+        return self

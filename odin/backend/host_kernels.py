@@ -5,23 +5,25 @@ use the same threads as loops do, so that two pools never spin against each othe
 """
 
 import contextlib
+import functools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from odin.backend.actions import Action, SizeOf, schedule
+from odin.backend.actions import Action, Bind, SizeOf, schedule
 from odin.backend.engines.base import Segment
 from odin.backend.engines.numpy import node_action, quietly
 from odin.graph import walk
-from odin.graph.primitives.movement import unbroadcast, without_broadcasts
-from odin.graph.primitives.products import CONTRACT, DOT
+from odin.graph.primitives.movement import BROADCAST, unbroadcast, without_broadcasts
+from odin.graph.primitives.products import extents, product_of
+from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 from odin.native.compiler import BuildError
-from odin.native.expressions import COMBINE, ELEMENTWISE
+from odin.native.fuser import Fuser, Nest, Write
 from odin.native.maps import MOST_OPERANDS, MapKernel
+from odin.native.nests import COMBINE
 from odin.native.runtime import Resources
 
 # Below these, NumPy is about as fast, and a kernel would never repay its compilation.
@@ -31,83 +33,92 @@ _LEAST_PRODUCT = 1 << 19
 _MOST_NODES = 400
 
 
-def fused_step(segment: Segment, resources: Resources) -> Action:
-    """The step that runs `segment`. Which parts use kernels is decided for each shape signature."""
-    given, order = set(segment.inputs), segment.nodes
-    readers = walk.consumers(order)
-    units = _units(order, readers)
-    kernels: dict[Tensor, MapKernel] = {}
-    for unit in filter(lambda unit: _is_fusable(unit[0]), units):
-        inside = set(unit)
-        results = [x for x in unit if x in segment.outputs or not inside.issuperset(readers[x])]
-        outside = (x for node in unit for x in node.inputs if x not in inside)
-        kernel = MapKernel(results, {x if x in given else unbroadcast(x) for x in outside})
-        if len(kernel.operands) + len(results) <= MOST_OPERANDS and len(unit) <= _MOST_NODES:
-            kernels[unit[0]] = kernel
-    products = [x for x in order if x.op in (DOT, CONTRACT)]
-    programs: dict[frozenset[Tensor], Callable[[SizeOf], Any]] = {}
+class _Stages(Fuser):
+    """Element-wise nodes and broadcasts are lazy. NumPy takes the other views, at no cost."""
 
-    def program(native: frozenset[Tensor]) -> Callable[[SizeOf], Any]:
-        steps: list[Action] = []
-        for unit in units:
-            if unit[0] not in native:
-                steps += [node_action(x, without_broadcasts(x, given)) for x in unit]
-            elif unit[0] in kernels:
-                steps.append(map_step(kernels[unit[0]], resources))
+    def __init__(self, segment: Segment) -> None:
+        inside = set(segment.nodes)
+        returned = [y for y in segment.outputs if y in inside and y.op is not BROADCAST]
+        returned += [unbroadcast(y) for y in segment.outputs if unbroadcast(y) in inside]
+        super().__init__(segment.nodes, dict.fromkeys(inside, 0), in_memory=returned)
+        self.kept = set(returned)  # the values that outlive their stage
+        for position, read in self.reads.items():
+            self.kept.update(x for x in read if position not in self.written[x])
+
+    def shape(self, node: Tensor) -> Dims:
+        return node.dims
+
+    def is_lazy(self, node: Tensor) -> bool:
+        return node.op.elementwise or node.op is BROADCAST
+
+    def writes(self, node: Tensor) -> list[Write] | None:
+        return [Write(node.inputs[0], node, node.op)] if node.op in COMBINE else None
+
+    def rank(self, item: Write | Tensor) -> float:
+        """Single numbers go first, so that none cuts a nest in two."""
+        return super().rank(item) - 0.5 * (isinstance(item, Write) and not item.source.dims)
+
+    def may_join(self, position: tuple[int, int], nest: Nest, loads: Iterable[Tensor]) -> bool:
+        """Only work on the same arrays gains from sharing a kernel."""
+        present = self.reads[position].union(write.target for write in nest.writes)  # type: ignore[arg-type]
+        return (
+            any(x.dims and x in present for x in loads)
+            and len(present.union(loads)) < MOST_OPERANDS
+        )
+
+
+def with_kernels(segment: Segment, resources: Resources, any_size: bool = False) -> Action:
+    """The action that runs `segment`. Each shape signature decides which parts use kernels."""
+    fused, given = _Stages(segment), set(segment.inputs)
+    stages: list[tuple[list[Tensor], MapKernel | None]] = []
+    for position, stage in enumerate(fused.stages[0]):
+        if isinstance(stage, Tensor):
+            stages.append(([stage], None))
+            continue
+        made = [write.target for write in stage.writes if isinstance(write.target, Tensor)]
+        kernel = MapKernel(
+            [y for y in made if y in fused.kept], fused.reads[0, position].difference(made)
+        )
+        fits = (
+            len(kernel.operands + kernel.results) <= MOST_OPERANDS
+            and kernel.operations <= _MOST_NODES
+        )
+        stages.append((kernel.results, kernel if fits else None))
+    products = [x for x in segment.nodes if x.op.product]
+
+    @functools.cache
+    def program(native: frozenset[Tensor | MapKernel]) -> Bind:
+        actions: list[Action] = []
+        done = set(given)
+
+        def by_numpy(nodes: Iterable[Tensor]) -> None:
+            new = [x for x in walk.toposort(nodes, done) if x not in done]
+            actions.extend(node_action(x, without_broadcasts(x, given)) for x in new)
+            done.update(new)
+
+        for results, kernel in stages:
+            if kernel is not None and kernel in native:
+                bind = functools.partial(kernel.bind, resources=resources)
+                actions.append(Action(bind, kernel.operands, results))
+            elif results[0] in native:
+                by_numpy(results[0].inputs)
+                actions.append(_product(results[0], resources))
             else:
-                steps.append(_product_step(unit[0], resources))
-        return schedule(steps, segment.inputs, segment.outputs)
+                by_numpy(results)
+            done.update(results)
+        by_numpy(segment.outputs)
+        return schedule(actions, segment.inputs, segment.outputs)
 
     def bind(size_of: SizeOf) -> Callable[..., Any]:
-        maps = {x: kernel for x, kernel in kernels.items() if _is_large_map(kernel, size_of)}
+        maps = [x for _, x in stages if x and (any_size or _is_large_map(x, size_of))]
         large = [x for x in products if _is_large_product(x, size_of)]
-        native: frozenset[Tensor] = frozenset()
+        native: frozenset[Tensor | MapKernel] = frozenset()
         with contextlib.suppress(BuildError):  # NumPy gives the same values
-            resources.load(list(maps.values()), {x.dtype for x in large})
+            resources.load(maps, {x.dtype for x in large})
             native = frozenset([*maps, *large])
-        if native not in programs:
-            programs[native] = program(native)
-        return quietly(programs[native](size_of))
+        return quietly(program(native)(size_of))
 
     return Action(bind, segment.inputs, segment.outputs)
-
-
-def map_step(kernel: MapKernel, resources: Resources) -> Action:
-    """The step that runs a loaded kernel."""
-    return Action(lambda size_of: kernel.bind(size_of, resources), kernel.operands, kernel.results)
-
-
-def _is_fusable(node: Tensor) -> bool:
-    return node.op in ELEMENTWISE or node.op in COMBINE
-
-
-def _units(order: Sequence[Tensor], readers: dict[Tensor, list[Tensor]]) -> list[list[Tensor]]:
-    """`order` in groups that can run one after another: a kernel's nodes, or any other node.
-
-    Each node is put as late as it can be, so that it joins the work that reads it.
-    """
-
-    def joins(x: Tensor, reader: Tensor) -> bool:
-        return x.op in ELEMENTWISE and _is_fusable(reader)
-
-    lead: dict[Tensor, int] = {}
-    group = {x: x for x in order}
-
-    def find(x: Tensor) -> Tensor:
-        while group[x] is not x:
-            group[x] = group[group[x]]
-            x = group[x]
-        return x
-
-    for x in reversed(order):
-        lead[x] = max((lead[y] + (not joins(x, y)) for y in readers[x]), default=0)
-        for y in readers[x]:
-            if joins(x, y) and lead[y] == lead[x]:
-                group[find(y)] = find(x)
-    units: dict[Tensor, list[Tensor]] = defaultdict(list)
-    for x in order:
-        units[find(x)].append(x)
-    return sorted(units.values(), key=lambda unit: -lead[unit[0]])
 
 
 def _is_large_map(kernel: MapKernel, size_of: SizeOf) -> bool:
@@ -116,21 +127,17 @@ def _is_large_map(kernel: MapKernel, size_of: SizeOf) -> bool:
 
 
 def _is_large_product(node: Tensor, size_of: SizeOf) -> bool:
-    *leading, inner = map(size_of, node.inputs[0].dims)
-    sides = math.prod(leading), inner, size_of(node.dims[-1])
-    return min(sides) >= 4 and math.prod(sides) >= _LEAST_PRODUCT
+    product, (_, *sides) = product_of(node), extents(node, size_of)
+    is_one = product.is_against_matrix or product.is_sum_of_outer
+    return is_one and min(sides) >= 4 and math.prod(sides) >= _LEAST_PRODUCT
 
 
-def _product_step(node: Tensor, resources: Resources) -> Action:
+def _product(node: Tensor, resources: Resources) -> Action:
     def bind(size_of: SizeOf) -> Callable[..., np.ndarray]:
-        allocate = resources.memory.allocator(tuple(map(size_of, node.dims)), node.dtype)
-
-        def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-            result = allocate()
-            a, b, rows = (x.reshape(-1, x.shape[-1]) for x in (a, b, result))
-            resources.multiply(a.T if node.op is CONTRACT else a, b, rows)
-            return result
-
-        return run
+        (_, m, k, n), shape = extents(node, size_of), tuple(map(size_of, node.dims))
+        multiply = resources.multiplier(m, k, n, node.dtype)
+        if product_of(node).is_against_matrix:
+            return lambda a, b: multiply(a.reshape(m, k), b)[0].reshape(shape)
+        return lambda a, b: multiply(a.reshape(k, m).T, b.reshape(k, n))[0]
 
     return Action(bind, node.inputs, [node], single=True)

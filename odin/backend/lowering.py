@@ -11,8 +11,8 @@ from odin.graph.passes.simplify import simplify
 from odin.graph.primitives.scan import SCAN, Loop, Results
 from odin.graph.stable import stabilise
 from odin.graph.tensor import Tensor
-from odin.native.coverage import not_covered
-from odin.native.loop import LoopKernel
+from odin.native.loop.coverage import not_covered
+from odin.native.loop.kernel import LoopKernel
 
 _WEAK_GUARD = (
     "; its step may mix rows, so the mask has the weaker guard: only the sequences are zeroed, and "

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from odin.backend.actions import Action, schedule
 from odin.backend.blas import with_blas_threads
 from odin.backend.engines.base import Engine, Segment
-from odin.backend.host_kernels import fused_step
+from odin.backend.host_kernels import with_kernels
 from odin.backend.long_products import with_long_products
 from odin.backend.lowering import lower
 from odin.backend.regions import Regions, viewed
@@ -21,7 +21,8 @@ from odin.native.runtime import Resources
 class Program:
     """`bind(size_of)` gives a function of `inputs`, `variables` and `noises`, in that order.
 
-    It returns the outputs, then the failure count of each of `flags`.
+    It returns the outputs, then the failure count of each of `flags`. With `any_size`, the NumPy
+    engine uses kernels for small arrays too.
     """
 
     def __init__(
@@ -31,6 +32,7 @@ class Program:
         settings: Settings,
         engine: Engine,
         device: str,
+        any_size: bool = False,
     ) -> None:
         resources = Resources(settings.threads)
         no_kernels = None
@@ -58,7 +60,7 @@ class Program:
 
         def compile_segment(segment: Segment) -> Action:
             if engine.on_host and no_kernels is None:
-                return fused_step(segment, resources)
+                return with_kernels(segment, resources, any_size)
             binder = engine.compile(segment, device)
             return Action(
                 lambda size_of: binder({size: size_of(size) for size in segment.sizes}),

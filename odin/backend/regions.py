@@ -116,7 +116,7 @@ class Regions:
             for index, x in wanted.items()
             if any(y in self.turned and y.attrs["order"][0] == 1 for y in self.readers[x])
         }
-        outputs = [wanted.get(index, (scan, index)) for index in range(len(loop.results))]
+        outputs = [wanted.get(index, (scan, index)) for index in range(len(loop.results) + 1)]
 
         def bind(size_of: SizeOf) -> Callable[..., Any]:
             return kernel.bind(size_of, size_of(scan.attrs["length"]), batch_major, self.resources)
@@ -128,25 +128,26 @@ class Regions:
         key, source = ("packed", matrix), viewed(matrix)
         if any(key in action.outputs for action in self.actions):
             return key
-        pack = self.resources.pack
-        last: tuple[Any, Any] = None, None
-
-        def pack_if_new(array: Any, version: Any) -> Any:
-            nonlocal last
-            seen, packed = last
-            if seen is not version:
-                last, packed = (None, None), None  # frees the old copy's memory for the new one
-                packed = pack(array)
-                last = version, packed
-            return packed
-
         # A free size could select another part of the same weights.
         views = walk.toposort([matrix], {source})
-        if source.op in (VARIABLE, CONSTANT) and not any(map(walk.free_sizes, views)):
-            version = source if source.op is VARIABLE else self.host(source)
-            self.actions.append(
-                Action(lambda _: pack_if_new, [self.host(matrix), version], [key], True)
-            )
-        else:
-            self.actions.append(Action(lambda _: pack, [self.host(matrix)], [key], True))
+        lasts = source.op in (VARIABLE, CONSTANT) and not any(map(walk.free_sizes, views))
+        last: tuple[Any, Any] = None, None
+
+        def bind(size_of: SizeOf) -> Callable[..., Any]:
+            rows, columns = map(size_of, matrix.dims)
+            pack = self.resources.packer(rows, columns, matrix.dtype)
+
+            def pack_if_new(array: Any, version: Any) -> Any:
+                nonlocal last
+                seen, packed = last
+                if seen is not version:
+                    last, packed = (None, None), None  # frees the old copy's memory for the new one
+                    packed = pack(array)
+                    last = version, packed
+                return packed
+
+            return pack_if_new if lasts else pack
+
+        version = [source if source.op is VARIABLE else self.host(source)] if lasts else []
+        self.actions.append(Action(bind, [self.host(matrix), *version], [key]))
         return key

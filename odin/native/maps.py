@@ -1,48 +1,49 @@
-"""Element-wise work and reductions as one kernel, whose source depends on no shape or stride."""
+"""Element-wise work and reductions as one kernel, whose plan depends on no shape or stride."""
 
-import ctypes
 import functools
 import math
-import struct
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from odin.graph import walk
-from odin.graph.primitives.elementwise import IDENTITY, STOP_GRADIENT
-from odin.graph.primitives.movement import BROADCAST
+from odin.graph.dtypes import FLOATS
 from odin.graph.primitives.reductions import MAX, PROD, SUM, accumulator
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
-from odin.native.expressions import (
-    COMBINE,
-    ELEMENTWISE,
-    block,
-    expression,
-    identity,
-    literal,
-    prelude,
-)
-from odin.native.runtime import C_TYPES, ELEMENT_WORK, Resources, address, c_text
+from odin.native import ir
+from odin.native.convention import address
+from odin.native.fuser import Write
+from odin.native.nests import COMBINE, Elements, Place, identity, indices, lower_nest
+from odin.native.runtime import ELEMENT_WORK, MAP_HEADER, MAP_RUN, Kernel, Resources
 
-PASSED_ON = {BROADCAST, IDENTITY, STOP_GRADIENT}
-FUSABLE = ELEMENTWISE | PASSED_ON
 MOST_OPERANDS = 48  # the driver keeps a run of each on the stack
 _UFUNCS: dict[Any, np.ufunc] = {SUM: np.add, PROD: np.multiply, MAX: np.maximum}
 _LARGE_RESULT = 4096
 _BYTES_AHEAD = 1024  # large maps wait for memory, and the processor alone fetches too late
+_RUN = (ir.variable("n"),)
 
 
-class MapKernel:
+class _Run:
+    """The storage of a run of `n` adjacent elements, which is all that the driver shows."""
+
+    def __init__(self) -> None:
+        self.places: dict[Hashable, Place] = {}
+
+    def dims(self, node: Tensor) -> Dims:
+        return _RUN
+
+    def size(self, size: Dim) -> Dim:
+        return size
+
+
+class MapKernel(Kernel):
     """Computes `results` from the nodes of `given` that they read, which it lists in `operands`.
 
     Each result is element-wise work on one shape, or a reduction of such work. Operands need only
     broadcast to that shape.
     """
-
-    library: ctypes.CDLL
-    product_dtypes: Sequence[str] = ()
 
     def __init__(self, results: Sequence[Tensor], given: Container[Tensor]) -> None:
         self.outputs = [y for y in results if y.op not in COMBINE]
@@ -55,54 +56,36 @@ class MapKernel:
         self.operations = len(self._nodes) - len(self.operands) + len(self.reductions)
 
     @functools.cached_property
-    def source(self) -> str:
-        """C that defines `odin_run`, a `map_function`."""
-        head, lines, tail = [], [], []
-        names: dict[Tensor, str] = {}
-        position = {x: i for i, x in enumerate(self.operands)}
-        for node in self._nodes:
-            c_type = C_TYPES[node.dtype]
-            if node in position:
-                i = position[node]
-                names[node] = f"x{i}"
-                head.append(f"const {c_type} *const input{i} = ({c_type} *)operands[{i}];")
-                if node.dims:
-                    lines.append(f"__builtin_prefetch((char *)(input{i} + j) + {_BYTES_AHEAD});")
-                    lines.append(f"const {c_type}v x{i} = load_{c_type}(input{i} + j, used);")
-                else:
-                    head.append(f"const {c_type}v x{i} = splat_{c_type}(*input{i});")
-            elif node.op in PASSED_ON:
-                names[node] = names[node.inputs[0]]
-            else:
-                names[node] = f"{node.op.name}_{len(lines)}"
-                value = expression(node, [names[x] for x in node.inputs])
-                lines.append(f"const {c_type}v {names[node]} = {value};")
-        for k, (result, x) in enumerate(zip(self.results, self._values, strict=True)):
-            c_type, operand = C_TYPES[x.dtype], f"operands[{len(self.operands) + k}]"
-            if result in self.outputs:
-                head.append(f"{c_type} *const output{k} = ({c_type} *){operand};")
-                lines.append(f"store_{c_type}(output{k} + j, {names[x]}, used);")
-                continue
-            head.append(f"{c_type} terms{k}[MAP_RUN + LANES] __attribute__((aligned(64)));")
-            lines.append(f"store_{c_type}(terms{k} + j, {names[x]}, LANES);")
-            r, start = k - len(self.outputs), literal(identity(result.op, x.dtype), x.dtype)
-            arguments = f"{operand}, strides[{r}], bytes[{r}], terms{k}, n, {start}"
-            tail.append(f"reduce_{COMBINE[result.op]}_{c_type}({arguments});")
-        code = [
-            *head,
-            "i64 j = 0;",
-            *block("for (; j + LANES <= n; j += LANES)", ["const i64 used = LANES;", *lines]),
-            *block("if (j < n)", ["const i64 used = n - j;", *lines]),
-            *tail,
+    def plan(self) -> ir.Plan:  # type: ignore[override]
+        """The work on one run. A reduction's terms wait in a buffer, and are combined after it."""
+        run, body, integers = _Run(), [], ["n"]
+        buffers = [
+            ir.Buffer(f"array{i}", x.dtype) for i, x in enumerate(self.operands + self.results)
         ]
-        header = "void odin_run(i64 n, char *const *operands, const i64 *strides, const i64 *bytes)"
-        return "\n".join([prelude(self._nodes), c_text("reduce.h"), *block(header, code), ""])
+        for x, buffer in zip(self.operands, buffers, strict=False):
+            ahead = _BYTES_AHEAD // np.dtype(x.dtype).itemsize if x.dims else 0
+            run.places[x] = Place(buffer, 0, (int(bool(x.dims)),), ahead=ahead)
+        combined: list[ir.Statement] = []
+        for i, (y, buffer) in enumerate(
+            zip(self.results, buffers[len(self.operands) :], strict=True)
+        ):
+            is_reduction = y.op in COMBINE
+            run.places[i] = Place(
+                ir.Buffer(f"terms{i}", y.dtype) if is_reduction else buffer, 0, (1,)
+            )
+            if is_reduction:
+                integers += [f"stride{i}", f"bytes{i}"]
+                body.append(ir.Local(run.places[i].buffer, MAP_RUN))
+                combined += _combine(run, i, y, buffer)
+        nest = lower_nest(run, [Write(x, i) for i, x in enumerate(self._values)])
+        floats = sorted({x.dtype for x in self._nodes}.intersection(FLOATS))
+        interface = ir.Interface(integers, list(map(ir.Array, buffers)))
+        return ir.Plan(interface, floats, [*body, *nest, *combined])
 
     def bind(self, size_of: Callable[[Dim], int], resources: Resources) -> Callable[..., list[Any]]:
         """The function from `operands` to `results`, for one shape signature."""
         shape = tuple(map(size_of, self.dims))
-        elements = math.prod(shape)
-        tasks = resources.tasks(elements * self.operations * ELEMENT_WORK)
+        tasks = resources.tasks(math.prod(shape) * self.operations * ELEMENT_WORK)
         reduced = {axis for y in self.reductions for axis in y.attrs["axes"]}
         # An axis that no reduction runs over spares the threads a large partial result each.
         long = [axis for axis, size in enumerate(shape) if size >= 4 * tasks]
@@ -111,28 +94,56 @@ class MapKernel:
         split = next(iter(kept + long), -1)
         tasks = 1 if split < 0 else tasks
 
+        types = [(tuple(map(size_of, x.dims)), x.dtype) for x in self.operands + self.outputs]
         allocators = [resources.memory.allocator(shape, y.dtype) for y in self.outputs]
-        sizes = [np.dtype(x.dtype).itemsize * bool(x.dims) for x in self.operands]
-        sizes += [np.dtype(y.dtype).itemsize for y in self.outputs]
-        for y in self.reductions:
+        for y in self.reductions:  # each has one more axis, on which a task may have its own part
             parts = (tasks if split in y.attrs["axes"] else 1, *map(size_of, y.dims))
             terms = math.prod(shape[axis] for axis in y.attrs["axes"])
-            dtype = accumulator(y.dtype, terms) if y.op is SUM else y.dtype
-            allocators.append(functools.partial(np.full, parts, identity(y.op, y.dtype), dtype))
-            sizes.append(np.dtype(dtype).itemsize)
-        header = [resources.pool, address(self.library.odin_run), tasks, len(shape), split]
-        header += [len(self.operands), len(self.outputs), len(self.reductions)]
-        plan = np.array([*header, *shape, *sizes], np.int64).tobytes()
-        start, pointers = resources.drivers.odin_map, struct.Struct(f"{len(sizes)}P").pack
+            types.append((parts, accumulator(y.dtype, terms) if y.op is SUM else y.dtype))
+            allocators.append(
+                functools.partial(np.full, parts, identity(y.op, y.dtype), types[-1][1])
+            )
+        counts = map(len, (self.operands, self.outputs, self.reductions))
+        header = address(self.library.odin_part0), len(shape), split, *counts
+        integers = dict(zip(MAP_HEADER, header, strict=True))
+        integers |= {f"size{axis}": size for axis, size in enumerate(shape)}
+        arrays = []
+        for i, (own, dtype) in enumerate(types):
+            integers[f"bytes{i}"] = np.dtype(dtype).itemsize * bool(own)
+            axes = range(len(own) - len(shape) - 1, len(own))
+            strides = {f"stride{i}_{axis}": axis if axis >= 0 else None for axis in axes}
+            arrays.append(ir.Array(ir.Buffer(f"array{i}", dtype), strides))
+        interface, shapes = ir.Interface(list(integers), arrays), [own for own, _ in types]
+        integers["tasks"] = tasks
+        call = resources.bind(
+            [resources.drivers.odin_map], interface, integers, shapes, allocators, False
+        )
 
         def run(*operands: Any) -> list[Any]:
-            arrays = list(map(np.asarray, operands))
-            results = [allocate() for allocate in allocators]
-            start(plan, pointers(*map(id, arrays), *map(id, results)))
+            results = call(*operands)
             for i, y in enumerate(self.reductions, len(self.outputs)):
                 parts = results[i]
                 total = parts[0] if len(parts) == 1 else _UFUNCS[y.op].reduce(parts)
                 results[i] = np.asarray(total).astype(y.dtype, copy=False)
             return results
 
-        return run
+        return run if self.reductions else call
+
+
+def _combine(run: _Run, i: int, y: Tensor, result: ir.Buffer) -> list[ir.Statement]:
+    """Add a run's terms to one element of `result` or to a run of it, which may be float64."""
+
+    def into(buffer: ir.Buffer) -> list[ir.Statement]:
+        ways = []
+        for stride in (1, 0):
+            work, index = Elements(run), indices(_RUN)
+            work.write(Place(buffer, 0, (stride,)), index, work.load(run.places[i], index), y.op)
+            ways.append(work.over(index, _RUN))
+        return [ir.If(ir.variable(f"stride{i}"), *ways)]
+
+    if y.op is not SUM or y.dtype != "float32":
+        return into(result)
+    wide = ir.Buffer("wide", "float64")
+    return [
+        ir.If(ir.variable(f"bytes{i}") - 4, [ir.Carve(wide, result, 0), *into(wide)], into(result))
+    ]

@@ -1,253 +1,326 @@
-"""Write the C that works on one row: vector loops for nests, scalar loops for the other ops."""
+"""Lower the work on one row to the IR. This decides loop order, the lanes' axis, and tails."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from odin.graph import sizes
-from odin.graph.primitives.definition import resized
+from odin.graph.dtypes import FLOATS
+from odin.graph.primitives.definition import Primitive, resized
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.leaves import CONSTANT
 from odin.graph.primitives.movement import BROADCAST, FLIP, RESHAPE, SLICE, TRANSPOSE
-from odin.graph.primitives.reductions import ARGMAX, SUM
-from odin.graph.sizes import Dim, Dims
+from odin.graph.primitives.reductions import ARGMAX, CUMSUM, MAX, PROD, SHORT_SUM, SUM, accumulator
+from odin.graph.sizes import Dim, Dims, Size
 from odin.graph.tensor import Tensor
-from odin.native.expressions import COMBINE, block, expression, identity, literal
-from odin.native.layout import Layout, Place, dense_strides
-from odin.native.runtime import C_TYPES
-from odin.native.stages import Nest, Store
+from odin.native import ir
+from odin.native.fuser import Write
+from odin.native.ir import LANES, Address, Apply, Buffer, Expression, Statement, variable
 
-_MOST_LANES = 16
+COMBINE = {SUM: "add", PROD: "multiply", MAX: "maximum"}
+LANE_SUM = 8 * SHORT_SUM  # as many terms as the lanes of a vector may add in float32
 
 
-class RowWriter:
-    """What both kinds of loops need: indices, through views, down to memory."""
+def identity(reduction: Primitive | None, dtype: str) -> Any:
+    """The value that `reduction` starts from."""
+    if reduction is MAX:
+        return -math.inf if dtype in FLOATS else np.iinfo(dtype).min
+    return int(reduction is PROD)
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout, self.places, self.names = layout, layout.places, layout.names
-        self.text = layout.names.text
 
-    def dims(self, node: Tensor) -> Dims:
-        """The shape of one row of `node`, in C's terms."""
-        return tuple(map(self.names.size, self.layout.body.local(node)))
+def dense_strides(dims: Dims) -> Dims:
+    """The strides of C order."""
+    return tuple(sizes.product(dims[axis + 1 :]) for axis in range(len(dims)))
 
-    def spread(self, node: Tensor, index: Sequence[Dim]) -> Dims:
-        """An index into `node`, from one into its axes that are longer than 1."""
-        rest = iter(index)
-        return tuple(0 if size == 1 else next(rest) for size in self.dims(node))
 
-    def through(self, view: Tensor, index: Dims) -> Dims:
+class Place(NamedTuple):
+    """The current row of a value: element `index` is at `buffer[offset + index . strides]`."""
+
+    buffer: Buffer
+    offset: Dim
+    strides: Dims
+    elements: Dim = 0  # of one row, padding included, if it is in the workspace
+    ahead: int = 0  # elements to prefetch
+
+    def at(self, index: Sequence[Dim]) -> Address:
+        """The address of an element."""
+        steps = (i * stride for i, stride in zip(index, self.strides, strict=True))
+        return Address(self.buffer, sum(steps, self.offset))
+
+
+class Storage(Protocol):
+    """Where values are, and their shapes in the kernel's own variables."""
+
+    places: dict[Hashable, Place]
+
+    def dims(self, node: Tensor) -> Dims: ...
+
+    def size(self, size: Dim) -> Dim: ...
+
+
+class _Output(NamedTuple):
+    address: Address
+    value: Expression
+    reduction: Primitive | None
+
+
+def _cast(x: Expression, dtype: str) -> Expression:
+    return x if x.dtype == dtype else Apply("cast", [x], dtype)
+
+
+def indices(dims: Sequence[Dim]) -> Dims:
+    """A variable for each axis that is longer than 1, and 0 for the others."""
+    count = iter(range(len(dims)))
+    return tuple(0 if size == 1 else variable(f"i{next(count)}") for size in dims)
+
+
+def loops(index: Sequence[Dim], dims: Sequence[Dim], body: list[Statement]) -> list[Statement]:
+    """`body` inside a loop for each variable."""
+    for i, size in reversed(list(zip(index, dims, strict=True))):
+        body = [ir.Loop("axis", i, 0, size, 1, body)] if isinstance(i, Size) else body
+    return [ir.Block("", body)] if not any(isinstance(i, Size) for i in index) else body
+
+
+class Elements:
+    """The work for one element, which `over` then spreads over loops and lanes."""
+
+    def __init__(self, storage: Storage, label: str = "") -> None:
+        self._storage, self._label = storage, label
+        self._items: list[ir.Define | ir.Prefetch | _Output] = []
+        self._values: dict[tuple[Tensor, Dims], Expression] = {}
+
+    def define(self, name: str, x: Expression) -> ir.Value:
+        """`x` under a new name."""
+        value = ir.Value(f"{name}_{self._label}{len(self._items)}", x.dtype)
+        self._items.append(ir.Define(value, x))
+        return value
+
+    def load(self, place: Place, index: Sequence[Dim]) -> ir.Value:
+        """An element from memory."""
+        address = place.at(index)
+        if place.ahead:
+            self._items.append(ir.Prefetch(address._replace(offset=address.offset + place.ahead)))
+        return self.define(place.buffer.name, ir.Load(address, 1, place.buffer.dtype))
+
+    def write(
+        self, place: Place, index: Sequence[Dim], x: Expression, reduction: Primitive | None = None
+    ) -> None:
+        """Put `x` in memory, or combine it with what is there."""
+        self._items.append(_Output(place.at(index), x, reduction))
+
+    def value(self, node: Tensor, index: Dims, computed: bool = False) -> Expression:
+        """An element of `node`: from its place if it has one, unless it is being `computed`."""
+        if (node, index) not in self._values:
+            x: Expression
+            if node in self._storage.places and not computed:
+                x = self.load(self._storage.places[node], index)
+                x = x if x.dtype == node.dtype else self.define("narrow", _cast(x, node.dtype))
+            elif node.op is CONSTANT:
+                x = self.define("number", ir.Number(node.attrs["value"], node.dtype))
+            elif node.op.view:
+                x = self.value(node.inputs[0], self._through(node, index))
+            else:
+                operands = [self.value(operand, index) for operand in node.inputs]
+                x = self.define(node.op.name, Apply(node.op.name, operands, node.dtype))
+            self._values[node, index] = x
+        return self._values[node, index]
+
+    def _through(self, view: Tensor, index: Dims) -> Dims:
         """The index into the input of `view` that its element `index` comes from."""
-        (x,), attrs = view.inputs, view.attrs
+        dims, attrs = self._storage.dims(view.inputs[0]), view.attrs
         if view.op is BROADCAST:
-            pairs = zip(index[view.ndim - x.ndim :], self.dims(x), strict=True)
+            pairs = zip(index[len(index) - len(dims) :], dims, strict=True)
             return tuple(0 if size == 1 else i for i, size in pairs)
         if view.op is RESHAPE:
-            pairs = zip(index, self.dims(view), strict=True)
-            return self.spread(x, [i for i, size in pairs if size != 1])
+            rest = (i for i, size in zip(index, self._storage.dims(view), strict=True) if size != 1)
+            return tuple(0 if size == 1 else next(rest) for size in dims)
         if view.op is TRANSPOSE:
-            return tuple(index[attrs["order"].index(axis)] for axis in range(x.ndim))
+            return tuple(index[attrs["order"].index(axis)] for axis in range(len(dims)))
         axis = attrs["axis"]
         if view.op is SLICE:
             return resized(
-                index, axis, self.names.size(attrs["start"]) + index[axis] * attrs["step"]
+                index, axis, self._storage.size(attrs["start"]) + index[axis] * attrs["step"]
             )
         assert view.op is FLIP
-        return resized(index, axis, self.dims(x)[axis] - 1 - index[axis])
+        return resized(index, axis, dims[axis] - 1 - index[axis])
 
-    def loops(self, variables: Sequence[Dim], dims: Sequence[Dim], lines: list[str]) -> list[str]:
-        """`lines` inside a loop for each variable."""
-        for variable, size in reversed(list(zip(variables, dims, strict=True))):
-            if variable != 0:
-                i = self.text(variable)
-                lines = block(f"for (i64 {i} = 0; {i} < {self.text(size)}; {i}++)", lines)
-        return lines
-
-    def fill(self, place: Place, value: str) -> list[str]:
-        """Set a whole row of the workspace to `value`."""
-        if value == "0":
-            start, count = self.text(place.offset), self.text(place.elements)
-            size = f"{count} * sizeof *{place.pointer}"
-            return [f"__builtin_memset({place.pointer} + {start}, 0, {size});"]
-        i = self.names("i")
-        line = f"{place.pointer}[{self.text(place.offset + i)}] = {value};"
-        return self.loops([i], [place.elements], [line])
-
-
-class _VectorBody(RowWriter):
-    """The stores of a nest, for `count` lanes along its axis `inner`."""
-
-    def __init__(self, layout: Layout, nest: Nest, inner: int, count: str) -> None:
-        super().__init__(layout)
-        self.count, self.lane = count, self.names("j")
-        self.index = [
-            self.lane if a == inner else self.names(f"i{a}") for a in range(len(nest.dims))
-        ]
-        self.before: list[str] = []  # does not depend on the lane
-        self.inside: list[str] = []
-        self.after: list[str] = []
-        self.strided = 0
-        self.values: dict[tuple[Tensor, Dims], str] = {}
-        self.uniform: set[str] = set()
-        self.made = 0
-        for store in nest.stores:
-            self._store(store)
-
-    def _define(self, dtype: str, value: str, uniform: bool, label: str = "v") -> str:
-        name, self.made = f"{label}_{self.made}", self.made + 1
-        (self.before if uniform else self.inside).append(f"{C_TYPES[dtype]}v {name} = {value};")
-        if uniform:
-            self.uniform.add(name)
-        return name
-
-    def _stride(self, offset: Dim) -> Dim:
-        (lane,) = sizes.symbols(self.lane)
-        return sizes.substitute(offset, {lane: 1}) - sizes.substitute(offset, {lane: 0})
-
-    def _load(self, place: Place, offset: Dim) -> str:
-        c_type, stride, where = C_TYPES[place.dtype], self._stride(offset), self.text(offset)
-        if stride == 0:
-            return f"splat_{c_type}({place.pointer}[{where}])"
-        if stride == 1:
-            return f"load_{c_type}({place.pointer} + {where}, {self.count})"
-        self.strided += 1
-        return f"gather_{c_type}({place.pointer} + {where}, {self.text(stride)}, {self.count})"
-
-    def _write(self, place: Place, offset: Dim, value: str) -> str:
-        c_type, stride, where = C_TYPES[place.dtype], self._stride(offset), self.text(offset)
-        if stride == 0:
-            return f"{place.pointer}[{where}] = lane_{c_type}({value}, 0);"
-        if stride == 1:
-            return f"store_{c_type}({place.pointer} + {where}, {value}, {self.count});"
-        self.strided += 1
-        step = self.text(stride)
-        return f"scatter_{c_type}({place.pointer} + {where}, {step}, {value}, {self.count});"
-
-    def value(self, node: Tensor, index: Dims, computed: bool = False) -> str:
-        """The name of a vector that holds `node` from `index` on."""
-        if (node, index) in self.values:
-            return self.values[node, index]
-        if node in self.places and not computed:
-            offset = self.places[node].at(index)
-            load = self._load(self.places[node], offset)
-            name = self._define(
-                node.dtype, load, self._stride(offset) == 0, self.places[node].pointer
-            )
-        elif node.op is CONSTANT:
-            number = literal(node.attrs["value"], node.dtype)
-            name = self._define(
-                node.dtype, f"splat_{C_TYPES[node.dtype]}({number})", True, "number"
-            )
-        elif node.op.view:
-            name = self.value(node.inputs[0], self.through(node, index))
-        else:
-            operands = [self.value(x, index) for x in node.inputs]
-            uniform = self.uniform.issuperset(operands)
-            name = self._define(node.dtype, expression(node, operands), uniform, node.op.name)
-        self.values[node, index] = name
-        return name
-
-    def _store(self, store: Store) -> None:
-        place, index = self.places[store.target], self.spread(store.source, self.index)
-        value = self.value(store.source, index, computed=store.target is store.source)
-        index = tuple(0 if axis in store.axes else i for axis, i in enumerate(index))
-        if store.window is not None:
-            axis, first, step = store.window
-            index = resized(index, axis, self.names.size(first) + index[axis] * step)
-        if store.flat:
-            place = Place(
-                place.pointer, place.dtype, place.offset, dense_strides(self.dims(store.source))
-            )
-        offset, c_type = place.at(index), C_TYPES[place.dtype]
-        if store.reduction is None:
-            self.inside.append(self._write(place, offset, value))
-            return
-        combine = f"{COMBINE[store.reduction]}_{c_type}"
-        if self._stride(offset) != 0 or not self.index:
-            self.inside.append(
-                self._write(place, offset, f"{combine}({self._load(place, offset)}, {value})")
-            )
-            return
-        start = f"splat_{c_type}({literal(identity(store.reduction, place.dtype), place.dtype)})"
-        total = self._define(place.dtype, start, True, "reduced")
-        if self.count != "LANES":
-            value = f"select_{c_type}(first_lanes({self.count}), {value}, {start})"
-        self.inside.append(f"{total} = {combine}({total}, {value});")
-        result = f"{combine}({self._load(place, offset)}, fold_{combine}({total}))"
-        self.after.append(self._write(place, offset, result))
-
-
-def write_nest(layout: Layout, nest: Nest) -> list[str]:
-    """The loops of a nest. Lanes run along the axis that needs the fewest strided accesses."""
-    writer = RowWriter(layout)
-    lines = []
-    for store in nest.stores:
-        if store.clears:
-            place = layout.places[store.target]
-            start = identity(store.reduction or SUM, place.dtype)
-            lines += writer.fill(place, literal(start, place.dtype) if start else "0")
-    if not nest.dims:
-        single = _VectorBody(layout, nest, 0, "1")
-        return lines + block("", single.before + single.inside)
-    dims = [layout.names.size(size) for size in nest.dims]
-    options = {
-        axis: _VectorBody(layout, nest, axis, "LANES") for axis in reversed(range(len(dims)))
-    }
-    inner = min(options, key=lambda axis: options[axis].strided)
-    full, size = options[inner], writer.text(dims[inner])
-    vector = full.before + block(f"for (i64 j = 0; j + LANES <= {size}; j += LANES)", full.inside)
-    if not isinstance(known := dims[inner], int) or known % _MOST_LANES:
-        rest = _VectorBody(layout, nest, inner, f"{size} % LANES")
-        vector += block(
-            f"if ({size} % LANES)", [f"const i64 j = {size} / LANES * LANES;", *rest.inside]
+    def over(self, index: Sequence[Dim], dims: Sequence[Dim]) -> list[Statement]:
+        """The loops. Lanes run along the last of the axes that need the fewest strided accesses."""
+        axes = {i: size for i, size in zip(index, dims, strict=True) if isinstance(i, Size)}
+        if not axes:
+            return [ir.Block("", self.once())]
+        outputs = [x for x in self._items if isinstance(x, _Output)]
+        loads = (x.expression for x in self._items if isinstance(x, ir.Define))
+        offsets = [x.address.offset for x in (*outputs, *loads) if isinstance(x, _Output | ir.Load)]
+        lane = min(
+            reversed(axes), key=lambda i: sum(ir.stride(x, i) not in (0, 1) for x in offsets)
         )
-    outer = [0 if axis == inner else i for axis, i in enumerate(full.index)]
-    vector += full.after
-    return lines + (writer.loops(outer, dims, vector) if len(dims) > 1 else block("", vector))
+        size = axes.pop(lane)
+        has_tail = any(factor % ir.MOST_LANES for factor in sizes.terms_of(size).values())
+        widens = any(
+            x.value.dtype != x.address.buffer.dtype and ir.stride(x.address.offset, lane) == 0
+            for x in outputs
+        )
+        if not widens or (isinstance(size, int) and size <= LANE_SUM):
+            return loops([*axes], [*axes.values()], self._along(lane, 0, size, has_tail))
+        start = variable("run")  # a long sum goes to its float64 place one run at a time
+        run = self._along(lane, start, sizes.minimum(start + LANE_SUM, size), has_tail)
+        return loops([*axes], [*axes.values()], [ir.Loop("axis", start, 0, size, LANE_SUM, run)])
 
+    def once(self) -> list[Statement]:
+        """The work for a single element."""
+        uniform, own, _ = self._for_lanes(None, 1)
+        return uniform + own
 
-class _ScalarWriter(RowWriter):
-    def element(self, node: Tensor, index: Sequence[Dim]) -> str:
-        index = tuple(index)
-        while node not in self.places and node.op.view:
-            node, index = node.inputs[0], self.through(node, index)
-        if node.op is CONSTANT and node not in self.places:
-            return literal(node.attrs["value"], node.dtype)
-        return f"{self.places[node].pointer}[{self.text(self.places[node].at(index))}]"
-
-    def variables(self, node: Tensor) -> Dims:
-        return tuple(0 if n == 1 else self.names(f"i{a}") for a, n in enumerate(self.dims(node)))
-
-    def indexed(self, node: Tensor) -> list[str]:
-        data, indices = node.inputs
-        table, picked = (data, node) if node.op is GATHER else (node, data)
-        batch, split = node.attrs["batch"], indices.ndim
-        index, dims = self.variables(picked), self.dims(picked)
-        in_table = self.element(table, (*index[:batch], self.names("at"), *index[split:]))
-        item = self.element(picked, index)
-        move = f"{item} = {in_table};" if node.op is GATHER else f"{in_table} += {item};"
-        lines = [
-            f"i64 at = {self.element(indices, index[:split])};",
-            f"if (at < 0 || at >= {self.text(self.dims(table)[batch])}) at = 0;",
-            *self.loops(index[split:], dims[split:], [move]),
+    def _along(self, lane: Size, start: Dim, stop: Dim, has_tail: bool) -> list[Statement]:
+        before, whole, after = self._for_lanes(lane, LANES)
+        end, rest = variable("whole"), variable("rest")
+        if not has_tail:
+            return [*before, ir.Loop("lanes", lane, start, stop, LANES, whole), *after]
+        tail = [ir.Let(lane, end), *self._for_lanes(lane, rest)[1]]
+        counts = [ir.Let(end, stop // LANES * LANES), ir.Let(rest, stop - end)]
+        return [
+            *before,
+            *counts,
+            ir.Loop("lanes", lane, start, end, LANES, whole),
+            ir.If(rest, tail),
+            *after,
         ]
-        cleared = [] if node.op is GATHER else self.fill(self.places[node], "0")
-        return cleared + self.loops(index[:split], dims[:split], lines)
 
-    def along_axis(self, node: Tensor) -> list[str]:
-        (x,), axis, k = node.inputs, node.attrs["axis"], self.names("k")
-        outer, dims, c_type = resized(self.variables(x), axis, 0), self.dims(x), C_TYPES[x.dtype]
-        item = self.element(x, resized(outer, axis, k))
-        if node.op is ARGMAX:
-            result = self.element(node, outer)
-            better = f"k == 0 || (best == best && !({item} <= best))"
-            name, step = "best", f"if ({better}) best = {item}, {result} = k;"
+    def _for_lanes(self, lane: Size | None, used: Dim) -> tuple[list[Statement], ...]:
+        """The statements that go before the loop over lanes, inside it, and after it."""
+        before, inside, after = parts = tuple[list[Statement], ...]([] for _ in range(3))
+        uniform: set[Expression] = set()
+
+        def strided(address: Address) -> Address:
+            return (
+                address
+                if lane is None
+                else address._replace(stride=ir.stride(address.offset, lane))
+            )
+
+        for number, item in enumerate(self._items):
+            if isinstance(item, ir.Prefetch):
+                inside.append(item)
+            elif isinstance(item, ir.Define):
+                value, x = item
+                if isinstance(x, ir.Load):
+                    x = ir.Load(strided(x.address), used, x.dtype)
+                same = (
+                    x.address.stride == 0
+                    if isinstance(x, ir.Load)
+                    else uniform.issuperset(getattr(x, "operands", ()))
+                )
+                (before if same else inside).append(ir.Define(value, x))
+                uniform.update([value] * same)
+            else:
+                address, x, reduction = strided(item.address), item.value, item.reduction
+                dtype, target = address.buffer.dtype, inside
+                if reduction is not None and lane is not None and address.stride == 0:
+                    total, start = (
+                        ir.Value(f"reduced_{number}", x.dtype),
+                        ir.Number(identity(reduction, x.dtype), x.dtype),
+                    )
+                    term = (
+                        x
+                        if used == LANES
+                        else Apply("where", [ir.FirstLanes(used), x, start], x.dtype)
+                    )
+                    before.append(ir.Define(total, start))
+                    inside.append(
+                        ir.Assign(total, Apply(COMBINE[reduction], [total, term], x.dtype))
+                    )
+                    x, target = ir.Reduce(COMBINE[reduction], total, x.dtype), after
+                x = _cast(x, dtype)
+                if reduction is not None:
+                    x = Apply(COMBINE[reduction], [ir.Load(address, used, dtype), x], dtype)
+                target.append(ir.Store(address, used, x))
+        return parts
+
+
+def cleared(place: Place, reduction: Primitive | None = None) -> ir.Fill:
+    """Set a row of the workspace to what `reduction` starts from."""
+    start = identity(reduction, place.buffer.dtype)
+    return ir.Fill(Address(place.buffer, place.offset), place.elements, start)
+
+
+def lower_nest(storage: Storage, writes: Sequence[Write]) -> list[Statement]:
+    """The loops of writes that have one shape."""
+    work, places = Elements(storage), storage.places
+    for write in writes:
+        place, dims = places[write.target], storage.dims(write.source)
+        index = indices(dims)
+        if write.origin is None:
+            value = work.value(write.source, index, computed=write.target is write.source)
         else:
-            name, step = "sum", f"{self.element(node, resized(outer, axis, k))} = sum += {item};"
-        lines = [f"{c_type} {name} = 0;", *self.loops([k], [dims[axis]], [step])]
-        return self.loops(outer, dims, lines)
+            value = work.load(places[write.origin], index)
+        where = tuple(0 if axis in write.axes else i for axis, i in enumerate(index))
+        if write.window is not None:
+            axis, first, step = write.window
+            where = resized(where, axis, storage.size(first) + where[axis] * step)
+        place = place._replace(strides=dense_strides(dims)) if write.flat else place
+        work.write(place, where, value, write.reduction)
+    fills = [cleared(places[write.target], write.reduction) for write in writes if write.clears]
+    return [*fills, *work.over(index, dims)]
 
 
-def write_scalar_op(layout: Layout, node: Tensor) -> list[str]:
-    """The loops of a gather, a scatter, an argmax or a cumulative sum."""
-    writer = _ScalarWriter(layout)
-    is_indexed = node.op in (GATHER, SCATTER_ADD)
-    return block("", writer.indexed(node) if is_indexed else writer.along_axis(node))
+def _indexed(storage: Storage, node: Tensor) -> list[Statement]:
+    (data, positions), place, at = node.inputs, storage.places[node], variable("at")
+    table, picked = (data, node) if node.op is GATHER else (node, data)
+    batch, split, dims = node.attrs["batch"], positions.ndim, storage.dims(picked)
+    index = indices(dims)
+    in_table = (*index[:batch], at, *index[split:])
+    lookup, move = Elements(storage, "at"), Elements(storage)
+    position = ir.Position(at, lookup.value(positions, index[:split]), storage.dims(table)[batch])
+    if node.op is GATHER:
+        move.write(place, index, move.value(data, in_table))
+    else:
+        move.write(place, in_table, move.value(data, index), SUM)
+    body = [*lookup.once(), position, *move.over(index[split:], dims[split:])]
+    return [cleared(place)] * (node.op is SCATTER_ADD) + loops(index[:split], dims[:split], body)
+
+
+def _along_axis(storage: Storage, node: Tensor) -> list[Statement]:
+    (x,), axis, k, work = node.inputs, node.attrs["axis"], variable("k"), Elements(storage)
+    place, dims = storage.places[node], storage.dims(x)
+    outer = resized(indices(dims), axis, 0)
+    item = work.value(x, resized(outer, axis, k))
+    body: list[Statement]
+    if node.op is CUMSUM:
+        total = ir.Value("total", accumulator(x.dtype, dims[axis]))
+        step = [
+            *work.once(),
+            ir.Assign(total, Apply("add", [total, _cast(item, total.dtype)], total.dtype)),
+        ]
+        step.append(ir.Store(place.at(resized(outer, axis, k)), 1, _cast(total, x.dtype)))
+        body = [
+            ir.Define(total, ir.Number(0, total.dtype)),
+            ir.Loop("axis", k, 0, dims[axis], 1, step),
+        ]
+        return loops(outer, dims, body)
+    best, found, better = (
+        ir.Value("best", x.dtype),
+        ir.Value("found", "int64"),
+        ir.Value("better", "bool"),
+    )
+    greater = Apply("not", [Apply("less_equal", [item, best], "bool")], "bool")  # as NaN is
+    step = [
+        *work.once(),
+        ir.Define(better, Apply("and", [Apply("equal", [best, best], "bool"), greater], "bool")),
+    ]
+    step += [
+        ir.Assign(old, Apply("where", [better, new, old], old.dtype))
+        for old, new in ((best, item), (found, ir.Number(k, "int64")))
+    ]
+    body = [
+        ir.Define(best, ir.Number(identity(MAX, x.dtype), x.dtype)),
+        ir.Define(found, ir.Number(0, "int64")),
+    ]
+    body += [ir.Loop("axis", k, 0, dims[axis], 1, step), ir.Store(place.at(outer), 1, found)]
+    return loops(outer, dims, body)
+
+
+ROW_OPS = {GATHER: _indexed, SCATTER_ADD: _indexed, ARGMAX: _along_axis, CUMSUM: _along_axis}
+"""The primitives that are a stage of their own on each row, and what lowers each."""

@@ -1,55 +1,79 @@
-"""The hand-written C that kernels share: threads, drivers and matrix products."""
+"""The hand-written C that kernels share: threads, the driver of maps, and matrix products."""
 
 import ctypes
 import functools
 import os
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from odin.native import c_printer, convention
 from odin.native.compiler import build
+from odin.native.convention import C_TYPES, address, c_text, fields, struct
+from odin.native.ir import Array, Buffer, Interface, Plan
 from odin.native.memory import Memory
 from odin.utils.locks import ForkSafeLock
 
-C_TYPES = {"float32": "f32", "float64": "f64", "int32": "i32", "int64": "i64", "bool": "b8"}
 ELEMENT_WORK = 8  # an element-wise result takes about as long as this many multiply-adds
+MAP_RUN = 512  # the most elements that the driver gives a map at a time
+MAP_HEADER = ("kernel", "rank", "split", "inputs", "outputs", "reductions")
 _WORK_PER_TASK = 1 << 19  # multiply-adds that are worth handing to another thread
 
 _pools: dict[int, int] = {}  # by the address of the runtime that the threads run in
 _pools_lock = ForkSafeLock()
 
 
-@functools.cache
-def c_text(name: str) -> str:
-    """The content of a file in `c/`. `base.h` learns where a Python object keeps its type."""
-    text = (Path(__file__).parent / "c" / name).read_text()
-    offset = object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)
-    return f"#define TYPE_OFFSET {offset}\n{text}" if name == "base.h" else text
+class Kernel:
+    """A plan, and once `Resources.load` has built it, its library."""
 
-
-def address(function: Any) -> int:
-    """The address of a C function."""
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
-class Kernel(Protocol):
-    """Generated C, and the float dtypes whose products it calls."""
-
+    plan: Plan
     library: ctypes.CDLL
 
-    @property
-    def source(self) -> str: ...
+    @functools.cached_property
+    def source(self) -> str:
+        """The plan in C."""
+        return c_printer.source(self.plan)
 
-    @property
-    def product_dtypes(self) -> Sequence[str]: ...
+
+def packed_size(k: int, n: int, dtype: str) -> int:
+    """The elements of a packed `(k, n)` matrix."""
+    panel = 256 // np.dtype(dtype).itemsize
+    return k * -(-n // panel) * panel
+
+
+def _product_interfaces(dtype: str) -> dict[str, Interface]:
+    a, b = (Array(Buffer(x, dtype), {f"{x}_row": 0, f"{x}_column": 1}) for x in "ab")
+    return {
+        "product": Interface("mnk", [a, b, Array(Buffer("c", dtype))]),
+        "pack": Interface("nk", [b, Array(Buffer("packed", dtype))]),
+    }
+
+
+@functools.cache
+def _products_source(dtype: str) -> str:
+    structs = (struct(f"{name}_call", fields(x)) for name, x in _product_interfaces(dtype).items())
+    return "".join(
+        [c_text("base.h"), f"typedef {C_TYPES[dtype]} real;\n", *structs, c_text("products.c")]
+    )
+
+
+@functools.cache
+def _drivers_source() -> str:
+    header = f"#define MAP_RUN {MAP_RUN}\n" + struct("map_call", fields(Interface(MAP_HEADER, [])))
+    return (
+        c_text("base.h")
+        + c_text("threads.c")
+        + convention.caller_source()
+        + header
+        + c_text("maps.c")
+    )
 
 
 def _pool_of(library: ctypes.CDLL) -> int:
     """The process's pool of threads. Its memory is never freed: the threads outlive Python's."""
     with _pools_lock:
-        if (key := address(library.odin_parallel)) not in _pools:
+        if (key := address(library.odin_pool_new)) not in _pools:
             library.odin_pool_new.restype = ctypes.c_void_p
             pool = _pools[key] = library.odin_pool_new()
             restart = functools.partial(library.odin_pool_start, ctypes.c_void_p(pool))
@@ -63,47 +87,63 @@ class Resources:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.memory = Memory()
-        self.products: dict[str, ctypes.CDLL] = {}
+        self._products: dict[str, ctypes.CDLL] = {}
 
     def load(self, kernels: Sequence[Kernel], product_dtypes: Iterable[str] = ()) -> None:
         """Build `kernels` and the parts of the runtime that they need, all at once."""
-        dtypes = sorted(
-            {*product_dtypes, *(d for kernel in kernels for d in kernel.product_dtypes)}
-        )
+        dtypes = sorted({*product_dtypes, *(d for x in kernels for d in x.plan.interface.products)})
         if not kernels and not dtypes:
             return
-        base = c_text("base.h")
-        products = [f"{base}typedef {C_TYPES[d]} real;\n{c_text('products.c')}" for d in dtypes]
-        drivers = base + "".join(map(c_text, ["threads.c", "loops.c", "maps.c"]))
+        products = list(map(_products_source, dtypes))
         libraries = iter(
-            build([*products, *(kernel.source for kernel in kernels), drivers], products)
+            build([*products, *(x.source for x in kernels), _drivers_source()], products)
         )
-        for dtype in dtypes:
-            library = self.products[dtype] = next(libraries)
-            library.odin_pack.argtypes = (
-                [ctypes.c_void_p] * 2 + [ctypes.c_int64] + [ctypes.py_object] * 2
-            )
-            library.odin_product.argtypes = [*library.odin_pack.argtypes, ctypes.py_object]
+        self._products |= {dtype: next(libraries) for dtype in dtypes}
         for kernel in kernels:
             kernel.library = next(libraries)
         self.drivers = next(libraries)
-        self.pool = _pool_of(self.drivers)
-        self._parallel = address(self.drivers.odin_parallel)
+        self._pool = _pool_of(self.drivers)
+        with_python = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.py_object)
+        self._start = with_python(address(self.drivers.odin_call))
 
     def tasks(self, work: int) -> int:
         """The number of threads that `work` multiply-adds can keep busy."""
         return max(1, min(self.threads, work // _WORK_PER_TASK))
 
-    def pack(self, matrix: np.ndarray) -> np.ndarray:
-        """A matrix in the layout that the products of a loop read."""
-        rows, columns = matrix.shape
-        panel = 256 // matrix.itemsize
-        packed = self.memory.aligned((rows * -(-columns // panel) * panel,), matrix.dtype)
-        library = self.products[matrix.dtype.name]
-        library.odin_pack(self._parallel, self.pool, self.tasks(32 * matrix.size), matrix, packed)
-        return packed
+    def bind(
+        self,
+        parts: Sequence[Any],
+        interface: Interface,
+        integers: Mapping[str, int],
+        shapes: Sequence[tuple[int, ...]],
+        allocators: Sequence[Callable[[], np.ndarray]],
+        flushes: bool = True,
+    ) -> Callable[..., list[np.ndarray]]:
+        """`convention.bind` for one or two C functions. `integers` has `tasks` too."""
+        values = {"pool": self._pool, "flushes": flushes, "part1": 0, **integers}
+        values |= {f"part{i}": address(part) for i, part in enumerate(parts)}
+        for dtype in interface.products:
+            library, kind = self._products[dtype], C_TYPES[dtype]
+            values[f"product_{kind}"] = address(library.odin_multiply)
+            values[f"accumulate_{kind}"] = address(library.odin_accumulate)
+        return convention.bind(self._start, interface, values, shapes, allocators)
 
-    def multiply(self, a: np.ndarray, b: np.ndarray, result: np.ndarray) -> None:
-        """Write `a @ b` into the contiguous `result`, for matrices with any strides."""
-        tasks = self.tasks(a.size * b.shape[1])
-        self.products[a.dtype.name].odin_product(self._parallel, self.pool, tasks, a, b, result)
+    def packer(self, k: int, n: int, dtype: str) -> Callable[..., list[np.ndarray]]:
+        """A function that lays out a `(k, n)` matrix for the products of a loop."""
+        shape, integers = (
+            (packed_size(k, n, dtype),),
+            {"k": k, "n": n, "tasks": self.tasks(32 * k * n)},
+        )
+        allocate = functools.partial(self.memory.aligned, shape, np.dtype(dtype))
+        parts, interface = [self._products[dtype].odin_pack], _product_interfaces(dtype)["pack"]
+        return self.bind(parts, interface, integers, [(k, n), shape], [allocate])
+
+    def multiplier(self, m: int, k: int, n: int, dtype: str) -> Callable[..., list[np.ndarray]]:
+        """A function that multiplies an `(m, k)` matrix by a `(k, n)` one, of any strides."""
+        parts, interface = (
+            [self._products[dtype].odin_product],
+            _product_interfaces(dtype)["product"],
+        )
+        integers = {"m": m, "k": k, "n": n, "tasks": self.tasks(m * k * n)}
+        allocate = self.memory.allocator((m, n), dtype)
+        return self.bind(parts, interface, integers, [(m, k), (k, n), (m, n)], [allocate])

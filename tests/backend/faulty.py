@@ -90,15 +90,17 @@ def interrupt_slow_functions():
     stack, seen = np.broadcast_to(np.full(64, 0.3, "float32"), (300_000, 2, 64)), []
 
     def handle(*_):
-        seen.append(threading.active_count())
-        raise KeyboardInterrupt
+        seen.append(1)
+        if len(seen) == 3:  # signals that arrive while no handler can run count as one
+            raise KeyboardInterrupt
 
     signal.signal(signal.SIGALRM, handle)
     function(stack[:1], stack[0])
-    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
     with contextlib.suppress(KeyboardInterrupt):
         function(stack, stack[0])
-    assert seen == [2], "the handler ran only once the kernel was over"
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    assert len(seen) >= 3, "the handler ran only once the kernel was over"
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def test_one_trace_and_one_build_serve_all_shapes(formula, options, sources):
     for a, b in BROADCASTS:
         check(normal(*a), normal(*b, seed=1))
     assert traces.count(K) == 1
-    assert sum("void odin_run(" in source for source in sources) == (2 if options else 1)
+    assert sum("void odin_part0(" in source for source in sources) == (2 if options else 1)
 
 
 def test_ranks_and_numbers_broadcast(way):

@@ -17,14 +17,14 @@ from tests.helpers import normal
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_products_of_any_size_and_strides(target, dtype):
     resources = Resources(3)
+    resources.memory.allocator = lambda shape, kind: lambda: np.full(shape, np.nan, kind)
     resources.load([], [dtype])
     layouts = [np.asarray, np.asfortranarray, lambda x: np.repeat(x, 2, axis=1)[:, ::2]]
     sizes = [(m, 5, n) for m in range(1, 14) for n in (1, 16, 40, 67)]
     for m, k, n in [*sizes, (1100, 300, 9), (7, 600, 200), (3, 0, 4), (0, 3, 4)]:
         a, b = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype, seed=1)
         for left, right in itertools.product(layouts, repeat=2):
-            result = np.full((m, n), np.nan, dtype)
-            resources.multiply(left(a), right(b), result)
+            (result,) = resources.multiplier(m, k, n, dtype)(left(a), right(b))
             margin = np.finfo(dtype).eps * 4 * k
             np.testing.assert_allclose(result, a.astype(float) @ b, rtol=0, atol=margin)
 

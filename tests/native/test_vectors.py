@@ -9,10 +9,11 @@ from odin.graph import walk
 from odin.graph.dtypes import DTYPES
 from odin.graph.primitives import elementwise as e
 from odin.graph.primitives.definition import PRIMITIVES
-from odin.native.expressions import ELEMENTWISE
+from odin.native.c_printer import OPS
 from odin.native.maps import MapKernel
 from odin.native.runtime import Resources
 
+ELEMENTWISE = {PRIMITIVES[name] for name in OPS}
 EDGES = {
     "f": [0, -0.0, 1, -1, 0.5, 1.5, -2.5, 7, -3, 1e-30, 1e-42, 88.5, -100, 1e30,
           np.inf, -np.inf, np.nan],

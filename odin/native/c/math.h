@@ -30,7 +30,7 @@
 #define LN2_LOW 0x1.a39ef35793c76p-33
 #endif
 #define ONE_REGISTER (VECTOR_BYTES >= 32 && MATH_BYTES == REAL_BYTES)
-#define CHOOSE(condition, a, b) F(select)(truth(condition), a, b)
+#define CHOOSE(condition, a, b) F(where)(truth(condition), a, b)
 #define ALL(x) F(splat)((T)(x))
 /* Adding this rounds a small float to an integer, which then stands in the low bits. */
 #define ROUNDER ((T)(3ull << (MANTISSA - 1)))
@@ -112,9 +112,9 @@ INLINE V F(tanh)(V x) {
 /* Write x as m * 2**n with m near 1; log(m) is 2*atanh(s) for s = (m - 1)/(m + 1). */
 INLINE V F(log)(V x) {
     b8v subnormal = truth(x < (T)0x1p-126);
-    Bits bits = (Bits)F(select)(subnormal, x * (T)0x1p60, x);
+    Bits bits = (Bits)F(where)(subnormal, x * (T)0x1p60, x);
     Bits whole = (bits - (Bits)ALL(0.7071067811865476)) >> MANTISSA;
-    V n = (V)(whole + (Bits)ALL(ROUNDER)) - ROUNDER - F(select)(subnormal, ALL(60), ALL(0));
+    V n = (V)(whole + (Bits)ALL(ROUNDER)) - ROUNDER - F(where)(subnormal, ALL(60), ALL(0));
     V f = (V)(bits - (whole << MANTISSA)) - 1, s = f / (f + 2), sum = ALL(0);
     UNROLL for (int k = LOG_TERMS; k > 0; k--)
         sum = (sum + (T)(2.0 / (2 * k + 1))) * (s * s);

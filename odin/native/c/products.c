@@ -52,7 +52,7 @@ static void any_tile(i64 rows, i64 vectors, struct tile *job, const real *a, rea
 
 /* All `m` rows against one panel. `room` columns of c may be written, of which `n` are wanted. */
 static void strip(i64 m, i64 n, i64 room, struct tile job, const real *a, real *c) {
-    const i64 vectors = (smaller(n, WIDTH) + LANES - 1) / LANES, c_row = job.c_row;
+    const i64 vectors = (min(n, WIDTH) + LANES - 1) / LANES, c_row = job.c_row;
     real spare[6 * WIDTH];
     for (i64 blocks = (m + 5) / 6; blocks > 0; blocks--) {
         const i64 rows = m > 5 * blocks ? 6 : (m + blocks - 1) / blocks;
@@ -72,7 +72,7 @@ static void strip(i64 m, i64 n, i64 room, struct tile job, const real *a, real *
 
 /* Copy the first `n` columns (at most WIDTH) of b[k,n] into a panel, padded with zeros. */
 static void pack_panel(i64 k, i64 n, const real *b, i64 b_row, i64 b_column, real *panel) {
-    n = smaller(n, WIDTH);
+    n = min(n, WIDTH);
     if (n < WIDTH) __builtin_memset(panel, 0, k * PANEL_ROW_BYTES);
     if (b_column == 1 && n == WIDTH) {
         for (i64 l = 0; l < k; l++)
@@ -89,7 +89,7 @@ static void pack_panel(i64 k, i64 n, const real *b, i64 b_row, i64 b_column, rea
     const i64 depth = b_row == 1 ? k / 4 * 4 : 0, columns = n / 4 * 4;
     for (i64 top = 0; top < depth; top += 32)
         for (i64 j = 0; j < columns; j += 4)
-            for (i64 l = top; l < smaller(top + 32, depth); l += 4) {
+            for (i64 l = top; l < min(top + 32, depth); l += 4) {
                 four x[4];
                 UNROLL for (int i = 0; i < 4; i++) x[i] = *(const four *)(b + (j + i) * b_column + l);
                 UNROLL for (int i = 0; i < 4; i++)
@@ -103,12 +103,12 @@ static void pack_panel(i64 k, i64 n, const real *b, i64 b_row, i64 b_column, rea
 void odin_multiply(i64 m, i64 n, i64 k, const void *a, i64 a_row, const void *packed, void *c,
                    i64 c_row, int turn) {
     const i64 panels = (n + WIDTH - 1) / WIDTH, blocks = (m + 5) / 6;
-    const i64 stride_ahead = blocks > 1 ? smaller(64, PANEL_ROW_BYTES / blocks + 1) : 0;
+    const i64 stride_ahead = blocks > 1 ? min(64, PANEL_ROW_BYTES / blocks + 1) : 0;
     for (i64 i = 0; i < panels; i++) {
         const i64 j = (turn ? panels - 1 - i : i) * WIDTH;
         const real *panel = (const real *)packed + j * k;
         for (i64 l = 0; l == 0 || l < k; l += PACKED_DEPTH) {
-            const i64 depth = smaller(k - l, PACKED_DEPTH);
+            const i64 depth = min(k - l, PACKED_DEPTH);
             const real *next = turn && l + depth == k && j ? panel - WIDTH * k : panel + (l + depth) * WIDTH;
             struct tile job = {depth, a_row, 1, c_row, l > 0, stride_ahead, panel + l * WIDTH, (const char *)next};
             strip(m, n - j, c_row - j, job, (const real *)a + l, (real *)c + j);
@@ -127,12 +127,12 @@ static void product(struct product p) {
     real panel[LOCAL_DEPTH * WIDTH] __attribute__((aligned(64)));
     const i64 height = p.m ? (p.m - 1) / ((p.m - 1) / LOCAL_ROWS + 1) + 1 : 1;
     for (i64 l = 0; l == 0 || l < p.k; l += LOCAL_DEPTH) {
-        const i64 depth = smaller(p.k - l, LOCAL_DEPTH);
+        const i64 depth = min(p.k - l, LOCAL_DEPTH);
         struct tile job = {depth, p.a_row, p.a_column, p.c_row, p.add || l, 0, panel, (const char *)panel};
         for (i64 i = 0; i < p.m; i += height)
             for (i64 j = 0; j < p.n; j += WIDTH) {
                 pack_panel(depth, p.n - j, p.b + l * p.b_row + j * p.b_column, p.b_row, p.b_column, panel);
-                strip(smaller(p.m - i, height), p.n - j, p.room - j, job,
+                strip(min(p.m - i, height), p.n - j, p.room - j, job,
                       p.a + i * p.a_row + l * p.a_column, p.c + i * p.c_row + j);
             }
     }
@@ -143,45 +143,24 @@ void odin_accumulate(i64 m, i64 n, i64 k, const void *a, i64 a_row, const void *
     product((struct product){m, n, k, 1, a_row, b_row, 1, c_row, c_row, 1, a, b, c});
 }
 
-INLINE i64 stride(const struct array *x, int axis) { return x->strides[axis] / (i64)sizeof(real); }
-
-/* Each task takes some rows of the result, or some panels if it is wider than it is tall. */
-static void product_task(const void *job, i64 task, i64 tasks) {
-    struct product p = *(const struct product *)job;
+/* c = a @ b. Each task takes some rows of the result, or some panels if it is wider than tall. */
+void odin_product(const struct product_call *call, i64 task, i64 tasks) {
+    struct product p = {call->m, call->n, call->k, call->a_row, call->a_column, call->b_row,
+                        call->b_column, call->n, call->n, 0, call->a, call->b, call->c};
     if (p.m >= p.n) {
         i64 first = p.m * task / tasks;
         p.m = p.m * (task + 1) / tasks - first, p.a += first * p.a_row, p.c += first * p.c_row;
     } else {
         i64 panels = (p.n + WIDTH - 1) / WIDTH, first = panels * task / tasks * WIDTH;
-        p.room = p.n = smaller(p.n, panels * (task + 1) / tasks * WIDTH) - first;
+        p.room = p.n = min(p.n, panels * (task + 1) / tasks * WIDTH) - first;
         p.b += first * p.b_column, p.c += first;
     }
-    const i64 mode = flush_subnormals();
     product(p);
-    set_float_mode(mode);
 }
 
-/* c = a @ b, for three arrays with two axes, of which c is contiguous. */
-void odin_product(parallel_function *parallel, void *pool, i64 tasks, const char *a_object,
-                  const char *b_object, const char *c_object) {
-    const struct array *a = array_at(a_object), *b = array_at(b_object), *c = array_at(c_object);
-    struct product p = {a->shape[0], b->shape[1], a->shape[1], stride(a, 0), stride(a, 1),
-                        stride(b, 0), stride(b, 1), b->shape[1], b->shape[1], 0,
-                        (const real *)a->data, (const real *)b->data, (real *)c->data};
-    parallel(pool, product_task, &p, tasks);
-}
-
-static void pack_task(const void *job, i64 task, i64 tasks) {
-    const struct array *const *arrays = job, *b = arrays[0];
-    const i64 k = b->shape[0], n = b->shape[1], panels = (n + WIDTH - 1) / WIDTH;
+/* Lay out b for odin_multiply. `packed` has room for its rows, rounded up to 256 bytes. */
+void odin_pack(const struct pack_call *call, i64 task, i64 tasks) {
+    const i64 k = call->k, n = call->n, panels = (n + WIDTH - 1) / WIDTH;
     for (i64 j = panels * task / tasks * WIDTH; j < panels * (task + 1) / tasks * WIDTH; j += WIDTH)
-        pack_panel(k, n - j, (const real *)b->data + j * stride(b, 1), stride(b, 0), stride(b, 1),
-                   (real *)arrays[1]->data + j * k);
-}
-
-/* Lay out a matrix for odin_multiply. `packed` has room for its rows, rounded up to 256 bytes. */
-void odin_pack(parallel_function *parallel, void *pool, i64 tasks, const char *matrix,
-               const char *packed) {
-    const struct array *arrays[] = {array_at(matrix), array_at(packed)};
-    parallel(pool, pack_task, arrays, tasks);
+        pack_panel(k, n - j, call->b + j * call->b_column, call->b_row, call->b_column, call->packed + j * k);
 }

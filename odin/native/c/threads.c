@@ -4,7 +4,18 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/types.h>
 #include <time.h>
+
+/* In this mode a result that would be subnormal is zero. Some processors are very slow on those. */
+#define FLUSH_SUBNORMALS 0x8000
+#ifdef __x86_64__
+#define float_mode __builtin_ia32_stmxcsr
+#define set_float_mode __builtin_ia32_ldmxcsr
+#else
+#define float_mode() 0
+#define set_float_mode(mode)
+#endif
 
 /* Kernels often follow each other closely, and waking a thread takes longer than many of them. */
 #define STAY_AWAKE_NS 400000
@@ -75,7 +86,7 @@ static void add_workers(struct pool *pool, i64 count) {
 }
 
 /* Run every task. If another caller has the pool they run in turn, with the same result. */
-void odin_parallel(void *handle, task_function *run, const void *job, i64 tasks) {
+static void odin_parallel(void *handle, task_function *run, const void *job, i64 tasks) {
     struct pool *pool = handle;
     if (tasks < 2 || atomic_flag_test_and_set(&pool->busy)) {
         for (i64 task = 0; task < tasks; task++) run(job, task, tasks);

@@ -81,7 +81,7 @@ INLINE void store_b8(b8 *p, b8v v, i64 n) {
         store_##T(items, v, LANES);                                                               \
         for (i64 lane = 0; lane < n; lane++) p[lane * stride] = items[lane];                      \
     }                                                                                             \
-    INLINE T##v select_##T(b8v condition, T##v a, T##v b) {                                       \
+    INLINE T##v where_##T(b8v condition, T##v a, T##v b) {                                       \
         Bits mask = convert(condition, Bits);                                                     \
         return (T##v)((mask & (Bits)a) | (~mask & (Bits)b));                                      \
     }
@@ -121,17 +121,17 @@ INLINE b8v first_lanes(i64 n) {
 #define DEFINE_NUMBER(T, Bits)                                                                    \
     INLINE T##v add_##T(T##v a, T##v b) { return a + b; }                                         \
     INLINE T##v multiply_##T(T##v a, T##v b) { return a * b; }                                    \
-    INLINE T##v maximum_##T(T##v a, T##v b) { return select_##T(truth((a > b) | (a != a)), a, b); } \
-    INLINE T##v minimum_##T(T##v a, T##v b) { return select_##T(truth((a < b) | (a != a)), a, b); } \
+    INLINE T##v maximum_##T(T##v a, T##v b) { return where_##T(truth((a > b) | (a != a)), a, b); } \
+    INLINE T##v minimum_##T(T##v a, T##v b) { return where_##T(truth((a < b) | (a != a)), a, b); } \
     INLINE T##v sign_##T(T##v x) {                                                                \
-        return select_##T(truth(x == x), convert((x < 0) - (x > 0), T##v), x);                    \
+        return where_##T(truth(x == x), convert((x < 0) - (x > 0), T##v), x);                    \
     }                                                                                             \
     DEFINE_FOLD(add, T, Bits) DEFINE_FOLD(multiply, T, Bits) DEFINE_FOLD(maximum, T, Bits)
 DEFINE_NUMBER(f32, i32v) DEFINE_NUMBER(f64, i64v) DEFINE_NUMBER(i32, i32v) DEFINE_NUMBER(i64, i64v)
 
 /* Rounding towards minus infinity, as NumPy does. Dividing by zero gives zero, and never traps. */
 #define DEFINE_INTEGER(T)                                                                         \
-    INLINE T##v abs_##T(T##v x) { return select_##T(truth(x < 0), -x, x); }                       \
+    INLINE T##v abs_##T(T##v x) { return where_##T(truth(x < 0), -x, x); }                       \
     static inline T##v floor_divide_##T(T##v a, T##v b) {                                         \
         EACH_LANE {                                                                               \
             T x = a[lane], y = b[lane];                                                           \
@@ -147,15 +147,3 @@ DEFINE_NUMBER(f32, i32v) DEFINE_NUMBER(f64, i64v) DEFINE_NUMBER(i32, i32v) DEFIN
         return result;                                                                            \
     }
 DEFINE_INTEGER(i32) DEFINE_INTEGER(i64)
-
-/* Move a float32 total into its float64 keeper, so that it starts again from zero; and back. */
-static inline void spill(f64 *wide, f32 *part, i64 n) {
-    i64 j = 0;
-    for (; j + LANES <= n; j += LANES)
-        store_f64(wide + j, load_f64(wide + j, LANES) + convert(load_f32(part + j, LANES), f64v), LANES);
-    for (; j < n; j++) wide[j] += part[j];
-    __builtin_memset(part, 0, n * sizeof *part);
-}
-static inline void take_back(const f64 *wide, f32 *part, i64 n) {
-    for (i64 j = 0; j < n; j++) part[j] += wide[j];
-}

@@ -1,0 +1,164 @@
+"""Spell a plan in C, on the vectors of `c/vector.h`. No text of the user's ever reaches it."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from odin.graph.dtypes import FLOATS
+from odin.graph.sizes import Size
+from odin.native import ir
+from odin.native.convention import C_TYPES, c_text, fields, struct
+from odin.native.ir import text
+
+_OPERATORS = {
+    "add": "({} + {})",
+    "subtract": "({} - {})",
+    "multiply": "({} * {})",
+    "divide": "({} / {})",
+    "negative": "-{}",
+    "less": "truth({} < {})",
+    "less_equal": "truth({} <= {})",
+    "equal": "truth({} == {})",
+    "and": "({} & {})",
+    "or": "({} | {})",
+    "xor": "({} ^ {})",
+    "not": "~{}",
+    "identity": "{}",
+}
+# These are functions in vector.h and math.h, named after the primitive and the type.
+_FUNCTIONS = {
+    *("floor_divide", "mod", "power", "maximum", "minimum", "sign", "abs", "sqrt", "where"),
+    *("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf"),
+    *("floor", "ceil", "round"),
+}
+OPS = {*_OPERATORS, *_FUNCTIONS, "cast"}
+
+
+def source(plan: ir.Plan) -> str:
+    """C that defines a `task_function` for each part between barriers: `odin_part0` and so on."""
+    widths = sorted(np.dtype(dtype).itemsize for dtype in plan.floats)
+    members = fields(plan.interface)
+    lines = [c_text("base.h"), f"#define REAL_BYTES {max(widths, default=8)}", c_text("vector.h")]
+    lines += [f"#define MATH_BYTES {width}\n{c_text('math.h')}" for width in widths]
+    lines.append(struct("call", members))
+    head = ["const struct call *const call = job;"]
+    head += [f"{kind} const {name} = call->{name};" for name, kind in members.items()]
+    groups = itertools.groupby(plan.body, lambda statement: isinstance(statement, ir.Barrier))
+    for number, part in enumerate(list(group) for is_barrier, group in groups if not is_barrier):
+        header = f"void odin_part{number}(const void *job, i64 task, i64 tasks)"
+        lines += [*_braces(header, [*head, "", *_statements(part)]), ""]
+    return "\n".join(lines)
+
+
+def _braces(header: str, lines: Iterable[str]) -> list[str]:
+    return [f"{header} {{".lstrip(), *(f"    {line}" for line in lines), "}"]
+
+
+def _literal(value: Any, dtype: str) -> str:
+    if isinstance(value, Size):
+        return text(value)
+    if dtype not in FLOATS:
+        return f"(i64){int(value) % 2**64}ull" if abs(int(value)) >= 2**31 else str(int(value))
+    if math.isnan(value):
+        return '__builtin_nan("")'
+    if math.isinf(value):
+        return "__builtin_inf()" if value > 0 else "-__builtin_inf()"
+    return repr(float(value))
+
+
+def _pointer(address: ir.Address) -> str:
+    return address.buffer.name + f" + {text(address.offset)}" * (address.offset != 0)
+
+
+def _element(address: ir.Address) -> str:
+    return f"{address.buffer.name}[{text(address.offset)}]"
+
+
+def _expression(x: ir.Expression) -> str:
+    kind = C_TYPES[x.dtype]
+    match x:
+        case ir.Value(name):
+            return name
+        case ir.Number(number):
+            return f"splat_{kind}({_literal(number, x.dtype)})"
+        case ir.Load(ir.Address(stride=0) as address):
+            return f"splat_{kind}({_element(address)})"
+        case ir.Load(ir.Address(stride=1) as address, used):
+            return f"load_{kind}({_pointer(address)}, {text(used)})"
+        case ir.Load(address, used):
+            return f"gather_{kind}({_pointer(address)}, {text(address.stride)}, {text(used)})"
+        case ir.Reduce(op, operand):
+            return f"fold_{op}_{kind}({_expression(operand)})"
+        case ir.FirstLanes(used):
+            return f"first_lanes({text(used)})"
+        case ir.Apply("cast", [operand], "bool"):
+            return f"truth({_expression(operand)} != 0)"
+        case ir.Apply("cast", [operand]):  # a true lane holds -1
+            return f"convert({'-' * (operand.dtype == 'bool')}{_expression(operand)}, {kind}v)"
+    assert isinstance(x, ir.Apply)
+    operands = list(map(_expression, x.operands))
+    if x.op in _OPERATORS:
+        return _OPERATORS[x.op].format(*operands)
+    return f"{x.op}_{kind}({', '.join(operands)})"
+
+
+def _statements(body: Sequence[ir.Statement]) -> list[str]:
+    return [line for statement in body for line in _statement(statement)]
+
+
+def _statement(statement: ir.Statement) -> list[str]:
+    match statement:
+        case ir.Loop(_, variable, start, stop, step, body):
+            i = text(variable)
+            header = f"for (i64 {i} = {text(start)}; {i} < {text(stop)}; {i} += {text(step)})"
+            return _braces(header, _statements(body))
+        case ir.If(test, body, otherwise):
+            other = _braces("else", _statements(otherwise)) if otherwise else []
+            return _braces(f"if ({text(test)})", _statements(body)) + other
+        case ir.Block(remark, body):
+            return _braces(f"/* {remark} */" * bool(remark), _statements(body))
+    return [_line(statement)]
+
+
+def _line(statement: ir.Statement) -> str:
+    match statement:
+        case ir.Define(value, x):
+            return f"{C_TYPES[value.dtype]}v {value.name} = {_expression(x)};"
+        case ir.Assign(value, x):
+            return f"{value.name} = {_expression(x)};"
+        case ir.Store(ir.Address(stride=0) as address, _, x):
+            return f"{_element(address)} = lane_{C_TYPES[x.dtype]}({_expression(x)}, 0);"
+        case ir.Store(address, used, x):
+            kind, rest = C_TYPES[x.dtype], f"{_expression(x)}, {text(used)}"
+            if address.stride == 1:
+                return f"store_{kind}({_pointer(address)}, {rest});"
+            return f"scatter_{kind}({_pointer(address)}, {text(address.stride)}, {rest});"
+        case ir.Fill(address, length, 0):
+            size = f"({text(length)}) * sizeof *{address.buffer.name}"
+            return f"__builtin_memset({_pointer(address)}, 0, {size});"
+        case ir.Fill(address, length, number):
+            each = f"({_pointer(address)})[f] = {_literal(number, address.buffer.dtype)}"
+            return f"for (i64 f = 0; f < {text(length)}; f++) {each};"
+        case ir.Prefetch(address):
+            return f"__builtin_prefetch({_pointer(address)});"
+        case ir.Let(variable, value):
+            return f"const i64 {text(variable)} = {text(value)};"
+        case ir.Position(variable, x, limit):
+            index = f"lane_{C_TYPES[x.dtype]}({_expression(x)}, 0)"
+            return f"const i64 {text(variable)} = within({index}, {text(limit)});"
+        case ir.Carve(buffer, whole, offset):
+            start = f"(void *)((char *){whole.name} + {text(offset)})"
+            return f"{C_TYPES[buffer.dtype]} *const {buffer.name} = {start};"
+        case ir.Local(buffer, length):
+            return f"{C_TYPES[buffer.dtype]} {buffer.name}[{length}] __attribute__((aligned(64)));"
+        case ir.Product(m, n, k, a, b, c, adds, turn):
+            kind, shape = C_TYPES[c.buffer.dtype], ", ".join(map(text, (m, n, k)))
+            left, right, result = (f"{_pointer(x)}, {text(x.stride)}" for x in (a, b, c))
+            if adds:
+                return f"accumulate_{kind}({shape}, {left}, {right}, {result});"
+            return f"product_{kind}({shape}, {left}, {_pointer(b)}, {result}, {text(turn)});"
+    assert isinstance(statement, ir.Poll)
+    return "if (host->stopped(host)) return;"

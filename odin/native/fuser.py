@@ -1,0 +1,167 @@
+"""The one element-wise fuser: which values get memory, and which work shares its loops.
+
+A lazy node is computed where it is read, unless that would compute it twice. The body of a loop
+and a segment of the NumPy engine differ only in which nodes are lazy, and how the others run.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from odin.graph.primitives.definition import Primitive
+from odin.graph.primitives.movement import BROADCAST, RESHAPE
+from odin.graph.sizes import Dim, Dims
+from odin.graph.tensor import Tensor
+
+_LONGEST_EXPRESSION = 80  # also bounds the recursion that lowers one
+
+
+class Write(NamedTuple):
+    """Write `source` to `target`: a stored node, or `(kind, position)` among a loop's own arrays.
+
+    Attributes:
+        reduction, axes: combine with what is there, and along these axes.
+        window: `(axis, start, step)`, to write only a part of the target.
+        clears: fill the target first, with zero or the identity of the reduction.
+        flat: ignore the target's shape, and write in C order.
+        origin: where to read `source`, if not in its own place.
+    """
+
+    source: Tensor
+    target: Hashable
+    reduction: Primitive | None = None
+    axes: tuple[int, ...] = ()
+    window: tuple[int, Dim, int] | None = None
+    clears: bool = False
+    flat: bool = False
+    origin: Hashable = None
+
+
+class Nest(NamedTuple):
+    """Writes that share their loops, over `dims`."""
+
+    dims: Dims
+    writes: list[Write]
+
+
+Stage = Nest | Tensor  # a tensor runs by itself, as a product does
+
+
+class Fuser(ABC):
+    """`stages[phase]` lists what runs, in order. `reads` and `written` go by phase and position.
+
+    `nodes` are those to compute, and `roots` the writes that must happen, each in its phase.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[Tensor],
+        phase: Mapping[Tensor, int],
+        roots: Sequence[tuple[int, Write]] = (),
+        in_memory: Iterable[Tensor] = (),
+    ) -> None:
+        self._phase, self._computed = phase, set(nodes)
+        self._depth: dict[Tensor, int] = defaultdict(int)
+        for node in nodes:
+            inner = max((self._depth[x] for x in node.inputs), default=-2)
+            self._depth[node] = inner + 2 * (not self.is_lazy(node))
+        self.stored = set(in_memory)
+        self._choose_stored(nodes, roots)
+        self.stages: dict[int, list[Stage]] = defaultdict(list)
+        self.reads: dict[tuple[int, int], set[Tensor]] = defaultdict(set)
+        self.written: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
+        self._loads: dict[Tensor, dict[Tensor, bool]] = {}
+        work = [(phase[x], item) for x in nodes if x in self.stored for item in self._work(x)]
+        for when, item in sorted([*work, *roots], key=lambda pair: self.rank(pair[1])):
+            self._place(when, item)
+
+    @abstractmethod
+    def is_lazy(self, node: Tensor) -> bool:
+        """Whether an element of `node` follows from one element of each input."""
+
+    @abstractmethod
+    def shape(self, node: Tensor) -> Dims:
+        """The loops that `node` needs."""
+
+    @abstractmethod
+    def writes(self, node: Tensor) -> list[Write] | None:
+        """How a node that is not lazy is made; None if it is a stage of its own."""
+
+    def may_join(self, position: tuple[int, int], nest: Nest, loads: Iterable[Tensor]) -> bool:
+        """Whether a write of the right shape, which reads `loads`, should share `nest`."""
+        return True
+
+    def _work(self, node: Tensor) -> Sequence[Write | Tensor]:
+        writes = [Write(node, node)] if self.is_lazy(node) else self.writes(node)
+        return [node] if writes is None else writes
+
+    def _choose_stored(self, nodes: Sequence[Tensor], roots: Sequence[tuple[int, Write]]) -> None:
+        # Where each node would be computed if it were not stored. None stands for "many times".
+        homes: dict[Tensor, set[Hashable]] = defaultdict(set)
+        height: dict[Tensor, int] = defaultdict(int)
+
+        def home(phase: int, x: Tensor) -> Hashable:
+            return phase, self._depth[x], self.shape(x)
+
+        for phase, write in roots:
+            homes[write.source].add(home(phase, write.source))
+        for node in reversed(nodes):
+            if not self.is_lazy(node):
+                self.stored.add(node)
+                alone = self.writes(node) is None
+                for x in node.inputs:
+                    homes[x].add(None if alone else home(self._phase[node], x))
+                continue
+            repeated = len(homes[node]) > 1 or None in homes[node]
+            if (repeated and not node.op.view) or height[node] > _LONGEST_EXPRESSION:
+                self.stored.add(node)
+            own = {home(self._phase[node], node)} if node in self.stored else homes[node]
+            for x in node.inputs:
+                spreads = node.op is BROADCAST and self.shape(x) != self.shape(node)
+                homes[x] |= {None} if spreads else own
+                height[x] = max(height[x], 0 if node in self.stored else height[node] + 1)
+
+    def rank(self, item: Write | Tensor) -> float:
+        """The order in which work is placed. Ties go as `nodes` do."""
+        return self._depth[item.source] if isinstance(item, Write) else self._depth[item] - 1
+
+    def loads(self, node: Tensor, computed: bool = False) -> dict[Tensor, bool]:
+        """The nodes in memory that `node` reads, each True if only at the same element."""
+        if not computed and (node in self.stored or node not in self._computed):
+            return {node: True}
+        if node not in self._loads:
+            found: dict[Tensor, bool] = {}
+            in_place = node.op.elementwise or node.op is RESHAPE
+            for x in node.inputs:
+                for source, aligned in self.loads(x).items():
+                    found[source] = found.get(source, True) and aligned and in_place
+            self._loads[node] = found
+        return self._loads[node]
+
+    def _place(self, phase: int, item: Write | Tensor) -> None:
+        stages = self.stages[phase]
+        if isinstance(item, Write):
+            loads = self.loads(item.source, computed=item.target is item.source)
+            dims = self.shape(item.source)
+            # A value computed in the same nest can be passed on in a register.
+            after = (
+                position + (not (aligned and self.is_lazy(x)))
+                for x, aligned in loads.items()
+                for when, position in self.written[x]
+                if when == phase
+            )
+            for position in range(max(after, default=0), len(stages) + 1):
+                if position == len(stages):
+                    stages.append(Nest(dims, []))
+                nest = stages[position]
+                if not isinstance(nest, Nest) or nest.dims != dims:
+                    continue
+                if not nest.writes or self.may_join((phase, position), nest, loads):
+                    nest.writes.append(item)
+                    break
+        else:
+            loads, position = self.loads(item, computed=True), len(stages)
+            stages.append(item)
+        self.reads[phase, position].update(loads)
+        self.written[item.target if isinstance(item, Write) else item].append((phase, position))

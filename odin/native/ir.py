@@ -1,0 +1,295 @@
+"""The kernel IR: plain records in which everything is decided, so that a printer only spells them.
+
+An expression is a vector of `LANES` elements, and a single number is one with all lanes equal.
+Integers are polynomials over `variable`s: the kernel's own, `task`, `tasks` and `LANES`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from odin.graph import sizes
+from odin.graph.sizes import Dim, Size, Symbol
+
+
+@functools.cache
+def variable(name: str) -> Size:
+    """The integer variable `name`."""
+    return sizes.of_atom(Symbol(name))
+
+
+LANES, TASK, TASKS = map(variable, ("LANES", "task", "tasks"))
+MOST_LANES = 16  # every printer's LANES divides this
+
+
+class Buffer(NamedTuple):
+    """Memory with a name."""
+
+    name: str
+    dtype: str
+
+
+class Address(NamedTuple):
+    """Lane `k` is element `offset + k * stride` of `buffer`. For a matrix, row `k` starts there."""
+
+    buffer: Buffer
+    offset: Dim
+    stride: Dim = 0
+
+
+class Value(NamedTuple):
+    """What a `Define` has named."""
+
+    name: str
+    dtype: str
+
+
+class Number(NamedTuple):
+    """A number, or an integer polynomial, in every lane."""
+
+    number: Any
+    dtype: str
+
+
+class Load(NamedTuple):
+    """The first `used` lanes from memory."""
+
+    address: Address
+    used: Dim
+    dtype: str
+
+
+class Apply(NamedTuple):
+    """The element-wise primitive named `op`."""
+
+    op: str
+    operands: Sequence[Expression]
+    dtype: str
+
+
+class Reduce(NamedTuple):
+    """All lanes of `operand`, combined by `op`."""
+
+    op: str
+    operand: Expression
+    dtype: str
+
+
+class FirstLanes(NamedTuple):
+    """True in the first `used` lanes."""
+
+    used: Dim
+    dtype: str = "bool"
+
+
+Expression: TypeAlias = Value | Number | Load | Apply | Reduce | FirstLanes
+
+
+class Define(NamedTuple):
+    """Name a value, for the rest of the block."""
+
+    value: Value
+    expression: Expression
+
+
+class Assign(NamedTuple):
+    """Change a value."""
+
+    value: Value
+    expression: Expression
+
+
+class Store(NamedTuple):
+    """Write the first `used` lanes to memory."""
+
+    address: Address
+    used: Dim
+    expression: Expression
+
+
+class Fill(NamedTuple):
+    """Set `length` adjacent elements."""
+
+    address: Address
+    length: Dim
+    number: Any
+
+
+class Prefetch(NamedTuple):
+    """Say that this memory will be read soon."""
+
+    address: Address
+
+
+class Let(NamedTuple):
+    """Give an integer variable its value, for the rest of the block."""
+
+    variable: Size
+    value: Dim
+
+
+class Position(NamedTuple):
+    """The same for an index from data. One outside `[0, limit)` becomes 0."""
+
+    variable: Size
+    expression: Expression
+    limit: Dim
+
+
+class Carve(NamedTuple):
+    """Let `buffer` start `offset` bytes into `whole`."""
+
+    buffer: Buffer
+    whole: Buffer
+    offset: Dim
+
+
+class Local(NamedTuple):
+    """A short buffer of the task's own."""
+
+    buffer: Buffer
+    length: int
+
+
+class Product(NamedTuple):
+    """`c = a @ b` for `(m, k)` and a packed `(k, n)`; with `adds`, `c += a.T @ b` for `(k, m)`.
+
+    An odd `turn` takes the packed columns from the last, which the cache may still hold.
+    """
+
+    m: Dim
+    n: Dim
+    k: Dim
+    a: Address
+    b: Address
+    c: Address
+    adds: bool = False
+    turn: Dim = 0
+
+
+class Loop(NamedTuple):
+    """Run `body` for `variable` in `range(start, stop, step)`. `over` says what that counts."""
+
+    over: str
+    variable: Size
+    start: Dim
+    stop: Dim
+    step: Dim
+    body: Sequence[Statement]
+
+
+class If(NamedTuple):
+    """Run `body` if `test` is not zero, else `otherwise`."""
+
+    test: Dim
+    body: Sequence[Statement]
+    otherwise: Sequence[Statement] = ()
+
+
+class Block(NamedTuple):
+    """Statements whose names are their own, with a remark for the reader."""
+
+    remark: str
+    body: Sequence[Statement]
+
+
+class Poll(NamedTuple):
+    """End the task if the caller has asked to stop."""
+
+
+class Barrier(NamedTuple):
+    """At the top level: all tasks finish what came before. No name reaches past it."""
+
+
+Statement: TypeAlias = (
+    Define | Assign | Store | Fill | Prefetch | Let | Position | Carve | Local | Product
+    | Loop | If | Block | Poll | Barrier
+)  # fmt: skip
+
+
+class Array(NamedTuple):
+    """An array that the caller passes.
+
+    Attributes:
+        strides: the integers that get the stride of an axis, in elements; 0 for the axis None.
+        contiguous: the axis, if any, whose stride must be 1.
+        alignment: the buffer starts at the array's first multiple of this many bytes.
+    """
+
+    buffer: Buffer
+    strides: Mapping[str, int | None] = {}
+    contiguous: int | None = None
+    alignment: int = 1
+
+
+class Interface(NamedTuple):
+    """All that a kernel gets from its caller. `products` lists the dtypes of its products."""
+
+    integers: Sequence[str]
+    arrays: Sequence[Array]
+    products: Sequence[str] = ()
+
+
+class Plan(NamedTuple):
+    """A kernel. Each of its tasks runs `body`. It computes in the dtypes `floats`."""
+
+    interface: Interface
+    floats: Sequence[str]
+    body: Sequence[Statement]
+
+
+def stride(offset: Dim, index: Size) -> Dim:
+    """How far `offset` moves when the variable `index` grows by one."""
+    (factor,) = index.terms
+    terms = sizes.terms_of(offset).items()
+    return Size({monomial - factor: c for monomial, c in terms if factor <= monomial}) + 0
+
+
+def text(value: Dim) -> str:
+    """A polynomial in the notation of C, in which `/` rounds down and `min` is a function."""
+    parts = []
+    for monomial, factor in sizes.terms_of(value).items():
+        names = sorted(_atom(atom) for atom, power in monomial for _ in range(power))
+        product = " * ".join(names + [str(abs(factor))] * (abs(factor) != 1 or not names))
+        parts.append(f"{'-' if factor < 0 else '+'} {product}")
+    return " ".join(sorted(parts, key=lambda part: part[0] == "-")).removeprefix("+ ")
+
+
+def _atom(atom: sizes.Atom) -> str:
+    if isinstance(atom, Symbol):
+        return str(atom.source)
+    left, right = text(atom.left), text(atom.right)
+    if atom.function != "floordiv":
+        return f"{atom.function}({left}, {right})"
+    return "({} / {})".format(*(f"({side})" if " " in side else side for side in (left, right)))
+
+
+def dump(plan: Plan) -> str:
+    """A plan's statements, one a line."""
+
+    def show(item: Any) -> str:
+        match item:
+            case Size():
+                return text(item)
+            case Value(name) | Buffer(name):
+                return name
+            case tuple(fields) | list(fields):
+                shown = (
+                    show(x)
+                    for x in fields
+                    if not isinstance(x, str) or x != getattr(item, "dtype", None)
+                )
+                return f"{type(item).__name__ * hasattr(item, '_fields')}({', '.join(shown)})"
+        return str(item)
+
+    def lines(body: Sequence[Statement], margin: str) -> Iterator[str]:
+        for statement in body:
+            own = statement._asdict()
+            inner, otherwise = own.pop("body", ()), own.pop("otherwise", ())
+            yield f"{margin}{type(statement).__name__} {', '.join(map(show, own.values()))}"
+            yield from lines(inner, margin + "  ")
+            yield from [f"{margin}Else", *lines(otherwise, margin + "  ")] if otherwise else ()
+
+    return "\n".join(lines(plan.body, ""))

@@ -1,0 +1,30 @@
+"""Which loops can be kernels."""
+
+from odin.graph import walk
+from odin.graph.primitives.leaves import ARGUMENT, CONSTANT
+from odin.graph.primitives.movement import CONCAT, PAD
+from odin.graph.primitives.scan import SCAN, Loop
+from odin.native.nests import COMBINE, ROW_OPS
+
+_COVERED = {*COMBINE, *ROW_OPS, PAD, CONCAT, ARGUMENT}
+_MOST_NODES = 4000  # beyond this, compiling takes longer than most runs
+
+
+def not_covered(loop: Loop) -> str | None:
+    """Why `loop` cannot be a kernel, as a clause; None if it can."""
+    nodes = walk.body(loop)
+    for node in nodes:
+        op = node.op
+        if op is SCAN:
+            return "its step holds another loop"
+        if not (
+            op in _COVERED
+            or op.elementwise
+            or op.view
+            or op.product
+            or (op is CONSTANT and not node.dims)
+        ):
+            return f"its step uses {op.name}, which the C generator does not cover"
+    if len(nodes) > _MOST_NODES:
+        return f"its step has more than {_MOST_NODES} operations"
+    return None

@@ -1,0 +1,144 @@
+"""A loop as a native kernel, and what each call decides: its threads, blocks and chunks."""
+
+import math
+from collections.abc import Callable, Container
+from typing import Any
+
+import numpy as np
+
+from odin.graph.loops.analysis import STEP
+from odin.graph.loops.rows import Rows
+from odin.graph.primitives.reductions import SHORT_SUM, SUM
+from odin.graph.primitives.scan import Loop
+from odin.graph.sizes import Dim
+from odin.graph.tensor import Tensor
+from odin.native.ir import Barrier
+from odin.native.loop.body import Body
+from odin.native.loop.plan import plan_loop
+from odin.native.loop.stages import Stages, is_product
+from odin.native.loop.storage import LINE, LoopStorage
+from odin.native.runtime import ELEMENT_WORK, Kernel, Resources, packed_size
+
+SizeOf = Callable[[Dim], int]
+_BLOCK_ROWS = 48  # rows that go through time together; enough to pay for reading the weights
+_CHUNK_ROWS = 256  # rows times steps in the products before and after the steps
+_CHUNK_BYTES = 1 << 22
+_STEP_WORK = 256  # that even the smallest step takes
+
+
+class LoopKernel(Kernel):
+    """Runs `loop` from the values of `arguments`, then of the matrices in `packed` (packed).
+
+    It gives the loop's results, and then its workspace.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop, self._body = loop, Body(loop)
+        stages = Stages(self._body)
+        self._storage = LoopStorage(stages)
+        self.arguments, self.packed = self._storage.arguments, self._storage.packed
+        self.products_per_step = sum(map(is_product, stages.stages[STEP]))
+        self.splits_rows = bool(self._body.rows)
+        self.plan = plan_loop(stages, self._storage)
+
+    def bind(
+        self, size_of: SizeOf, length: int, batch_major: Container[int], resources: Resources
+    ) -> Callable[..., list[np.ndarray]]:
+        """The function for one shape signature.
+
+        The results whose positions are in `batch_major` get memory with their first two axes
+        exchanged, so that they are contiguous once transposed.
+        """
+        body, loop, memory = self._body, self._body.loop, resources.memory
+        extents = {(size_of(x.dims[axis]), size_of(span)) for x, (axis, span) in body.rows.items()}
+        batch = next((extent for extent, span in extents if span == 1), 1)
+        if any(extent != batch * span for extent, span in extents):
+            raise ValueError(f"the values of loop {loop.name!r} differ in their number of rows")
+        tasks = max(1, min(batch, resources.tasks(batch * length * self._work(size_of))))
+        integers = self._integers(size_of, batch, length, tasks)
+
+        def shape(x: Tensor, timed: bool = False) -> tuple[int, ...]:
+            return (length,) * timed + tuple(map(size_of, x.dims))
+
+        stacks = loop.named_results(range(len(loop.results))).stacks
+        made = [(shape(y, i in stacks), y.dtype) for i, y in enumerate(loop.results)]
+        made.append(((tasks * integers["workspace_bytes"] + LINE,), "bool"))
+        allocators = [memory.allocator(*kind) for kind in made]
+        for i in stacks if min(batch, length) > 1 else ():
+            if i in batch_major and body.rows.get(loop.results[i]) == Rows(0):
+                (_, rows, *rest), dtype = made[i]
+                allocators[i] = _swapped(memory.allocator((rows, length, *rest), dtype))
+        shapes = [shape(x, x in loop.sequences) for x in self.arguments]
+        shapes += [
+            (packed_size(size_of(x.dims[0]), size_of(x.dims[1]), x.dtype),) for x in self.packed
+        ]
+        count = 1 + sum(isinstance(x, Barrier) for x in self.plan.body)
+        parts = [self.library[f"odin_part{i}"] for i in range(count)]
+        run = resources.bind(
+            parts, self.plan.interface, integers, shapes + [x for x, _ in made], allocators
+        )
+        wanted = [shape(y, i in stacks) for i, y in enumerate(self.loop.results)]
+        return run if wanted == [x for x, _ in made[:-1]] else _reshaped(run, [*wanted, (-1,)])
+
+    def _work(self, size_of: SizeOf) -> int:
+        """The cost of one step of one row, in multiply-adds."""
+        work = _STEP_WORK
+        for node in self._body.order:
+            if node.op.product:
+                elements = math.prod(map(size_of, self._body.local(node.inputs[0])))
+                work += elements * size_of(node.dims[-1])
+            elif node.inputs and not node.op.view:
+                work += math.prod(map(size_of, self._body.local(node))) * ELEMENT_WORK
+        return work
+
+    def _integers(self, size_of: SizeOf, batch: int, length: int, tasks: int) -> dict[str, int]:
+        """The value of each integer of the plan."""
+        storage, share = self._storage, max(1, -(-batch // tasks))
+        row_bytes = {
+            x: size_of(x.elements) * np.dtype(x.buffer.dtype).itemsize for x in storage.scratch
+        }
+        # Without products, rows gain nothing from going together, and one alone fits the cache.
+        block = -(-share // -(-share // (_BLOCK_ROWS if self._body.products else 1)))
+        per_step = block * sum(n for x, n in row_bytes.items() if x.per == "chunk")
+        chunk = max(1, min(length, _CHUNK_ROWS // block, _CHUNK_BYTES // max(per_step, 1)))
+        integers = {
+            "tasks": tasks,
+            "batch": batch,
+            "length": length,
+            "block": block,
+            "chunk": chunk,
+        }
+        integers |= {name: size_of(size) for size, name in storage.parameters.items()}
+        for i, wide in storage.spills.items():
+            rows, blocks = (block, -(-share // block)) if wide.per == "task" else (1, 1)
+            period = max(1, SHORT_SUM // max(1, self._additions(i, chunk * rows, size_of)))
+            integers[f"period{i}"] = period * (-(-length // chunk) * blocks > period)
+            row_bytes[wide] *= bool(integers[f"period{i}"])
+        offset = 0
+        for x, n in row_bytes.items():
+            integers[f"{x.buffer.name}_offset"] = offset
+            # With room for a whole last vector of float64.
+            offset += (
+                -(-n * {"task": 1, "row": block, "chunk": block * chunk}[x.per] // (2 * LINE))
+                * 2
+                * LINE
+            )
+        return integers | {"workspace_bytes": offset}
+
+    def _additions(self, total: int, steps: int, size_of: SizeOf) -> int:
+        """How often an element of a total is added to, in this many steps of a row."""
+        y = self._body.loop.totals[total]
+        if y not in self._body.sunk:
+            return steps
+        dims = list(map(size_of, self._body.local(y.inputs[0])))
+        if y.op is SUM:
+            return steps * math.prod(dims[axis] for axis in y.attrs["axes"])
+        return -(-steps * math.prod(dims[:-1]) // SHORT_SUM)  # a product adds that many at once
+
+
+def _swapped(allocate: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
+    return lambda: allocate().swapaxes(0, 1)
+
+
+def _reshaped(run: Callable[..., Any], shapes: list[tuple[int, ...]]) -> Callable[..., Any]:
+    return lambda *inputs: list(map(np.reshape, run(*inputs), shapes))

@@ -1,0 +1,61 @@
+"""The stages of a loop's body, as the fuser finds them for one row."""
+
+from odin.graph.loops.analysis import AFTER, STEP
+from odin.graph.primitives.leaves import ARGUMENT
+from odin.graph.primitives.movement import CONCAT, PAD, RESHAPE, offsets
+from odin.graph.primitives.reductions import SUM
+from odin.graph.sizes import Dims
+from odin.graph.tensor import Tensor
+from odin.native.fuser import Fuser, Stage, Write
+from odin.native.loop.body import Body
+from odin.native.nests import COMBINE
+
+
+def is_product(stage: Stage) -> bool:
+    """Whether a stage works on all rows at once."""
+    return isinstance(stage, Tensor) and bool(stage.op.product)
+
+
+class Stages(Fuser):
+    """Element-wise nodes and views are lazy. Sums, joins and paddings write their inputs."""
+
+    def __init__(self, body: Body) -> None:
+        self.body, loop, phase = body, body.loop, body.phase
+        roots = [(STEP, Write(y, ("next", i))) for i, y in enumerate(loop.nexts)]
+        roots += [
+            (max(phase[y], STEP), Write(y, ("output", i))) for i, y in enumerate(loop.outputs)
+        ]
+        for i, y in enumerate(loop.totals):
+            if y not in body.sunk:
+                roots.append((max(phase[y], STEP), Write(y, ("total", i), SUM)))
+            elif y.op is SUM:
+                roots.append(
+                    (max(phase[y], STEP), Write(y.inputs[0], ("total", i), SUM, y.attrs["axes"]))
+                )
+        nodes = [x for x in body.order if x.inputs and not (x.op is SUM and x in body.sunk)]
+        in_memory = [x for node in body.products for x in node.inputs if x.op is not ARGUMENT]
+        # By the time of `AFTER`, the states that these came from are gone.
+        late = (x for node in body.order if phase[node] == AFTER for x in node.inputs)
+        super().__init__(
+            nodes, phase, roots, in_memory + [x for x in late if x.inputs and phase[x] == STEP]
+        )
+
+    def shape(self, node: Tensor) -> Dims:
+        return tuple(size for size in self.body.local(node) if size != 1)
+
+    def is_lazy(self, node: Tensor) -> bool:
+        if node.op is RESHAPE:
+            return self.shape(node) == self.shape(node.inputs[0])
+        return node.op.elementwise or node.op.view or not node.inputs
+
+    def writes(self, node: Tensor) -> list[Write] | None:
+        x = node.inputs[0]
+        if node.op in COMBINE:
+            return [Write(x, node, node.op, node.attrs["axes"], clears=True)]
+        if node.op is CONCAT:
+            parts = zip(node.inputs, offsets(node), strict=True)
+            return [Write(x, node, window=(node.attrs["axis"], start, 1)) for x, start in parts]
+        if node.op is PAD:
+            window = node.attrs["axis"], node.attrs["start"], node.attrs["step"]
+            return [Write(x, node, window=window, clears=True)]
+        return [Write(x, node, flat=True)] if node.op is RESHAPE else None
