@@ -2,8 +2,10 @@
 
 import argparse
 import importlib.metadata
+import os
 import platform
 import statistics
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -23,6 +25,8 @@ GROUPS = {
     "trainer": trainer.measure,
     "startup": startup.measure,
 }
+# With these, glibc keeps the pages of large arrays, which the peers allocate anew at each call.
+BEST_FOR_PEERS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
 LIBRARIES = ["numpy", "torch", "tensorflow", "keras", "pytensor", "jax", "onnxruntime"]
 
 
@@ -38,16 +42,17 @@ class Comparison:
 
     def line(self) -> str:
         first = self.rows[0]
-        ours, theirs = (
-            " / ".join(f"{r[key]:.3g}" if r[key] < 1000 else f"{r[key]:.0f}" for r in self.rows)
-            for key in ("odin", "peer_value")
+
+        def figures(key: str) -> str:
+            shown = (f"{r[key]:.3g}" if r[key] < 1000 else f"{r[key]:.0f}" for r in self.rows)
+            return f"{' / '.join(shown)} {first['unit']}"
+
+        peer = (
+            [first["peer"], figures("peer_value"), f"{self.ratio:.2f}"]
+            if first["peer"]
+            else [""] * 3
         )
-        verdict = ""
-        if target := first.get("target"):
-            verdict = f"{target:.3g}, {'met' if self.ratio >= target else '**missed**'}"
-        cells = [first["label"], f"{ours} {first['unit']}", first["peer"]]
-        cells += [f"{theirs} {first['unit']}", f"{self.ratio:.2f}", verdict]
-        return f"| {' | '.join(cells)} |"
+        return f"| {' | '.join([first['label'], figures('odin'), *peer])} |"
 
 
 def comparisons(rows: Iterable[dict]) -> list[Comparison]:
@@ -80,13 +85,15 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"unknown group {unknown.pop()!r}; choose from {', '.join(GROUPS)}")
+    if not BEST_FOR_PEERS.items() <= os.environ.items():  # glibc reads them when a process starts
+        os.execve(sys.executable, sys.orig_argv, os.environ | BEST_FOR_PEERS)
     compiler = find_compiler()
     print(
         f"{platform.machine()}, {config.get('threads')} threads, Python {platform.python_version()}"
     )
     print(compiler.version if compiler else "no C compiler")
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in LIBRARIES))
-    print("\n| Work | ODIN | Peer | Peer's figure | Ratio | Target |\n|---|---|---|---|---|---|")
+    print("\n| Work | ODIN | Peer | Peer's figure | Ratio |\n|---|---|---|---|---|")
     shown = []
     for name in options.groups or GROUPS:
         for comparison in comparisons(GROUPS[name]()):

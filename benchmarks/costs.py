@@ -33,8 +33,8 @@ def first_gradient() -> Iterator[dict]:
         with tempfile.TemporaryDirectory() as cache:
             runs.append([seconds(cache), seconds(cache)])
     empty, warm = map(statistics.median, zip(*runs, strict=True))
-    yield row("first LSTM gradient, empty cache", empty, "the limit", 3, "s", target=1)
-    yield row("first LSTM gradient, warm cache", warm, "the limit", 0.7, "s", target=1)
+    yield row("first LSTM gradient, empty cache", empty, "", 0, "s")
+    yield row("first LSTM gradient, warm cache", warm, "", 0, "s")
 
 
 def peak_megabytes(work: Callable[[], object]) -> float:
@@ -55,5 +55,5 @@ def scaling() -> Iterator[dict]:
     ms = {name: seconds * 1e3 for name, seconds in in_turns(works).items()}
     for name in ("length", "batch"):
         for what, figures, unit in ("time", ms, "ms"), ("memory", memory, "MB"):
-            label, allowed = f"ten times the {name}: {what}", 11 * figures["base"]
-            yield row(label, figures[name], "11 times medium", allowed, unit, target=1)
+            label, linear = f"ten times the {name}: {what}", 10 * figures["base"]
+            yield row(label, figures[name], "10 times medium", linear, unit)

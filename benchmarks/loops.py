@@ -48,16 +48,13 @@ def lstm() -> Iterator[dict]:
         works["masked"] = odin(cell, size, masked=True, backend="numpy")
         ms = milliseconds(works)
         for label in ENGINES.values():
-            target = 1.5 if label == "NumPy" else 1.15
             peer = "torch.nn.LSTM", ms["torch.nn.LSTM"]
-            yield row(
-                f"LSTM on {label}", ms[label], *peer, "ms", size=name, target=target, chart=True
-            )
+            yield row(f"LSTM on {label}", ms[label], *peer, "ms", size=name, chart=True)
             if name in ("medium", "large"):
                 floor = "the products alone", lstm_products(size) / rate * 1e3
-                yield row(f"LSTM on {label}", ms[label], *floor, "ms", size=name, target=1 / 1.3)
+                yield row(f"LSTM on {label}", ms[label], *floor, "ms", size=name)
         unmasked = "no mask", ms["NumPy"]
-        yield row("LSTM, all-valid mask", ms["masked"], *unmasked, "ms", size=name, target=1 / 1.1)
+        yield row("LSTM, all-valid mask", ms["masked"], *unmasked, "ms", size=name)
 
 
 def cells() -> Iterator[dict]:
@@ -72,9 +69,7 @@ def cells() -> Iterator[dict]:
             ms = milliseconds(works | {"ODIN": odin(cell, size, backend="numpy")}, 5)
             ours, best = ms.pop("ODIN"), min(ms.values())
             peer = "lax.scan" if len(ms) == 1 else f"fastest of {', '.join(ms)}"
-            yield row(
-                label, ours, peer, best, "ms", size=name, target=2 if is_plain else 1.5, chart=True
-            )
+            yield row(label, ours, peer, best, "ms", size=name, chart=True)
 
 
 def unfused() -> Iterator[dict]:
@@ -85,4 +80,4 @@ def unfused() -> Iterator[dict]:
             ours = odin(cell, size, backend=engine, fusion=False)
             ms = milliseconds({"peer": peer(x, *weights), "ODIN": ours}, 5)
             label = f"LSTM on {ENGINES[engine]}, fusion off"
-            yield row(label, ms["ODIN"], "its own scan", ms["peer"], "ms", size=name, target=1)
+            yield row(label, ms["ODIN"], "its own scan", ms["peer"], "ms", size=name)

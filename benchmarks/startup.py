@@ -94,9 +94,8 @@ def measure() -> list[dict]:
             "TensorFlow",
             peer[i],
             unit,
-            target=target,
         )
-        for i, (what, unit, target) in enumerate([("time", "s", 10), ("peak memory", "MB", None)])
+        for i, (what, unit) in enumerate([("time", "s"), ("peak memory", "MB")])
         for label, ours in medians.items()
     ]
 

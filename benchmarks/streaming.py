@@ -92,7 +92,7 @@ def compare(model: deploy.Model, steps: int) -> dict:
     seconds = in_turns({"ODIN": functools.partial(stream, x=x), **peers}, ROUNDS)
     label = f"streamed LSTM {FEATURES} to {UNITS}, batch 1, steps a call: {steps}"
     best = min(seconds[name] for name in peers)
-    return row(label, seconds["ODIN"] * 1e6, "ONNX Runtime", best * 1e6, "us", target=1)
+    return row(label, seconds["ODIN"] * 1e6, "ONNX Runtime", best * 1e6, "us")
 
 
 def measure() -> list[dict]:

@@ -32,7 +32,7 @@ def assert_agree(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray], what:
 
 
 def row(label: str, odin: float, peer: str, peer_value: float, unit: str, **more: object) -> dict:
-    """One line of results. `target` is the least that the peer's figure over ODIN's should be."""
+    """One line of results. A figure that stands alone has "" for its `peer`."""
     return {
         "label": label,
         "odin": odin,

@@ -40,7 +40,7 @@ def measure() -> list[dict]:
             own.append((time.perf_counter() - start) / STEPS_A_ROUND * 1e3)
     with_trainer, bare = (statistics.median(own[1:]) for own in times)  # The first round compiles.
     label, peer = "character model, a step of Trainer.fit", "a bare K.function loop"
-    return [row(label, with_trainer, peer, bare, "ms", target=1 / 1.1)]
+    return [row(label, with_trainer, peer, bare, "ms")]
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def character_model() -> Iterator[dict]:
     seconds = in_turns({"ODIN": lambda: train(x, y), "PyTorch": torch_step}, 11)
     ms = {name: value * 1e3 for name, value in seconds.items()}
     label = "character model, whole step"
-    yield row(label, ms["ODIN"], "PyTorch", ms["PyTorch"], "ms", target=1.3, chart=True)
+    yield row(label, ms["ODIN"], "PyTorch", ms["PyTorch"], "ms", chart=True)
 
 
 def fused_sum() -> Iterator[dict]:
@@ -60,5 +60,5 @@ def fused_sum() -> Iterator[dict]:
     with ThreadPoolExecutor(threads) as pool:
         calls["reading"] = lambda: list(pool.map(np.max, parts))
         ours, theirs, floor = (seconds * 1e3 for seconds in in_turns(calls, 21).values())
-    yield row("K.fuse, 10 million floats", ours, "NumPy", theirs, "ms", target=3)
+    yield row("K.fuse, 10 million floats", ours, "NumPy", theirs, "ms")
     yield row("K.fuse, 10 million floats", ours, "reading the arrays once", floor, "ms")

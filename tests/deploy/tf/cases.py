@@ -65,7 +65,11 @@ raw("Xdivy Xlogy Xlog1py", x=floats([0], [2]), y=floats(-1, 0, 0.5, np.nan))
 raw("BitwiseAnd BitwiseOr BitwiseXor", x=SIGNED, y=DIVISORS)
 raw("LeftShift RightShift", x=SIGNED.astype("int8"), y=np.int8([0, 1, 4, 4, 7, 2]))
 raw("Invert", x=SIGNED)
-raw("Lgamma Digamma", x=EDGES[1:])
+raw("Lgamma", x=EDGES[1:])
+if tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22):
+    raw("Digamma", x=EDGES[1:])
+else:  # At 0 these versions give NaN, and later ones -inf.
+    raw("Digamma", lambda y: [np.where(EDGES[1:] == 0, ~np.isfinite(y), y)], x=EDGES[1:])
 raw("Abs Neg Sign Square", x=SIGNED)
 raw("ComplexAbs Sign Exp Sqrt", x=cplx(4))
 raw("Conj Real Imag Angle", input=cplx(2, 3))

@@ -25,6 +25,8 @@ REFERENCES = {
     "log_softmax": lambda x, axis=-1: special.log_softmax(x, axis),
     "relu": lambda x, alpha=0: np.where(x > 0, x, alpha * x) if np.any(alpha) else x.clip(0),
     "cast": np.astype,
+    "floor": lambda x: np.floor(x).astype(x.dtype),  # NumPy 2.0 turns integers into floats
+    "ceil": lambda x: np.ceil(x).astype(x.dtype),
     "stop_gradient": np.copy,
     "argsort": lambda x, axis=-1: np.argsort(x, axis, kind="stable"),
     "one_hot": lambda i, n, dtype="float32": np.eye(n, dtype=dtype)[i],
