@@ -13,6 +13,7 @@ from odin.backend.fuse import fuse
 from odin.backend.signature import signature
 from odin.graph.autodiff import gradients
 from odin.graph.context import is_training, set_training, training
+from odin.graph.custom_gradients import custom_gradient
 from odin.graph.loops.tracing import scan
 from odin.graph.ops.activations import log_softmax, logsumexp, relu, softmax, softplus
 from odin.graph.ops.arithmetic import (
@@ -144,6 +145,7 @@ __all__ = [
     "cudnn_available",
     "cudnn_version",
     "cumsum",
+    "custom_gradient",
     "dimshuffle",
     "divide",
     "einsum",

@@ -8,6 +8,7 @@ from typing import Any
 from odin.graph import sizes, walk
 from odin.graph.context import current_step
 from odin.graph.dtypes import FLOATS
+from odin.graph.primitives.custom import CUSTOM_RESULT
 from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.elementwise import ADD, IDENTITY, STOP_GRADIENT
 from odin.graph.primitives.leaves import ARGUMENT
@@ -89,8 +90,8 @@ def backpropagate(
             g = totals[node] = _add(arriving[node])
             if node in stand_ins:
                 arriving[stand_ins[node]].append(g)
-            elif node.op is RESULT:
-                for_results[node.inputs[0]][node.attrs["index"]].append(g)
+            elif node.op in (RESULT, CUSTOM_RESULT):
+                for_results[node.inputs[-1]][node.attrs["index"]].append(g)
             elif (rule := node.op.gradient) is not None:
                 passed = [rule(node, g, i) if want else None for i, want in enumerate(wanted)]
         for x, part in zip(node.inputs, passed, strict=False):

@@ -6,7 +6,6 @@ from typing import Any
 from odin.graph import sizes
 from odin.graph.ops.coerce import as_size
 from odin.graph.primitives.leaves import ARGUMENT, PLACEHOLDER, VARIABLE
-from odin.graph.primitives.scan import SCAN
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim, Symbol
 from odin.graph.tensor import Tensor
@@ -56,7 +55,7 @@ def _substitute_attributes(
 ) -> dict[str, Any]:
     """The attributes of `node` with `values` for symbols; the same object if nothing changes."""
     attrs = map_sizes(node.attrs, lambda size: sizes.substitute(size, values))
-    if node.op is SCAN:
+    if "loop" in attrs:
         return attrs | {"loop": map_body(attrs["loop"], copy)}
     if "requirements" in attrs:
         stated: tuple[Requirement, ...] = attrs["requirements"]

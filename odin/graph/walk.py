@@ -6,7 +6,7 @@ from typing import Any
 
 from odin.graph import sizes
 from odin.graph.primitives.leaves import PLACEHOLDER
-from odin.graph.primitives.scan import SCAN, Loop
+from odin.graph.primitives.scan import Loop
 from odin.graph.sizes import Size
 from odin.graph.tensor import Tensor
 
@@ -39,7 +39,7 @@ def body(loop: Loop) -> list[Tensor]:
 def with_bodies(nodes: Iterable[Tensor]) -> Iterator[Tensor]:
     """`nodes`, with the nodes of each loop's body before that loop."""
     for node in nodes:
-        if node.op is SCAN:
+        if "loop" in node.attrs:
             yield from with_bodies(body(node.attrs["loop"]))
         yield node
 

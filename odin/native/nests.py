@@ -9,10 +9,9 @@ import numpy as np
 from odin.graph import sizes
 from odin.graph.dtypes import FLOATS
 from odin.graph.primitives.definition import Primitive, resized
-from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.leaves import CONSTANT
 from odin.graph.primitives.movement import BROADCAST, FLIP, RESHAPE, SLICE, TRANSPOSE
-from odin.graph.primitives.reductions import ARGMAX, CUMSUM, MAX, PROD, SHORT_SUM, SUM, accumulator
+from odin.graph.primitives.reductions import MAX, PROD, SHORT_SUM, SUM
 from odin.graph.sizes import Dim, Dims, Size
 from odin.graph.tensor import Tensor
 from odin.native import ir
@@ -66,7 +65,7 @@ class _Output(NamedTuple):
     reduction: Primitive | None
 
 
-def _cast(x: Expression, dtype: str) -> Expression:
+def cast(x: Expression, dtype: str) -> Expression:
     return x if x.dtype == dtype else Apply("cast", [x], dtype)
 
 
@@ -116,7 +115,7 @@ class Elements:
             x: Expression
             if node in self._storage.places and not computed:
                 x = self.load(self._storage.places[node], index)
-                x = x if x.dtype == node.dtype else self.define("narrow", _cast(x, node.dtype))
+                x = x if x.dtype == node.dtype else self.define("narrow", cast(x, node.dtype))
             elif node.op is CONSTANT:
                 x = self.define("number", ir.Number(node.attrs["value"], node.dtype))
             elif node.op.view:
@@ -233,7 +232,7 @@ class Elements:
                         ir.Assign(total, Apply(COMBINE[reduction], [total, term], x.dtype))
                     )
                     x, target = ir.Reduce(COMBINE[reduction], total, x.dtype), after
-                x = _cast(x, dtype)
+                x = cast(x, dtype)
                 if reduction is not None:
                     x = Apply(COMBINE[reduction], [ir.Load(address, used, dtype), x], dtype)
                 target.append(ir.Store(address, used, x))
@@ -264,63 +263,3 @@ def lower_nest(storage: Storage, writes: Sequence[Write]) -> list[Statement]:
         work.write(place, where, value, write.reduction)
     fills = [cleared(places[write.target], write.reduction) for write in writes if write.clears]
     return [*fills, *work.over(index, dims)]
-
-
-def _indexed(storage: Storage, node: Tensor) -> list[Statement]:
-    (data, positions), place, at = node.inputs, storage.places[node], variable("at")
-    table, picked = (data, node) if node.op is GATHER else (node, data)
-    batch, split, dims = node.attrs["batch"], positions.ndim, storage.dims(picked)
-    index = indices(dims)
-    in_table = (*index[:batch], at, *index[split:])
-    lookup, move = Elements(storage, "at"), Elements(storage)
-    position = ir.Position(at, lookup.value(positions, index[:split]), storage.dims(table)[batch])
-    if node.op is GATHER:
-        move.write(place, index, move.value(data, in_table))
-    else:
-        move.write(place, in_table, move.value(data, index), SUM)
-    body = [*lookup.once(), position, *move.over(index[split:], dims[split:])]
-    return [cleared(place)] * (node.op is SCATTER_ADD) + loops(index[:split], dims[:split], body)
-
-
-def _along_axis(storage: Storage, node: Tensor) -> list[Statement]:
-    (x,), axis, k, work = node.inputs, node.attrs["axis"], variable("k"), Elements(storage)
-    place, dims = storage.places[node], storage.dims(x)
-    outer = resized(indices(dims), axis, 0)
-    item = work.value(x, resized(outer, axis, k))
-    body: list[Statement]
-    if node.op is CUMSUM:
-        total = ir.Value("total", accumulator(x.dtype, dims[axis]))
-        step = [
-            *work.once(),
-            ir.Assign(total, Apply("add", [total, _cast(item, total.dtype)], total.dtype)),
-        ]
-        step.append(ir.Store(place.at(resized(outer, axis, k)), 1, _cast(total, x.dtype)))
-        body = [
-            ir.Define(total, ir.Number(0, total.dtype)),
-            ir.Loop("axis", k, 0, dims[axis], 1, step),
-        ]
-        return loops(outer, dims, body)
-    best, found, better = (
-        ir.Value("best", x.dtype),
-        ir.Value("found", "int64"),
-        ir.Value("better", "bool"),
-    )
-    greater = Apply("not", [Apply("less_equal", [item, best], "bool")], "bool")  # as NaN is
-    step = [
-        *work.once(),
-        ir.Define(better, Apply("and", [Apply("equal", [best, best], "bool"), greater], "bool")),
-    ]
-    step += [
-        ir.Assign(old, Apply("where", [better, new, old], old.dtype))
-        for old, new in ((best, item), (found, ir.Number(k, "int64")))
-    ]
-    body = [
-        ir.Define(best, ir.Number(identity(MAX, x.dtype), x.dtype)),
-        ir.Define(found, ir.Number(0, "int64")),
-    ]
-    body += [ir.Loop("axis", k, 0, dims[axis], 1, step), ir.Store(place.at(outer), 1, found)]
-    return loops(outer, dims, body)
-
-
-ROW_OPS = {GATHER: _indexed, SCATTER_ADD: _indexed, ARGMAX: _along_axis, CUMSUM: _along_axis}
-"""The primitives that are a stage of their own on each row, and what lowers each."""

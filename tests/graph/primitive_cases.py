@@ -8,7 +8,7 @@ from scipy import special
 from odin import backend as K
 from odin.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
 from odin.graph.ops.random import noise
-from odin.graph.primitives.definition import PRIMITIVES as P
+from odin.graph.primitives.definition import PRIMITIVES, PRIMITIVES as P
 from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.scan import Loop, run_loop
 from tests.helpers import Case, normal
@@ -359,7 +359,7 @@ def _(primitive, dtype):
         new = step(carry, element, fixed)
         totals = () if dtype == "bool" else (new,)
         loop = Loop((carry,), (element,), (fixed,), (new,), (carry,), totals, reverse=reverse)
-        return run_loop(loop, [h, xs, w], xs.dims[0])
+        return run_loop(loop, [h, xs, w], xs.dims[0]).flat()
 
     def reference(h, xs, w):
         before, total = np.zeros_like(xs), np.zeros_like(h)
@@ -375,3 +375,15 @@ def _(primitive, dtype):
         "argument": (0, False, 1),
     }[primitive.name]
     yield op, reference, [plain(dtype, 2), plain(dtype, length, 2), plain(dtype, 2, seed=1)], order
+
+
+@cases("custom", "custom_result")
+def _(primitive, dtype):
+    def op(x):
+        dy, kept = argument(x.dims, dtype), argument(x.dims, dtype)
+        slope = dy * 2 * kept if dtype in FLOATS else dy
+        y = PRIMITIVES["stop_gradient"](x * x)
+        hub = PRIMITIVES["custom"](y, x, x, loop=Loop((), (dy,), (kept,), (), (slope,)))
+        return PRIMITIVES["custom_result"](y, hub, index=0)
+
+    yield op, lambda x: x * x, [plain(dtype, 2, 3)], 1

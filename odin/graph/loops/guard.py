@@ -12,7 +12,8 @@ from odin.graph import walk
 from odin.graph.dtypes import FLOATS
 from odin.graph.loops.analysis import Analysis
 from odin.graph.loops.rows import Rows, row_axes
-from odin.graph.primitives.elementwise import CHECK, select
+from odin.graph.primitives.custom import CUSTOM
+from odin.graph.primitives.elementwise import CHECK, IDENTITY, select
 from odin.graph.primitives.leaves import CONSTANT, argument
 from odin.graph.primitives.movement import broadcast, reshape, unbroadcast
 from odin.graph.primitives.scan import SCAN, Loop
@@ -63,12 +64,18 @@ def _guarded(loop: Loop, mask: Tensor, rows: Mapping[Tensor, Rows]) -> list[Tens
             return new
         return select(per_row(mask, new, rows[old]), new, 0)
 
+    # A custom gradient may add up rows where no guard can reach, so its arguments are zeroed.
+    hubs = (node for node in walk.body(loop) if node.op is CUSTOM)
+    given_to_custom = {x for hub in hubs for x in hub.inputs if x.op is IDENTITY}
+
     def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
         if node.op is SCAN:
             inner, flags = node.attrs["loop"], argument(mask.dims, "bool")
             inner = inner.with_results(_guarded(inner, flags, rows))
             inner = replace(inner, invariants=(*inner.invariants, flags))
             return SCAN(*inputs, mask, **node.attrs | {"loop": inner})
+        if node in given_to_custom:
+            return zeroed(node, walk.remake(node, inputs))
         if node not in rows:
             return walk.remake(node, inputs)
         if node.op is CHECK:

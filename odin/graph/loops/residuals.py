@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 
 from odin.graph import sizes, walk
+from odin.graph.primitives.custom import CUSTOM, CUSTOM_RESULT
 from odin.graph.primitives.indexing import GATHER
 from odin.graph.primitives.movement import CONCAT, PAD
 from odin.graph.primitives.reductions import MAX
@@ -17,7 +18,11 @@ Network = dict[Hashable, dict[Hashable, float]]
 def _is_cheap(node: Tensor) -> bool:
     # A maximum is compared with its operand, which an engine may round differently the second
     # time. So it is taken again with that operand, never saved beside it.
-    return node.op.elementwise or node.op.view or node.op in (CONCAT, PAD, GATHER, MAX)
+    return (
+        node.op.elementwise
+        or node.op.view
+        or node.op in (CONCAT, PAD, GATHER, MAX, CUSTOM, CUSTOM_RESULT)
+    )
 
 
 def choose_saved(loop: Loop, needed: Sequence[Tensor]) -> list[Tensor]:
@@ -31,7 +36,10 @@ def choose_saved(loop: Loop, needed: Sequence[Tensor]) -> list[Tensor]:
     for node in order:
         if node.op is SCAN:
             continue
-        network[node, "in"][node, "out"] = max(sizes.estimate(node.dims), 1)
+        size = (
+            math.inf if node.op is CUSTOM else max(sizes.estimate(node.dims), 1)
+        )  # it has no value
+        network[node, "in"][node, "out"] = size
         if node in loop.carries or (node.inputs and not _is_cheap(node)):
             network["source"][node, "in"] = math.inf
         else:

@@ -9,6 +9,7 @@ import numpy as np
 from odin.graph.ops.coerce import broadcast_dims
 from odin.graph.passes.prune import map_loops
 from odin.graph.primitives import elementwise as e
+from odin.graph.primitives.custom import CUSTOM, CUSTOM_RESULT
 from odin.graph.primitives.definition import Primitive, resized
 from odin.graph.primitives.leaves import CONSTANT, IOTA, SIZE, argument, scalar
 from odin.graph.primitives.movement import (
@@ -52,6 +53,8 @@ class _Simplifier:
 
     def run(self, outputs: Sequence[Tensor], leaves: Mapping[Tensor, Tensor]) -> list[Tensor]:
         def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
+            if node.op in (CUSTOM, CUSTOM_RESULT):
+                return inputs[0]
             if inputs or node.op in (SIZE, IOTA):
                 return self.make(node.op, *inputs, **node.attrs)
             return self.shared(node) if _is_scalar(node) else leaves.get(node, node)

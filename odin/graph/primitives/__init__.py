@@ -5,6 +5,7 @@ zero. The ops in `odin.graph.ops` give them NumPy's manners.
 """
 
 from odin.graph.primitives import (
+    custom,
     elementwise,
     indexing,
     leaves,
@@ -14,4 +15,13 @@ from odin.graph.primitives import (
     scan,
 )
 
-__all__ = ["elementwise", "indexing", "leaves", "movement", "products", "reductions", "scan"]
+__all__ = [
+    "custom",
+    "elementwise",
+    "indexing",
+    "leaves",
+    "movement",
+    "products",
+    "reductions",
+    "scan",
+]

@@ -189,7 +189,7 @@ class _Decoder:
         arguments = {node for node in loop.arguments if node.op is ARGUMENT}
         if leaves != arguments or len(arguments) != len(loop.arguments):
             raise ValueError(f"the body of {place} must start from its own, distinct arguments")
-        inner = [self.bodies[node.attrs["loop"]] for node in body if node.op is SCAN]
+        inner = [self.bodies[node.attrs["loop"]] for node in body if "loop" in node.attrs]
         # Loops may share bodies, so a short file could stand for a huge graph.
         size = len(body) + sum(nested.size for nested in inner)
         self.spend(size)

@@ -4,7 +4,8 @@
 OPS = frozenset(
     """
     abs add and argument argmax argsort broadcast cast ceil check concatenate constant contract cos
-    cumsum divide dot equal erf exp expm1 flip floor floor_divide gather identity iota less
+    cumsum custom custom_result divide dot equal erf exp expm1 flip floor floor_divide gather
+    identity iota less
     less_equal log log1p matmul max maximum minimum mod multiply negative noise not or pad power
     prod reshape result round scan scatter_add sigmoid sign sin size slice sqrt stop_gradient
     subtract sum tanh transpose variable where xor

@@ -4,7 +4,8 @@ from odin.graph import walk
 from odin.graph.primitives.leaves import ARGUMENT, CONSTANT
 from odin.graph.primitives.movement import CONCAT, PAD
 from odin.graph.primitives.scan import SCAN, Loop
-from odin.native.nests import COMBINE, ROW_OPS
+from odin.native.nests import COMBINE
+from odin.native.row_ops import ROW_OPS
 
 _COVERED = {*COMBINE, *ROW_OPS, PAD, CONCAT, ARGUMENT}
 _MOST_NODES = 4000  # beyond this, compiling takes longer than most runs

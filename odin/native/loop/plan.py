@@ -19,7 +19,8 @@ from odin.native.fuser import Nest, Stage, Write
 from odin.native.ir import TASK, TASKS, Address, Statement, variable
 from odin.native.loop.stages import Stages, is_product
 from odin.native.loop.storage import BLOCK, LINE, NOW, ROW, ROWS, TIME, LoopStorage, R, S
-from odin.native.nests import ROW_OPS, Elements, Place, indices, lower_nest
+from odin.native.nests import Elements, Place, indices, lower_nest
+from odin.native.row_ops import ROW_OPS
 
 BATCH, LENGTH, CHUNK, BYTES = map(variable, ("batch", "length", "chunk", "workspace_bytes"))
 FIRST, DONE, STEPS = map(variable, ("first", "done", "steps"))  # a block's row, a chunk's step
