@@ -9,13 +9,15 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from benchmarks import costs, loops, startup, streaming, trainer, whole_step
+from benchmarks import costs, gallery, loops, startup, streaming, trainer, whole_step
+from benchmarks.processes import BEST_FOR_PEERS
 from odin import config
 from odin.native.compiler import find_compiler
 
 GROUPS = {
     "lstm": loops.lstm,
     "cells": loops.cells,
+    "gallery": gallery.measure,
     "step": whole_step.character_model,
     "unfused": loops.unfused,
     "streaming": streaming.measure,
@@ -25,8 +27,6 @@ GROUPS = {
     "trainer": trainer.measure,
     "startup": startup.measure,
 }
-# With these, glibc keeps the pages of large arrays, which the peers allocate anew at each call.
-BEST_FOR_PEERS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
 LIBRARIES = ["numpy", "torch", "tensorflow", "keras", "pytensor", "jax", "onnxruntime"]
 
 
