@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from benchmarks import costs, gallery, loops, startup, streaming, trainer, whole_step
+from benchmarks import costs, gallery, long, loops, startup, streaming, trainer, whole_step
 from benchmarks.processes import BEST_FOR_PEERS
 from odin import config
 from odin.native.compiler import find_compiler
@@ -23,6 +23,7 @@ GROUPS = {
     "streaming": streaming.measure,
     "first": costs.first_gradient,
     "scaling": costs.scaling,
+    "long": long.measure,
     "fuse": whole_step.fused_sum,
     "trainer": trainer.measure,
     "startup": startup.measure,

@@ -164,29 +164,24 @@ def conv_lstm(cell, w, x):
         return (h, c), h
 
     drive = conv(x.reshape(-1, *x.shape[2:]), w.W).reshape(*x.shape[:-1], -1) + w.b
-    return lax.scan(step, (jnp.zeros((*x.shape[1:-1], cell.units)),) * 2, drive)[1]
+    start = (jnp.zeros((*x.shape[1:-1], cell.units)),) * 2
+    return lax.scan(step, start, drive, unroll=True)[1]  # in a loop, it takes 20 times as long
 
 
 def stack(cell, w, x):
-    """Row by row, with slices that XLA updates in place."""
+    """A step writes the value of the step before, then reads: XLA does that in place."""
+    batch = x.shape[1]
+    rows = jnp.arange(batch)
 
     def step(state, inputs):
-        (memory, below), (drive, top, next_top) = state, inputs
-        value = jnp.tanh(drive + below @ w.U)
-        memory = lax.dynamic_update_index_in_dim(memory, value, top + 1, 0)
-        # Read after the write: a read before it would make XLA copy the memory.
-        return (memory, lax.dynamic_index_in_dim(memory, next_top, keepdims=False)), value
-
-    def move(top, pop):
+        (memory, top, value), (drive, pop) = state, inputs
+        memory = memory.at[rows, top].set(value, unique_indices=True)
         top = jnp.clip(top - 2 * pop, 0, cell.slots - 2)
-        return top + 1, top
+        value = jnp.tanh(drive + memory[rows, top] @ w.U)
+        return (memory, top + 1, value), value
 
-    def one_row(x):
-        tops = lax.scan(move, 0, x[:, 0] < 0)[1]
-        start = jnp.zeros((cell.slots, cell.units)), jnp.zeros(cell.units)
-        return lax.scan(step, start, (x @ w.W, tops, jnp.roll(tops, -1)))[1]
-
-    return jnp.stack([one_row(x[:, row]) for row in range(x.shape[1])])
+    memory = jnp.zeros((batch, cell.slots, cell.units))
+    return lax.scan(step, (memory, 0 * rows, memory[:, 0]), (x @ w.W, x[..., 0] < 0))[1]
 
 
 @jax.custom_vjp

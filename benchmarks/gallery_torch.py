@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 from torch.nn import functional as F
 
-CHUNK = 32
+CHUNK = 32  # steps; faster here than 16, 64 or 128
 
 
 def work(form, cell, weights, x):
@@ -99,8 +99,8 @@ def _in_chunks(cell, x):
     """A function that projects `x` to (chunks, batch * heads, CHUNK, size) by the given weights."""
     x = x.unflatten(0, (-1, CHUNK)).transpose(1, 2).contiguous()
 
-    def project(W, b=0):
-        y = x @ W + b if torch.is_tensor(b) else x @ W
+    def project(W, b=None):
+        y = F.linear(x, W.T, b)
         return y.unflatten(-1, (cell.heads, -1)).transpose(2, 3).flatten(1, 2)
 
     return project
@@ -121,9 +121,9 @@ def mlstm(cell, w, x):
         for j in range(len(decay)):
             peak[j].clamp_(min=m[j])
             m[j + 1] = peak[j, :, -1:] + decay[j, :, -1:]
-        m = m[:-1]
-    written = k * (gain + decay[:, :, -1:] - (peak + decay.detach())[:, :, -1:]).exp()
-    kept = (m + decay[:, :, -1:] - (peak + decay.detach())[:, :, -1:]).exp()
+    to_end = decay[:, :, -1:] - m[1:]
+    m = m[:-1]
+    written, kept = k * (gain + to_end).exp(), (m + to_end).exp()
     states = [
         (torch.zeros(q.shape[1], cell.size, cell.size), torch.zeros(q.shape[1], cell.size, 1))
     ]

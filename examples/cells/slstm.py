@@ -19,7 +19,8 @@ class SLSTMCell(N.Cell):
         self.b = self.parameter("b", (4 * self.units,), 0)
 
     def initial_state(self, batch):
-        return tuple(K.zeros((batch, self.heads, self.size)) for _ in range(4))
+        zeros = K.zeros((batch, self.heads, self.size))
+        return zeros, zeros, zeros, zeros - 1e30  # so that n is 1 after a step, and never 0
 
     def call(self, x, state):
         h, c, n, m = state
