@@ -15,7 +15,15 @@ from odin.graph.autodiff import gradients
 from odin.graph.context import is_training, set_training, training
 from odin.graph.custom_gradients import custom_gradient
 from odin.graph.loops.tracing import scan
-from odin.graph.ops.activations import log_softmax, logsumexp, relu, softmax, softplus
+from odin.graph.ops.activations import (
+    log_sigmoid,
+    log_softmax,
+    logaddexp,
+    logsumexp,
+    relu,
+    softmax,
+    softplus,
+)
 from odin.graph.ops.arithmetic import (
     abs,
     add,
@@ -42,6 +50,7 @@ from odin.graph.ops.arranging import (
     reshape,
     squeeze,
     stack,
+    swapaxes,
     transpose,
 )
 from odin.graph.ops.convolution import conv, pool
@@ -58,7 +67,10 @@ from odin.graph.ops.creation import (
     zeros,
     zeros_like,
 )
+from odin.graph.ops.diagonals import diag, diagonal, trace, tril, triu
 from odin.graph.ops.functions import (
+    arctan,
+    arctan2,
     ceil,
     cos,
     erf,
@@ -103,6 +115,7 @@ from odin.graph.ops.reductions import (
     argmax,
     argmin,
     argsort,
+    cumprod,
     cumsum,
     max,
     mean,
@@ -128,6 +141,8 @@ __all__ = [
     "all",
     "any",
     "arange",
+    "arctan",
+    "arctan2",
     "argmax",
     "argmin",
     "argsort",
@@ -144,8 +159,11 @@ __all__ = [
     "cos",
     "cudnn_available",
     "cudnn_version",
+    "cumprod",
     "cumsum",
     "custom_gradient",
+    "diag",
+    "diagonal",
     "dimshuffle",
     "divide",
     "einsum",
@@ -175,7 +193,9 @@ __all__ = [
     "linalg",
     "log",
     "log1p",
+    "log_sigmoid",
     "log_softmax",
+    "logaddexp",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -228,13 +248,17 @@ __all__ = [
     "stop_gradient",
     "subtract",
     "sum",
+    "swapaxes",
     "take",
     "take_along_axis",
     "tanh",
     "tile",
     "top_k",
+    "trace",
     "training",
     "transpose",
+    "tril",
+    "triu",
     "var",
     "variable",
     "where",

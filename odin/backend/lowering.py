@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from odin.graph import walk
+from odin.graph.passes.decompose import decompose
 from odin.graph.passes.flags import Flag, extract_flags
 from odin.graph.passes.hoist import for_engine, for_kernel
 from odin.graph.passes.prune import map_loops, merge_loops, prune
@@ -39,7 +40,7 @@ def lower(outputs: Sequence[Tensor], no_kernels: str | None) -> Lowered:
     def prepare(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
         return (for_engine if reason(scan.attrs["loop"]) else for_kernel)(scan, inputs)
 
-    results, flags = extract_flags(prune(simplify(merge_loops(stabilise(outputs)))))
+    results, flags = extract_flags(prune(simplify(decompose(merge_loops(stabilise(outputs))))))
     results += [flag.failures for flag in flags]
     if any(node.op is SCAN for node in walk.toposort(results)):
         results = prune(simplify(map_loops(prune(results), prepare)))

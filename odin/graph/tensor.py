@@ -90,6 +90,13 @@ class Tensor:
         """The tensor with its axes reversed."""
         return _operator("transpose")(self)
 
+    @property
+    def mT(self) -> Tensor:
+        """The tensor with its last two axes exchanged: each matrix of a batch, transposed."""
+        if self.ndim < 2:
+            raise ValueError(f"mT needs at least two axes, got shape {self.shape}")
+        return _operator("swapaxes")(self, -1, -2)
+
     def eval(self, feed: Mapping[Any, Any] | None = None) -> np.ndarray:
         """Compute this tensor. `feed` maps tensors to the arrays that stand in for them."""
         result: np.ndarray = Tensor.evaluator(self, feed)

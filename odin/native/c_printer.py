@@ -32,7 +32,7 @@ _OPERATORS = {
 _FUNCTIONS = {
     *("floor_divide", "mod", "power", "maximum", "minimum", "sign", "abs", "sqrt", "where"),
     *("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf"),
-    *("floor", "ceil", "round"),
+    *("floor", "ceil", "round", "arctan2"),
 }
 OPS = {*_OPERATORS, *_FUNCTIONS, "cast"}
 

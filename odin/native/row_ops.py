@@ -2,11 +2,23 @@
 
 from odin.graph.primitives.definition import resized
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
-from odin.graph.primitives.reductions import ARGMAX, CUMSUM, MAX, SUM, accumulator
+from odin.graph.primitives.linalg import CHOLESKY, LU, SOLVE
+from odin.graph.primitives.reductions import (
+    ARGMAX,
+    ARGSORT,
+    CUMPROD,
+    CUMSUM,
+    MAX,
+    PROD,
+    SUM,
+    accumulator,
+)
 from odin.graph.tensor import Tensor
 from odin.native import ir
 from odin.native.ir import Apply, Statement, variable
-from odin.native.nests import Elements, Storage, cast, cleared, identity, indices, loops
+from odin.native.matrices import apply, lower_cholesky, lower_lu, lower_solve
+from odin.native.nests import COMBINE, Elements, Storage, cast, cleared, identity, indices, loops
+from odin.native.sorting import lower_argsort
 
 
 def _indexed(storage: Storage, node: Tensor) -> list[Statement]:
@@ -31,15 +43,16 @@ def _along_axis(storage: Storage, node: Tensor) -> list[Statement]:
     outer = resized(indices(dims), axis, 0)
     item = work.value(x, resized(outer, axis, k))
     body: list[Statement]
-    if node.op is CUMSUM:
-        total = ir.Value("total", accumulator(x.dtype, dims[axis]))
+    if node.op is not ARGMAX:
+        reduction = SUM if node.op is CUMSUM else PROD
+        total = ir.Value("total", accumulator(x.dtype, dims[axis] if reduction is SUM else 0))
         step = [
             *work.once(),
-            ir.Assign(total, Apply("add", [total, cast(item, total.dtype)], total.dtype)),
+            ir.Assign(total, apply(COMBINE[reduction], total, cast(item, total.dtype))),
         ]
         step.append(ir.Store(place.at(resized(outer, axis, k)), 1, cast(total, x.dtype)))
         body = [
-            ir.Define(total, ir.Number(0, total.dtype)),
+            ir.Define(total, ir.Number(identity(reduction, x.dtype), total.dtype)),
             ir.Loop("axis", k, 0, dims[axis], 1, step),
         ]
         return loops(outer, dims, body)
@@ -65,5 +78,15 @@ def _along_axis(storage: Storage, node: Tensor) -> list[Statement]:
     return loops(outer, dims, body)
 
 
-ROW_OPS = {GATHER: _indexed, SCATTER_ADD: _indexed, ARGMAX: _along_axis, CUMSUM: _along_axis}
+ROW_OPS = {
+    GATHER: _indexed,
+    SCATTER_ADD: _indexed,
+    ARGMAX: _along_axis,
+    CUMSUM: _along_axis,
+    CUMPROD: _along_axis,
+    ARGSORT: lower_argsort,
+    CHOLESKY: lower_cholesky,
+    LU: lower_lu,
+    SOLVE: lower_solve,
+}
 """The primitives that are a stage of their own on each row, and what lowers each."""

@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 from odin import backend as K
 from odin.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
@@ -81,7 +81,7 @@ BINARY = {
     **dict.fromkeys(["add", "subtract", "multiply", "floor_divide", "mod", "power"], NUMBERS),
     **dict.fromkeys(["maximum", "minimum", "less", "less_equal"], NUMBERS),
     **dict.fromkeys(["and", "or", "xor"], BITS),
-    "divide": FLOATS,
+    **dict.fromkeys(["divide", "arctan2"], FLOATS),
     "equal": DTYPES,
 }
 REFERENCES = {
@@ -284,12 +284,13 @@ def _(primitive, dtype):
         yield gradient_of(pair(1)[0]), lambda x: shares, [np.array([[3, 1, 3]], dtype)], 0
 
 
-@cases("argmax", "argsort", "cumsum", dtypes=NUMBERS)
+@cases("argmax", "argsort", "cumsum", "cumprod", dtypes=NUMBERS)
 def _(primitive, dtype):
     reference = {
         "argmax": lambda x, axis: x.argmax(axis, keepdims=True),
         "argsort": lambda x, axis: x.argsort(axis, kind="stable"),
         "cumsum": lambda x, axis: x.cumsum(axis, x.dtype),
+        "cumprod": lambda x, axis: x.cumprod(axis, x.dtype),
     }[primitive.name]
     yield bound(primitive, axis=0), lambda x: reference(x, 0), [plain(dtype, 3, 2)], 2
     empty = [plain(dtype, 0, 2)] + [plain(dtype, 2, 0)] * (primitive.name != "argmax")
@@ -347,6 +348,49 @@ def _(primitive, dtype):
     if primitive.name != "matmul":  # no leading axes
         b, vector = (plain(dtype, 3, 2), np.dot) if primitive.name == "dot" else (b[0, 1], np.outer)
         yield primitive, vector, [plain(dtype, 3), b], 1
+
+
+def matrices(dtype, *shape):
+    """Well conditioned, and with their largest entries off the diagonal, so that they pivot."""
+    return (plain(dtype, *shape) + 4 * np.roll(np.eye(shape[-1]), 1, axis=0)).astype(dtype)
+
+
+@cases("cholesky", dtypes=FLOATS)
+def _(cholesky, dtype):
+    def reference(a):
+        return np.linalg.cholesky(a.mT @ a).mT
+
+    for shape, order in ((2, 3, 3), 2), ((0, 2, 2), 0), ((2, 0, 0), 0):
+        a = matrices(dtype, *shape)
+        yield lambda a: cholesky(a.mT @ a if dtype in FLOATS else a), reference, [a], order
+
+
+@cases("lu", dtypes=FLOATS)
+def _(lu, dtype):
+    def reference(a):
+        n, result = a.shape[-1], np.zeros((len(a), a.shape[-1] + 1, a.shape[-1]), a.dtype)
+        for matrix, own in zip(a, result, strict=True) if n else ():
+            rows, lower, upper = linalg.lu(matrix, p_indices=True)
+            own[:n], own[n] = np.tril(lower, -1) + upper, np.argsort(rows)
+        return result
+
+    for shape, order in ((2, 3, 3), 2), ((0, 2, 2), 0), ((2, 0, 0), 0):
+        yield lu, reference, [matrices(dtype, *shape)], order
+
+
+@cases("solve", dtypes=FLOATS)
+def _(solve, dtype):
+    def reference(a, b, kind, unit):
+        a = {"lower": np.tril, "upper": np.triu, "general": np.copy}[kind](a)
+        return np.linalg.solve(np.where(np.eye(a.shape[-1]) * unit, 1, a), b)
+
+    for kind, unit in ("general", False), ("lower", False), ("upper", False), ("lower", True):
+        options = {"kind": kind, "unit": unit}
+        for batch, n, k in (2, 3, 2), (0, 2, 2), (2, 0, 2), (2, 2, 0):
+            a = matrices(dtype, batch, n, n)
+            a = a if kind == "general" else np.roll(a, -1, axis=1)
+            inputs, order = [a, plain(dtype, batch, n, k)], 2 * (n == 3)
+            yield bound(solve, **options), bound(reference, **options), inputs, order
 
 
 @cases("scan", "result", "argument")

@@ -90,14 +90,21 @@ def test_a_result_whose_batch_axis_is_last():
     np.testing.assert_allclose(ys.eval(), np.cumsum(x, 0).swapaxes(1, 2), atol=1e-6)
 
 
-def test_an_uncovered_step_says_why_it_runs_on_the_engine():
-    x = normal(3, 2, 5)
-    final, _ = K.scan(lambda h, v: (h + K.argsort(h + v, axis=1), None), K.zeros((2, 5)), x)
-    function, expected = K.function([], final), np.zeros((2, 5))
-    for v in x:
-        expected += np.argsort(expected + v, axis=1)
-    assert "engine loop, because its step uses argsort" in function.explain()
-    np.testing.assert_array_equal(function(), expected)
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_sorting_in_a_kernel_is_stable_at_any_length(target, dtype):
+    def step(ones, v):
+        v = v * ones  # so that the sort needs the state
+        return ones * ones, [K.argsort(v, axis=1), K.argsort(v, axis=2), K.top_k(v, 1, axis=2)[1]]
+
+    xs = K.placeholder((None, None, 3, None), dtype)
+    function = K.function([xs], K.scan(step, K.ones(K.shape(xs)[1:], dtype), xs)[1])
+    assert "native kernel, rows split" in function.explain()
+    values = [-0.0, 0, *range(-40, 40)] + [np.nan, np.inf, -np.inf] * (dtype != "int64")
+    for length in (1, 2, 16, 37, 1025, 2048):
+        x = np.random.default_rng(length).choice(np.array(values, dtype), (2, 2, 3, length))
+        expected = [x.argsort(2, "stable"), x.argsort(3, "stable"), x.argmax(3, keepdims=True)]
+        for result, wanted in zip(function(x), expected, strict=True):
+            np.testing.assert_array_equal(result, wanted)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="others are not slow on subnormals")

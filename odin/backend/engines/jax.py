@@ -12,7 +12,15 @@ from jax import lax
 
 from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator, pick_device
 from odin.backend.engines.division import Division
-from odin.graph.primitives import elementwise, indexing, leaves, movement, products, reductions
+from odin.graph.primitives import (
+    elementwise,
+    indexing,
+    leaves,
+    linalg,
+    movement,
+    products,
+    reductions,
+)
 from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.scan import Loop
 from odin.graph.sizes import Size
@@ -93,6 +101,24 @@ def _contract(a: Any, b: Any) -> Any:
     return jnp.tensordot(a, b, (0, 0), precision=_EXACT)
 
 
+def _cholesky(a: Any) -> Any:
+    lower = lax.linalg.cholesky(a.mT, symmetrize_input=False)
+    return linalg.or_nan(jnp, lower.mT, lower.diagonal(0, -2, -1) > 0)
+
+
+def _lu(a: Any) -> Any:
+    if a.shape[-1] <= linalg.SMALL:
+        return linalg.eliminate(jnp, a, functools.partial(lax.fori_loop, 0))
+    factors, _, order = lax.linalg.lu(a)
+    return jnp.concatenate([factors, order[..., None, :].astype(a.dtype)], -2)
+
+
+def _solve(a: Any, b: Any, *, kind: str, unit: bool) -> Any:
+    lower = kind == "lower"
+    x = lax.linalg.triangular_solve(a, b, left_side=True, lower=lower, unit_diagonal=unit)
+    return x if unit else linalg.or_nan(jnp, x, abs(a.diagonal(0, -2, -1)) > 0)
+
+
 class _Translator(Translator):
     rules: ClassVar[Mapping[Primitive, Callable[..., Any]]] = {
         leaves.CONSTANT: lambda *, value: jnp.asarray(value),
@@ -117,6 +143,7 @@ class _Translator(Translator):
         elementwise.SQRT: lax.sqrt,
         elementwise.SIN: lax.sin,
         elementwise.COS: lax.cos,
+        elementwise.ARCTAN2: jnp.arctan2,
         elementwise.TANH: lax.tanh,
         elementwise.SIGMOID: lax.logistic,
         elementwise.ERF: lax.erf,
@@ -144,9 +171,13 @@ class _Translator(Translator):
         reductions.MAX: _max,
         reductions.ARGMAX: lambda x, *, axis: jnp.argmax(x, axis, keepdims=True).astype("int64"),
         reductions.CUMSUM: lambda x, *, axis: lax.cumsum(x, axis),
+        reductions.CUMPROD: lambda x, *, axis: lax.cumprod(x, axis),
         reductions.ARGSORT: lambda x, *, axis: jnp.argsort(x, axis, stable=True).astype("int64"),
         indexing.GATHER: _gather,
         indexing.SCATTER_ADD: _scatter_add,
+        linalg.CHOLESKY: _cholesky,
+        linalg.LU: _lu,
+        linalg.SOLVE: _solve,
         products.DOT: functools.partial(jnp.dot, precision=_EXACT),
         products.CONTRACT: _contract,
         products.MATMUL: functools.partial(jnp.matmul, precision=_EXACT),

@@ -9,7 +9,15 @@ import tensorflow as tf
 
 from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator, pick_device
 from odin.backend.engines.division import Division
-from odin.graph.primitives import elementwise, indexing, leaves, movement, products, reductions
+from odin.graph.primitives import (
+    elementwise,
+    indexing,
+    leaves,
+    linalg,
+    movement,
+    products,
+    reductions,
+)
 from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.scan import SCAN, Loop
 from odin.graph.sizes import Size
@@ -199,6 +207,29 @@ def _dot(x: Any, matrix: Any) -> Any:
     return result if x.shape.rank == 2 else _reshape(result, [*_shape(x)[:-1], _shape(result)[1]])
 
 
+def _on_host(primitive: Primitive) -> Callable[..., Any]:
+    """The NumPy code, where TensorFlow's own raises or logs for a matrix that has no answer."""
+
+    def rule(a: Any) -> Any:
+        return tf.numpy_function(primitive.compute, [a], a.dtype, stateful=False)
+
+    return rule
+
+
+def _solve(a: Any, b: Any, *, kind: str, unit: bool) -> Any:
+    diagonal = tf.linalg.diag_part(a)
+    good = tf.abs(diagonal) > 0
+    ones = tf.ones_like(diagonal)
+    a = tf.linalg.set_diag(a, ones if unit else tf.where(good, diagonal, ones))
+    x = tf.linalg.triangular_solve(a, b, lower=kind == "lower")
+    if unit:
+        return _copy(x)
+    *leading, n, k = _shape(x)
+    flat = _reshape(x, [_product(leading), n * k])
+    sound = tf.reshape(tf.reduce_all(good, -1), [-1, 1])
+    return _reshape(tf.where(sound, flat, tf.constant(np.nan, x.dtype)), [*leading, n, k])
+
+
 def _copy(x: Any) -> Any:
     """An op with nothing to do passes its input on, which may be the caller's own memory."""
     return tf.raw_ops.DeepCopy(x=x)
@@ -236,6 +267,7 @@ class _Translator(Translator):
         elementwise.SQRT: tf.sqrt,
         elementwise.SIN: tf.sin,
         elementwise.COS: tf.cos,
+        elementwise.ARCTAN2: tf.atan2,
         elementwise.TANH: tf.tanh,
         elementwise.SIGMOID: tf.sigmoid,
         elementwise.ERF: lambda x: tf.math.erf(tf.clip_by_value(x, -8, 8)),  # its erf(inf) is NaN
@@ -263,9 +295,13 @@ class _Translator(Translator):
         reductions.MAX: _reduction(tf.reduce_max),
         reductions.ARGMAX: _any_rank(_argmax),
         reductions.CUMSUM: _cumsum,
+        reductions.CUMPROD: tf.math.cumprod,
         reductions.ARGSORT: _any_rank(_argsort),
         indexing.GATHER: _gather,
         indexing.SCATTER_ADD: _scatter_add,
+        linalg.CHOLESKY: _on_host(linalg.CHOLESKY),
+        linalg.LU: _on_host(linalg.LU),
+        linalg.SOLVE: _solve,
         products.DOT: _dot,
         products.CONTRACT: lambda a, b: tf.matmul(_rows(a), _rows(b), transpose_a=True),
         products.MATMUL: _matmul,

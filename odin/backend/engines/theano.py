@@ -24,7 +24,15 @@ from pytensor.tensor.elemwise import Elemwise
 
 from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator
 from odin.graph import walk
-from odin.graph.primitives import elementwise, indexing, leaves, movement, products, reductions
+from odin.graph.primitives import (
+    elementwise,
+    indexing,
+    leaves,
+    linalg,
+    movement,
+    products,
+    reductions,
+)
 from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.scan import SCAN, Loop
 from odin.graph.sizes import Size
@@ -33,14 +41,18 @@ from odin.graph.tensor import Tensor
 # Collecting garbage also keeps an op from writing into the array that it returned last time.
 _MODE = Mode(VMLinker(allow_gc=True, use_cloop=False, c_thunks=False), SequentialGraphRewriter())
 _MAX_DEPTH = 100  # PyTensor recurses along a chain of ops, in up to three frames for each
-# PyTensor's own are slow without C, or add float32 one by one. To pad, it would work out the shape
-# of all that came before, which takes minutes in a deep graph.
+# PyTensor's own are slow without C, add float32 one by one, or take a batch matrix by matrix. To
+# pad, it would work out the shape of all that came before, which takes minutes in a deep graph.
 _ON_ARRAYS = {
     elementwise.CAST,
     movement.PAD,
     reductions.SUM,
     reductions.CUMSUM,
+    reductions.CUMPROD,
     indexing.SCATTER_ADD,
+    linalg.CHOLESKY,
+    linalg.LU,
+    linalg.SOLVE,
 }
 _SCALAR_OPS = {
     elementwise.ADD: ps.add,
@@ -62,6 +74,7 @@ _SCALAR_OPS = {
     elementwise.SQRT: ps.sqrt,
     elementwise.SIN: ps.sin,
     elementwise.COS: ps.cos,
+    elementwise.ARCTAN2: ps.arctan2,
     elementwise.TANH: ps.tanh,
     elementwise.SIGMOID: ps.sigmoid,
     elementwise.ERF: ps.erf,

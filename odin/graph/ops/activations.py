@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from odin.graph.ops.arranging import drop_axes
-from odin.graph.ops.coerce import as_axes, as_float, op, promote
-from odin.graph.ops.logic import where
+from odin.graph.ops.coerce import as_axes, as_float, broadcast_together, op, promote
+from odin.graph.ops.logic import isinf, where
 from odin.graph.primitives import elementwise as p
 from odin.graph.primitives.movement import filled
 from odin.graph.primitives.reductions import MAX, SUM
@@ -29,6 +29,22 @@ def softplus(x: Any) -> Tensor:
     positive = x > 0
     # Selecting, unlike abs and maximum, keeps every derivative right at 0.
     return p.select(positive, x, 0) + p.LOG1P(p.EXP(p.select(positive, -x, x)))
+
+
+@op
+def log_sigmoid(x: Any) -> Tensor:
+    """`log(sigmoid(x))`."""
+    return -softplus(-as_float(x))
+
+
+@op
+def logaddexp(a: Any, b: Any) -> Tensor:
+    """`log(exp(a) + exp(b))`. An operand of -inf gets a zero gradient."""
+    a, b = broadcast_together("logaddexp", *promote(a, b, at_least="float"))
+    high, low = p.select(a > b, a, b), p.select(a > b, b, a)
+    gap = p.select(p.EQUAL(a, b) & isinf(a), 0, low - high)
+    result = high + softplus(gap)
+    return p.select(result <= -math.inf, -math.inf, result)
 
 
 def _peak(x: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -59,6 +59,13 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
     return p.transpose(x, range(x.ndim)[::-1] if axes is None else _order(x, axes))
 
 
+@op
+def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
+    """`x` with two axes exchanged."""
+    x = as_tensor(x)
+    return p.swap(x, as_axis(axis1, x.ndim, "swapaxes"), as_axis(axis2, x.ndim, "swapaxes"))
+
+
 def _order(x: Tensor, axes: Sequence[int]) -> tuple[int, ...]:
     order = as_axes(axes, x.ndim, "transpose")
     if len(order) != x.ndim:

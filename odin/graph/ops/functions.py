@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 from odin.graph.dtypes import FLOATS
+from odin.graph.ops.arithmetic import apply
 from odin.graph.ops.coerce import as_float, as_tensor, op
 from odin.graph.primitives import elementwise as p
 from odin.graph.primitives.definition import Primitive
@@ -50,6 +51,18 @@ def sin(x: Any) -> Tensor:
 def cos(x: Any) -> Tensor:
     """The cosine of `x`, in radians."""
     return p.COS(as_float(x))
+
+
+@op
+def arctan(x: Any) -> Tensor:
+    """The inverse of the tangent, in radians."""
+    return apply(p.ARCTAN2, as_float(x), 1)
+
+
+@op
+def arctan2(y: Any, x: Any) -> Tensor:
+    """The angle of the point `(x, y)`, in `[-pi, pi]`. At the origin its gradient is 0."""
+    return apply(p.ARCTAN2, y, x, at_least="float")
 
 
 @op

@@ -8,6 +8,6 @@ for _module, _names in (
     (logic, "bitwise_and bitwise_or bitwise_xor invert less less_equal"),
     (products, "matmul"),
     (indexing, "getitem"),
-    (arranging, "transpose"),
+    (arranging, "transpose swapaxes"),
 ):
     OPERATORS.update({name: getattr(_module, name) for name in _names.split()})

@@ -50,6 +50,13 @@ def cumsum(x: Any, axis: int | None = None) -> Tensor:
     return p.CUMSUM(x, axis=axis)
 
 
+@op
+def cumprod(x: Any, axis: int | None = None) -> Tensor:
+    """The running product along `axis`. None flattens `x` first. Zeros get their true gradient."""
+    x, axis = along("cumprod", _wide(x), axis)
+    return p.CUMPROD(x, axis=axis)
+
+
 def _count(name: str, x: Tensor, axis: Any) -> Dim:
     return sizes.product(x.dims[a] for a in as_axes(axis, x.ndim, name))
 

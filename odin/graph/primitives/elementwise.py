@@ -90,6 +90,12 @@ def _power_exponent(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return g * y * LOG(select(is_zero(a), 1, a))
 
 
+def _over_radius(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`x / (a * a + b * b)`, and 0 at the origin, where an angle has no slope."""
+    square = a * a + b * b
+    return x / select(is_zero(square), 1, square)
+
+
 ADD = _row("add", np.add, NUMBERS, lambda g, y, a, b: g, lambda g, y, a, b: g)
 SUBTRACT = _row("subtract", np.subtract, NUMBERS, lambda g, y, a, b: g, lambda g, y, a, b: -g)
 MULTIPLY = _row(
@@ -125,6 +131,13 @@ LOG1P = _row("log1p", np.log1p, FLOATS, lambda g, y, x: g / (1 + x))
 SQRT = _row("sqrt", np.sqrt, FLOATS, lambda g, y, x: g * 0.5 / y)
 SIN: Primitive = _row("sin", np.sin, FLOATS, lambda g, y, x: g * COS(x))
 COS: Primitive = _row("cos", np.cos, FLOATS, lambda g, y, x: -g * SIN(x))
+ARCTAN2 = _row(
+    "arctan2",
+    np.arctan2,
+    FLOATS,
+    lambda g, y, a, b: g * _over_radius(b, a, b),
+    lambda g, y, a, b: -g * _over_radius(a, a, b),
+)
 TANH = _row("tanh", np.tanh, FLOATS, lambda g, y, x: g * (1 - y * y))
 SIGMOID = _row("sigmoid", lambda x: 1 / (1 + np.exp(-x)), FLOATS, lambda g, y, x: g * (y * (1 - y)))
 ERF = _row("erf", _erf, FLOATS, lambda g, y, x: g * (2 / math.sqrt(math.pi)) * EXP(-x * x))

@@ -13,7 +13,9 @@ import numpy as np
 from odin.graph.dtypes import NUMBERS
 from odin.graph.primitives.definition import Primitive, Type, along_other_axes
 from odin.graph.primitives.elementwise import EQUAL, cast, is_zero, select
-from odin.graph.primitives.movement import FLIP, broadcast, filled
+from odin.graph.primitives.leaves import argument
+from odin.graph.primitives.movement import CONCAT, FLIP, PAD, broadcast, filled, narrow, swap
+from odin.graph.primitives.scan import Loop, run_loop
 from odin.graph.requirements import Rule
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
@@ -101,6 +103,28 @@ def _cumsum_gradient(node: Tensor, g: Tensor, _: int) -> Tensor:
     return FLIP(CUMSUM(FLIP(g, **node.attrs), **node.attrs), **node.attrs)
 
 
+def _cumprod_gradient(y: Tensor, g: Tensor, _: int) -> Tensor:
+    """The product before `i`, times `s[i] = g[i] + x[i + 1] * s[i + 1]`. It divides by nothing."""
+    axis = y.attrs["axis"]
+    x, y, s = (swap(v, 0, axis) for v in (y.inputs[0], y, g))
+    n, *rest = x.dims
+
+    def moved(v: Tensor, places: int) -> Tensor:
+        return narrow(PAD(v, axis=0, start=0, step=1, size=n + places), 0, places, n)
+
+    factor = moved(x, 1)
+    if isinstance(n, int):  # each round doubles the number of terms, with no loop to run
+        for places in (2**i for i in range((n - 1).bit_length())):
+            s, factor = s + factor * moved(s, places), factor * moved(factor, places)
+    else:
+        later, term, scale = (argument(tuple(rest), x.dtype) for _ in range(3))
+        new = term + scale * later
+        loop = Loop((later,), (term, scale), (), (new,), (new,), reverse=True, name="cumprod")
+        (s,) = run_loop(loop, [filled(0, later.dims, x.dtype), s, factor], n).stacks
+    before = narrow(CONCAT(filled(1, (1, *rest), x.dtype), y, axis=0), 0, 0, n)
+    return swap(before * s, 0, axis)
+
+
 # The first of the largest elements; NaN counts as the largest.
 ARGMAX = Primitive(
     "argmax",
@@ -113,6 +137,13 @@ CUMSUM: Primitive = Primitive(
     _infer_cumsum,
     _compute_cumsum,
     _cumsum_gradient,
+    along_other_axes,
+)
+CUMPROD = Primitive(
+    "cumprod",
+    _infer_cumsum,
+    lambda x, *, axis: x.cumprod(axis, x.dtype),
+    _cumprod_gradient,
     along_other_axes,
 )
 # Ascending and stable, with NaN last.

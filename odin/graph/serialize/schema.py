@@ -5,7 +5,7 @@ OPS = frozenset(
     """
     abs add and argument argmax argsort broadcast cast ceil check concatenate constant contract cos
     cumsum custom custom_result divide dot equal erf exp expm1 flip floor floor_divide gather
-    identity iota less
+    arctan2 cholesky cumprod identity iota less lu solve
     less_equal log log1p matmul max maximum minimum mod multiply negative noise not or pad power
     prod reshape result round scan scatter_add sigmoid sign sin size slice sqrt stop_gradient
     subtract sum tanh transpose variable where xor
@@ -23,6 +23,7 @@ ATTRIBUTES = {
     "key": "noise",
     "loop": "loop",
     "requirements": "requirements",
+    "unit": "flag",
     "value": "array",
 }
 LOOP_PARTS = ("carries", "sequences", "invariants", "nexts", "outputs", "totals")

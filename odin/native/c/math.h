@@ -143,6 +143,11 @@ static inline V F(power)(V a, V b) {
     return a;
 }
 
+static inline V F(arctan2)(V a, V b) {
+    EACH_LANE a[lane] = LIBM(atan2)(a[lane], b[lane]);
+    return a;
+}
+
 /* The remainder has the sign of the divisor, and the quotient matches it. */
 static inline V F(mod)(V a, V b) {
     EACH_LANE a[lane] = LIBM(fmod)(a[lane], b[lane]);

@@ -21,6 +21,7 @@ REFERENCES = {
     **{name: getattr(references, name) for name in references.__all__},
     "sigmoid": special.expit,
     "softplus": lambda x: np.logaddexp(x, 0),
+    "log_sigmoid": special.log_expit,
     "softmax": lambda x, axis=-1: special.softmax(x, axis),
     "log_softmax": lambda x, axis=-1: special.log_softmax(x, axis),
     "relu": lambda x, alpha=0: np.where(x > 0, x, alpha * x) if np.any(alpha) else x.clip(0),
@@ -54,6 +55,15 @@ def written(name, function, *inputs, order=1):
 for name in ("exp", "expm1", "sin", "cos", "tanh", "erf", "sigmoid", "softplus", "relu"):
     same(name, X, order=2)
     same(name, ODD, order=0)
+for name in ("arctan", "log_sigmoid"):
+    same(name, X, order=2)
+    same(name, ODD, order=0)
+same("log_sigmoid", np.array([-1e4, 1e4], "float32"), order=0)
+for name in ("arctan2", "logaddexp"):
+    same(name, X, ROW, order=2)
+    same(name, X, X, order=2)
+    same(name, ODD.reshape(-1, 1), ODD.reshape(-1), order=0)
+same("logaddexp", np.array([-1e4, 1e4], "float32"), args=[1e4], order=0)
 for name in ("log", "log1p", "sqrt"):
     same(name, abs(X))
 for name in ("negative", "abs", "sign", "square", "floor", "ceil", "round"):
@@ -124,6 +134,25 @@ for name in ("argmax", "argmin", "argsort", "cumsum"):
 for name in ("argmax", "argmin"):
     same(name, CUBE, keepdims=True)
     same(name, CUBE, axis=1, keepdims=True)
+same("cumprod", X, order=2)
+ZEROS = np.array([[2, 0, 3, 0, 1], [0, 0, 0, 2, 3], [2, 3, 1, -3, 0]]) / 2
+same("cumprod", ZEROS, axis=1, order=2)
+written("cumprod", lambda m, x: m.cumprod(m.reshape(x, (3, 5)), 1), ZEROS, order=2)
+for x in (INTS.astype("int32"), FLAGS, ODD, X[:, :0]):
+    same("cumprod", x, axis=1, order=0)
+for k in (0, 1, -1, 5, -5):
+    for name in ("tril", "triu", "diagonal", "trace"):
+        same(name, CUBE, args=[k])
+    same("diag", ROW, args=[k])
+    same("diag", X, args=[k])
+for name in ("tril", "triu", "diag", "diagonal", "trace"):
+    for x in (ODD, INTS, FLAGS, X[:0]):
+        same(name, x, order=0)
+for name in ("diagonal", "trace"):
+    same(name, CUBE, args=[1, -1, 1])
+same("tril", ROW)
+same("diag", ODD[1], order=0)
+same("diag", OTHER_FLAGS, args=[1])
 for name in ("var", "std"):
     same(name, CUBE, axis=1, ddof=1)
 for name in ("softmax", "log_softmax"):
@@ -179,6 +208,8 @@ same("transpose", CUBE)
 same("transpose", CUBE, axes=(1, -1, 0))
 custom("dimshuffle", lambda x: K.dimshuffle(x, (1, "x", 0)), lambda x: x.T[:, None], X)
 custom("dimshuffle", lambda x: K.dimshuffle(x, 2, 0), lambda x: x[:, 0].T, CUBE[:, :1])
+same("swapaxes", CUBE, args=[0, -1])
+written("swapaxes", lambda m, x: m.swapaxes(x.mT, 0, 1), CUBE)
 same("expand_dims", X, axis=-1)
 same("expand_dims", X, axis=(0, 2))
 same("squeeze", CUBE[:1, :, :1])
