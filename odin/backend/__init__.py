@@ -15,6 +15,7 @@ from odin.graph.autodiff import gradients
 from odin.graph.context import is_training, set_training, training
 from odin.graph.custom_gradients import custom_gradient
 from odin.graph.loops.tracing import scan
+from odin.graph.loops.while_loop import while_loop
 from odin.graph.ops.activations import (
     log_sigmoid,
     log_softmax,
@@ -85,7 +86,7 @@ from odin.graph.ops.functions import (
     sqrt,
     tanh,
 )
-from odin.graph.ops.gathering import one_hot, scatter_add, take, take_along_axis
+from odin.graph.ops.gathering import one_hot, scatter, scatter_add, take, take_along_axis
 from odin.graph.ops.logic import (
     bitwise_and,
     bitwise_or,
@@ -229,6 +230,7 @@ __all__ = [
     "roll",
     "round",
     "scan",
+    "scatter",
     "scatter_add",
     "set_seed",
     "set_training",
@@ -262,6 +264,7 @@ __all__ = [
     "var",
     "variable",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from odin.graph import walk
+from odin.graph.loops.analysis import STEP, Analysis
 from odin.graph.passes.decompose import decompose
 from odin.graph.passes.flags import Flag, extract_flags
 from odin.graph.passes.hoist import for_engine, for_kernel
 from odin.graph.passes.prune import map_loops, merge_loops, prune
+from odin.graph.passes.recompute import recomputed
 from odin.graph.passes.simplify import simplify
 from odin.graph.primitives.scan import SCAN, Loop, Results
 from odin.graph.stable import stabilise
@@ -43,24 +45,32 @@ def lower(outputs: Sequence[Tensor], no_kernels: str | None) -> Lowered:
     results, flags = extract_flags(prune(simplify(decompose(merge_loops(stabilise(outputs))))))
     results += [flag.failures for flag in flags]
     if any(node.op is SCAN for node in walk.toposort(results)):
-        results = prune(simplify(map_loops(prune(results), prepare)))
+        results = recomputed(prune(results), for_kernels=no_kernels is None)
+        results = prune(simplify(map_loops(results, prepare)))
 
-    order = walk.toposort(results)
-    outermost, kernels, report = set(order), {}, []
-    for scan in (node for node in walk.with_bodies(order) if node.op is SCAN):
+    kernels, report = {}, []
+    for scan in (node for node in walk.toposort(results) if node.op is SCAN):
         loop = scan.attrs["loop"]
-        why = reason(loop) if scan in outermost else no_kernels or "it is inside another loop"
-        if why:
-            products = sum(
-                bool(x.op.product) and x.op.weights(x) is not None for x in walk.body(loop)
-            )
+        if why := reason(loop):
             how = f"engine loop, because {why}"
         else:
             kernel = kernels[scan] = LoopKernel(loop)
-            products = kernel.products_per_step
             split = "rows split over threads" if kernel.splits_rows else "on one thread"
             how = f"native kernel, {split}"
-        plural = "" if products == 1 else "s"
-        caution = _WEAK_GUARD * loop.weak_guard
-        report.append(f"loop {loop.name!r}: {how}; {products} product{plural} per step{caution}")
+        report += _account(loop, how)
     return Lowered(results, flags, kernels, report)
+
+
+def _account(loop: Loop, how: str) -> list[str]:
+    """A line for `loop`, and one for each loop in its step."""
+    inner = [x.attrs["loop"] for x in walk.body(loop) if x.op is SCAN]
+    note = _WEAK_GUARD * loop.weak_guard
+    # The parts of one loop share its name: the chunks of `recompute`, or a long `while_loop`.
+    while parts := [x for x in inner if x.name == loop.name and x.limit is not None]:
+        note += "; it recomputes its states" * (len(inner) > 1 and "recomputes" not in note)
+        loop = parts[-1]
+        inner = [x.attrs["loop"] for x in walk.body(loop) if x.op is SCAN]
+    known = Analysis(loop)
+    count = sum(bool(x.op.product) and known.phase[x] == STEP for x in known.order)
+    line = f"loop {loop.name!r}: {how}; {count} product{'s' * (count != 1)} per step{note}"
+    return [line, *(text for x in inner for text in _account(x, f"inside {loop.name!r}"))]

@@ -22,7 +22,7 @@ class Symbol:
 
 @dataclass(frozen=True)
 class Call:
-    """A function that polynomials cannot express: "floordiv", "max" or "min"."""
+    """A function that polynomials cannot express: one of `FUNCTIONS`."""
 
     function: str
     left: Dim
@@ -158,10 +158,18 @@ def minimum(a: Dim, b: Dim) -> Dim:
     return a if is_nonnegative(b - a) else of_atom(Call("min", a, b))
 
 
+def root(a: Dim, least: Dim) -> Dim:
+    """The square root of `a`, rounded down, and at least `least`."""
+    if isinstance(a, int) and isinstance(least, int):
+        return max(math.isqrt(a), least)
+    return of_atom(Call("root", a, least))
+
+
 FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "floordiv": floordiv,
     "max": maximum,
     "min": minimum,
+    "root": root,
 }
 
 

@@ -117,4 +117,5 @@ def map_body(loop: Loop, copy: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -
     new = iter(copy(loop.arguments + loop.results))
     parts = ("carries", "sequences", "invariants", "nexts", "outputs", "totals")
     fields: dict[str, Any] = {part: tuple(next(new) for _ in getattr(loop, part)) for part in parts}
-    return replace(loop, **fields)
+    limit = None if loop.limit is None else loop.limit_in(fields["carries"])
+    return replace(loop, limit=limit, **fields)

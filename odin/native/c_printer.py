@@ -145,7 +145,9 @@ def _line(statement: ir.Statement) -> str:
         case ir.Prefetch(address):
             return f"__builtin_prefetch({_pointer(address)});"
         case ir.Let(variable, value):
-            return f"const i64 {text(variable)} = {text(value)};"
+            return f"i64 {text(variable)} = {text(value)};"
+        case ir.Set(variable, value):
+            return f"{text(variable)} = {text(value)};"
         case ir.Position(variable, x, limit):
             index = f"lane_{C_TYPES[x.dtype]}({_expression(x)}, 0)"
             return f"const i64 {text(variable)} = within({index}, {text(limit)});"

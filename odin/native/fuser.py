@@ -49,7 +49,7 @@ Stage = Nest | Tensor  # a tensor runs by itself, as a product does
 
 
 class Fuser(ABC):
-    """`stages[phase]` lists what runs, in order. `reads` and `written` go by phase and position.
+    """`stages[phase]` lists what runs, in order. `reads`, `read_at` and `written` go by position.
 
     `nodes` are those to compute, and `roots` the writes that must happen, each in its phase.
     """
@@ -71,6 +71,7 @@ class Fuser(ABC):
         self.stages: dict[int, list[Stage]] = defaultdict(list)
         self.reads: dict[tuple[int, int], set[Tensor]] = defaultdict(set)
         self.written: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
+        self.read_at: dict[Tensor, list[tuple[int, int]]] = defaultdict(list)
         self._loads: dict[Tensor, dict[Tensor, bool]] = {}
         work = [(phase[x], item) for x in nodes if x in self.stored for item in self._work(x)]
         for when, item in sorted([*work, *roots], key=lambda pair: self.rank(pair[1])):
@@ -164,4 +165,6 @@ class Fuser(ABC):
             loads, position = self.loads(item, computed=True), len(stages)
             stages.append(item)
         self.reads[phase, position].update(loads)
+        for x in loads:
+            self.read_at[x].append((phase, position))
         self.written[item.target if isinstance(item, Write) else item].append((phase, position))

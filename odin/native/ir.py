@@ -130,6 +130,13 @@ class Let(NamedTuple):
     value: Dim
 
 
+class Set(NamedTuple):
+    """Change an integer variable. A loop that stops at it then ends earlier."""
+
+    variable: Size
+    value: Dim
+
+
 class Position(NamedTuple):
     """The same for an index from data. One outside `[0, limit)` becomes 0."""
 
@@ -204,8 +211,8 @@ class Barrier(NamedTuple):
 
 
 Statement: TypeAlias = (
-    Define | Assign | Store | Fill | Prefetch | Let | Position | Carve | Local | Product
-    | Loop | If | Block | Poll | Barrier
+    Define | Assign | Store | Fill | Prefetch | Let | Set | Position | Carve | Local
+    | Product | Loop | If | Block | Poll | Barrier
 )  # fmt: skip
 
 

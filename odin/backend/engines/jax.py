@@ -189,7 +189,26 @@ class _Translator(Translator):
         def step(carries: list[Any], elements: list[Any]) -> tuple[list[Any], list[Any]]:
             return self.step(loop, [*carries, *elements, *fixed])
 
-        finals, stacks = lax.scan(step, states, sequences, length, reverse=loop.reverse)
+        if loop.limit is None or not length:
+            finals, stacks = lax.scan(step, states, sequences, length, reverse=loop.reverse)
+            return [*finals, *stacks]
+
+        def end(carries: list[Any]) -> Any:
+            return jnp.minimum(jnp.max(loop.limit_in(carries), initial=0), length)
+
+        def limited(values: tuple[Any, ...]) -> tuple[Any, ...]:
+            count, carries, stacks = values
+            time = end(carries) - 1 - count if loop.reverse else count
+            nexts, outputs = step(carries, [x[time] for x in sequences])
+            return (
+                count + 1,
+                nexts,
+                [x.at[time].set(y) for x, y in zip(stacks, outputs, strict=True)],
+            )
+
+        zeros = [jnp.zeros((length, *self.shape(y)), y.dtype) for y in loop.outputs]
+        start = jnp.int64(0), states, zeros
+        _, finals, stacks = lax.while_loop(lambda v: v[0] < end(v[1]), limited, start)
         return [*finals, *stacks]
 
 

@@ -1,5 +1,6 @@
 """The NumPy engine: each primitive's own implementation, and a Python loop."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from odin.backend.actions import Action, Bind, SizeOf, numpy_action, schedule
 from odin.backend.engines.base import Binder, Engine, Runner, Segment
 from odin.graph import walk
 from odin.graph.primitives.movement import without_broadcasts
-from odin.graph.primitives.scan import RESULT, SCAN
+from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.graph.sizes import Size
 from odin.graph.tensor import Tensor
 
@@ -31,26 +32,33 @@ def _program(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Bind:
     return schedule(actions, inputs, outputs)
 
 
+def run_steps(
+    loop: Loop, step: Runner, length: int, shapes: Sequence[Sequence[int]], *inputs: Any
+) -> list[Any]:
+    """The results of a loop on arrays, whose outputs have `shapes`."""
+    states, sequences, invariants = loop.named_inputs(inputs)
+    new, count = np.empty if loop.limit is None else np.zeros, len(states)
+    stacks = [new((length, *shape), y.dtype) for y, shape in zip(loop.outputs, shapes, strict=True)]
+    end = length if loop.limit is None else min(length, np.max(loop.limit_in(states), initial=0))
+    for t in reversed(range(end)) if loop.reverse else range(end):
+        if loop.limit is not None and t >= loop.limit_in(states).max():
+            break
+        results = step(*states, *[x[t] for x in sequences], *invariants)
+        states = list(results[:count])
+        for stack, y in zip(stacks, results[count:], strict=True):
+            stack[t] = y
+    return states + stacks
+
+
 def _loop(scan: Tensor) -> Bind:
     loop = scan.attrs["loop"]
     body = _program(loop.arguments, loop.results)
-    count = len(loop.carries)
 
     def bind(size_of: SizeOf) -> Callable[..., list[Any]]:
-        step, length = body(size_of), size_of(scan.attrs["length"])
-        types = [((length, *map(size_of, y.dims)), y.dtype) for y in loop.outputs]
-
-        def run(*inputs: Any) -> list[Any]:
-            carries, sequences, invariants = loop.named_inputs(inputs)
-            stacks = [np.empty(*kind) for kind in types]
-            for t in reversed(range(length)) if loop.reverse else range(length):
-                results = step(*carries, *[x[t] for x in sequences], *invariants)
-                carries = results[:count]
-                for stack, y in zip(stacks, results[count:], strict=True):
-                    stack[t] = y
-            return carries + stacks
-
-        return run
+        shapes = [tuple(map(size_of, y.dims)) for y in loop.outputs]
+        return functools.partial(
+            run_steps, loop, body(size_of), size_of(scan.attrs["length"]), shapes
+        )
 
     return bind
 

@@ -328,8 +328,14 @@ class _Translator(Translator):
         ]
         lists = [tf.raw_ops.TensorListReserve(num_elements=steps, **kind) for kind in kinds]
 
+        def end(carries: list[Any]) -> Any:
+            if loop.limit is None:
+                return steps
+            limits = tf.clip_by_value(loop.limit_in(carries), 0, tf.cast(steps, tf.int64))
+            return tf.reduce_max(tf.cast(limits, tf.int32))
+
         def step(count: Any, carries: list[Any], stacks: list[Any]) -> list[Any]:
-            time = steps - 1 - count if loop.reverse else count
+            time = end(carries) - 1 - count if loop.reverse else count
             elements = [tf.gather(x, time) for x in sequences]
             nexts, outputs = self.step(loop, [*carries, *elements, *fixed])
             stacks = [
@@ -344,7 +350,7 @@ class _Translator(Translator):
             for x, y in zip(loop.nexts, states, strict=True)
         ]
         _, finals, lists = tf.while_loop(
-            lambda count, *_: count < steps,
+            lambda count, carries, _: count < end(carries),
             step,
             [tf.constant(0), states, lists],
             shape_invariants=[scalar, shapes, [scalar] * len(lists)],

@@ -23,6 +23,7 @@ from pytensor.scan.op import Scan, ScanInfo
 from pytensor.tensor.elemwise import Elemwise
 
 from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator
+from odin.backend.engines.numpy import run_steps
 from odin.graph import walk
 from odin.graph.primitives import (
     elementwise,
@@ -114,10 +115,10 @@ class _ArrayOp(Op):
 
 
 class _CallOp(Op):
-    """An op that calls the compiled graph from `inputs` to `outputs`."""
+    """An op that calls `function`, whose results have the types of `outputs`."""
 
-    def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self.function = _function(inputs, outputs)
+    def __init__(self, function: Callable[..., Any], outputs: Sequence[Any]) -> None:
+        self.function = function
         self.results = [x.type for x in outputs]
 
     def make_node(self, *inputs: Any) -> Any:
@@ -160,7 +161,9 @@ def _shallow(outputs: list[Any]) -> list[Any]:
         read = dict.fromkeys(x for node in piece for x in node.inputs)
         given = [x for x in read if x not in made and not isinstance(x, Constant)]
         kept = [y for y in made if last_read.get(y, i) > i]
-        results = _CallOp(given, kept)(*(new.get(x, x) for x in given), return_list=True)
+        results = _CallOp(_function(given, kept), kept)(
+            *(new.get(x, x) for x in given), return_list=True
+        )
         new.update(zip(kept, results, strict=True))
     return _shallow([new.get(x, x) for x in outputs])
 
@@ -262,6 +265,23 @@ class _Translator(Translator):
         function = run if free else functools.partial(compute, **node.attrs)
         return _ArrayOp(function, node.dtype, node.shape)(*operands, *map(self.sizes.get, free))
 
+    def _limited(self, loop: Loop, step: Any, length: Any, inputs: list[Any]) -> list[Any]:
+        def run(count: Any, *values: Any) -> list[Any]:
+            known, arrays = dict(zip(self.sizes, values, strict=False)), values[len(self.sizes) :]
+            shapes = [
+                [int(known[n]) if isinstance(n, Size) else n for n in y.dims] for y in loop.outputs
+            ]
+
+            def one(*given: Any) -> Any:
+                return step(*known.values(), *map(np.asarray, given))
+
+            return run_steps(loop, one, int(count), shapes, *arrays)
+
+        results = [pt.tensor(dtype=x.dtype, shape=(None,) * x.ndim) for x in loop.carries]
+        results += [pt.tensor(dtype=y.dtype, shape=(None,) * (y.ndim + 1)) for y in loop.outputs]
+        operands = pt.as_tensor(length, dtype="int64"), *self.sizes.values(), *inputs
+        return list(_CallOp(run, results)(*operands, return_list=True))
+
     def scan(
         self, loop: Loop, length: Any, states: list[Any], sequences: list[Any], fixed: list[Any]
     ) -> list[Any]:
@@ -277,6 +297,11 @@ class _Translator(Translator):
         )
         inner = _Translator(self.segment, inner_sizes)
         nexts, outputs = inner.step(loop, carries + elements + invariants)
+        if loop.limit is not None:  # its own `Scan` can stop, but cannot start late
+            step = _function(
+                inner_sizes + carries + elements + invariants, _shallow(nexts + outputs)
+            )
+            return self._limited(loop, step, length, states + sequences + fixed)
         info = ScanInfo(
             n_seqs=len(elements),
             mit_mot_in_slices=(),

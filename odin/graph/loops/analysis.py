@@ -11,7 +11,7 @@ from odin.graph import walk
 from odin.graph.loops.rows import Rows, row_axes
 from odin.graph.primitives.products import product_of
 from odin.graph.primitives.reductions import SUM
-from odin.graph.primitives.scan import Loop
+from odin.graph.primitives.scan import RESULT, Loop
 from odin.graph.tensor import Tensor
 
 BEFORE, STEP, AFTER = range(3)
@@ -36,11 +36,24 @@ class Analysis:
         return shared_weights(node, self.varying)
 
     @cached_property
-    def sums(self) -> set[Tensor]:
-        """The totals that are themselves sums, and that nothing else reads."""
-        loop = self.loop
-        unread = (y for y in loop.totals if not (self.readers[y] or y in loop.nexts + loop.outputs))
-        return {y for y in unread if y.op is SUM or y.op.adds_steps(y)}
+    def sums(self) -> dict[Tensor, Tensor]:
+        """The totals that nothing else reads and that are sums, each with the node that adds.
+
+        That is the total itself, or such a total of an inner loop.
+        """
+        loop, found = self.loop, {}
+        for y in loop.totals:
+            if self.readers[y] or y in loop.nexts + loop.outputs:
+                continue
+            if y.op is SUM or y.op.adds_steps(y):
+                found[y] = y
+            elif y.op is RESULT:
+                inner, index = y.inputs[0].attrs["loop"], y.attrs["index"]
+                is_total = index in inner.named_results(range(len(inner.results))).totals
+                adds = Analysis(inner).sums.get(inner.results[index]) if is_total else None
+                if adds is not None and (adds.op is SUM or adds.op.product):
+                    found[y] = adds
+        return found
 
     def _has_time_form(self, node: Tensor) -> bool:
         return bool(node.op.over_time) or self.weights(node) is not None
@@ -56,7 +69,7 @@ class Analysis:
         """`BEFORE`, `STEP` or `AFTER` for each node."""
         products = [x for x in self.order if self.weights(x) is not None]
         early = set(walk.toposort(x for x in products if x not in self.stepwise))
-        deferred = {y for y in self.sums if y.op is not SUM}
+        deferred = {y for y in self.sums if y.op.adds_steps(y)}
         movable, nexts = set(deferred), set(self.loop.nexts)
         for node in reversed(self.order):
             if (
@@ -76,18 +89,18 @@ class Analysis:
         Each row has its own states and outputs. A total is a row's own, or one of `sums` over rows.
         """
         loop, sums = self.loop, self.sums
-        totals = [y.inputs[0] if y in sums else y for y in loop.totals]
+        totals = [sums[y].inputs[0] if y in sums else y for y in loop.totals]
         split = [*loop.carries, *loop.outputs, *totals]
         if not all(x.dims for x in split):
             return {}
-        shared = [self.weights(x) for x in self.order if x.op.product]
-        shared += [y for y in sums if y.op.product]
+        products = (x for x in walk.with_bodies(self.order) if x.op.product)
+        shared = [x if x.op.adds_steps(x) else x.op.weights(x) for x in products]
         for candidates in (split, loop.carries):
             # Values that never meet may be split together only if their first axes are one size.
             seeds = [x for x in candidates if x.dims[0] == split[0].dims[0]]
-            rows = row_axes(loop, seeds, sums) if seeds else None
+            rows = row_axes(loop, seeds, set(sums.values())) if seeds else None
             if rows and all(x in rows for x in split) and rows.keys().isdisjoint(shared):
-                summed = (y for y in sums if y not in rows)
+                summed = (y for y in sums.values() if y not in rows)
                 if all(_sums_over(y, rows[y.inputs[0]].axis) for y in summed):
                     return rows
         return {}

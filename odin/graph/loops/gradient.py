@@ -68,6 +68,15 @@ def loop_gradient(
     def copy(node: Tensor, inputs: list[Tensor]) -> Tensor:
         return node.op(*inputs, **node.attrs) if node in forward else walk.remake(node, inputs)
 
+    limit = None
+    if loop.limit is not None:  # the steps that were skipped are skipped again
+        limit = argument(loop.limit.dims, "int64")
+        carries, nexts, results = (
+            (*carries, limit),
+            (*nexts, limit),
+            [*nexts, limit, *results[len(nexts) :]],
+        )
+        initial.append(loop.limit_in(histories.finals))
     backward = Loop(
         carries,
         tuple(sequences),
@@ -77,11 +86,14 @@ def loop_gradient(
         tuple(terms),
         not loop.reverse,
         f"gradient of {loop.name}",
+        limit=limit,
+        recompute=False,
     ).with_results(walk.transform(results, copy, known))
     backward, inputs = close(backward, [*initial, *sequences.values()], length, outer)
     values = run_loop(backward, inputs, length)
 
-    answers = dict(zip([*states, *stacked], values.finals + values.stacks, strict=True))
+    answers = dict(zip(states, values.finals, strict=False))
+    answers |= zip(stacked, values.stacks, strict=True)
     sums = dict(zip(terms, values.totals, strict=True))
     answers |= zip(summed, walk.transform(list(summed.values()), known=sums), strict=True)
     return [answers.get(x) if x in asked else None for x in loop.arguments]

@@ -34,7 +34,7 @@ def per_row(flags: Tensor, like: Tensor, rows: Rows = _FIRST_AXIS) -> Tensor:
 
 
 def guard(loop: Loop, mask: Tensor, per_row_arguments: Sequence[Tensor]) -> Loop:
-    """Apply `mask`, a boolean sequence argument of `loop` with one flag per row.
+    """Apply `mask`, one flag per row that follows from the arguments of `loop`.
 
     Axis 0 is the batch in the results and in `per_row_arguments`. If the step mixes rows, only
     its sequences are zeroed: anything more would change what the valid rows compute.

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from odin.graph import sizes, walk
 from odin.graph.primitives.custom import CUSTOM, CUSTOM_RESULT
-from odin.graph.primitives.indexing import GATHER
+from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.movement import CONCAT, PAD
 from odin.graph.primitives.reductions import MAX
 from odin.graph.primitives.scan import SCAN, Loop
@@ -21,7 +21,7 @@ def _is_cheap(node: Tensor) -> bool:
     return (
         node.op.elementwise
         or node.op.view
-        or node.op in (CONCAT, PAD, GATHER, MAX, CUSTOM, CUSTOM_RESULT)
+        or node.op in (CONCAT, PAD, GATHER, SCATTER_ADD, MAX, CUSTOM, CUSTOM_RESULT)
     )
 
 

@@ -50,7 +50,7 @@ class _Axes:
         for node in walk.body(loop):
             if node.op is SCAN:
                 inner = node.attrs["loop"]
-                self.add_loop(inner)
+                self.add_loop(inner, over_rows)
                 for x, element in zip(node.inputs, inner.arguments, strict=True):
                     self.tie_all(x, element)
             elif node.op is RESULT:

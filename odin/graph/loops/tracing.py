@@ -1,9 +1,12 @@
 """Trace a step into a loop. `scan` is the plain form; `rnn_decorator` builds on `trace` too."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from odin.graph import walk
 from odin.graph.arrays import real_array
@@ -11,10 +14,11 @@ from odin.graph.context import inside_step
 from odin.graph.dtypes import FLOATS, KINDS
 from odin.graph.loops.closure import MadeBefore, close
 from odin.graph.loops.guard import guard
+from odin.graph.loops.unrolling import unrolled
 from odin.graph.ops.coerce import as_size, as_tensor
-from odin.graph.primitives.elementwise import cast, require
-from odin.graph.primitives.leaves import argument
-from odin.graph.primitives.movement import broadcast, filled, unbroadcast
+from odin.graph.primitives.elementwise import AND, cast, require, select
+from odin.graph.primitives.leaves import IOTA, argument, size_tensor
+from odin.graph.primitives.movement import broadcast, filled, reshape, unbroadcast
 from odin.graph.primitives.scan import Loop, run_loop
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
@@ -35,6 +39,20 @@ class State:
     advice: str = ""
 
 
+class Traced(NamedTuple):
+    """The last values and the histories, each of the states and then of the outputs.
+
+    `limit` is the time at which each row stopped, if it could. The carries of `scan` are the states
+    at the positions `changing`, then the outputs.
+    """
+
+    last: list[Tensor]
+    histories: list[Tensor]
+    limit: Tensor | None
+    scan: Tensor | None
+    changing: list[int]
+
+
 def trace(
     step: StepFunction,
     states: Sequence[State],
@@ -44,12 +62,22 @@ def trace(
     name: str,
     reverse: bool,
     mask: Tensor | None = None,
-) -> tuple[list[Tensor], list[Tensor]]:
+    running: Tensor | None = None,
+    recompute: Any = None,
+) -> Traced:
     """Run `step(states, elements) -> (new states, outputs)` along axis 0 of `sequences`.
 
-    Returns the last values and the histories, each of the states and then of the outputs. `mask`
-    is `(time, batch)`; with it, every state, element and output has the batch on axis 0.
+    `mask` is `(time, batch)`; with it, every state, element and output has the batch on axis 0.
+    With `running`, which tells for each row or for all whether to start, the step gives one more
+    output of that shape: whether it was the last. Such a loop cannot be in `reverse`.
     """
+    if running is not None:
+        step = _stopping(step)
+        states = [
+            *states,
+            State(select(running, broadcast(size_tensor(length), running.dims), 0), "limit"),
+        ]
+        sequences = [*sequences, IOTA(size=length)]
     initial = [state.value for state in states]
     while True:
         outer = MadeBefore(next_serial())
@@ -76,17 +104,70 @@ def trace(
     initial += [filled(0, y.dims, y.dtype) for y in outputs]
     masks = [] if mask is None else [mask]
     flags = [argument(x.dims[1:], "bool") for x in masks]
-    arguments = tuple(carries), (*elements, *flags), ()
-    loop = Loop(*arguments, (*nexts, *outputs), tuple(outputs), reverse=reverse, name=name)
-    loop, inputs = close(loop, [*initial, *sequences, *masks], length, outer)
+    limit = None if running is None else carries[len(changing) - 1]
+    loop = Loop(
+        *(tuple(carries), (*elements, *flags), (), (*nexts, *outputs), tuple(outputs)),
+        reverse=reverse,
+        name=name,
+        limit=limit,
+        recompute=_checked_interval(name, recompute),
+    )
+    loop, inputs = close(unrolled(loop, outer), [*initial, *sequences, *masks], length, outer)
     loop = loop.with_results(stabilise(loop.results))
+    per_row = [x for x in (*carries, *elements, *flags) if x.ndim]
+    if limit is not None and limit.ndim:
+        flags.append(elements[-1] < limit)
     if flags:
-        loop = guard(loop, flags[0], [*carries, *elements])
+        loop = guard(loop, functools.reduce(AND, flags), per_row)
     loop = replace(loop, outputs=loop.nexts[: len(changing)] + loop.outputs)
     finals, stacks, _ = run_loop(loop, inputs, length)
     for i, final, stack in zip(changing, finals, stacks, strict=False):
         last[i], histories[i] = final, stack
-    return last + finals[len(changing) :], histories + stacks[len(changing) :]
+    ran = None
+    if running is not None:  # once its loop has stopped, a state stays as it was
+        ran, _ = last.pop(), histories.pop()
+        for i in changing[:-1]:
+            histories[i] = select(
+                _before(ran, histories[i]), histories[i], broadcast(last[i], histories[i].dims)
+            )
+    count = len(changing)
+    return Traced(
+        last + finals[count:],
+        histories + stacks[count:],
+        ran,
+        stacks[0].inputs[0] if stacks else None,
+        changing,
+    )
+
+
+def _before(limit: Tensor, stack: Tensor) -> Tensor:
+    """For each element of `stack`, whether its time is below the `limit` of its row."""
+    times = reshape(IOTA(size=stack.dims[0]), (stack.dims[0], *[1] * (stack.ndim - 1)))
+    return broadcast(
+        times < reshape(limit, (*limit.dims, *[1] * (stack.ndim - 1 - limit.ndim))), stack.dims
+    )
+
+
+def _stopping(step: StepFunction) -> StepFunction:
+    """`step` with a limit for its last state and the time for its last element."""
+
+    def limited(states: list[Tensor], elements: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        nexts, (*outputs, is_last) = step(states[:-1], elements[:-1])
+        limit = states[-1]
+        return [*nexts, select(is_last, broadcast(elements[-1] + 1, limit.dims), limit)], outputs
+
+    return limited
+
+
+def _checked_interval(name: str, recompute: Any) -> bool | int | None:
+    if recompute is None or isinstance(recompute, bool | np.bool_):
+        return recompute if recompute is None else bool(recompute)
+    if not isinstance(recompute, int | np.integer) or recompute < 1:
+        raise ValueError(
+            f"step {name!r}: recompute must be True, False, None or a number of steps, 1 or more; "
+            f"got {recompute!r}"
+        )
+    return int(recompute)
 
 
 @contextlib.contextmanager
@@ -162,11 +243,14 @@ def scan(
     xs: Any = None,
     length: Any = None,
     reverse: bool = False,
+    *,
+    recompute: bool | int | None = None,
 ) -> tuple[Any, Any]:
     """Run `fn(carry, x) -> (carry, y)` along axis 0 of `xs`, and return `(carry, ys)`.
 
     `init`, `xs` and `y` are tensors or nested tuples, lists or dicts of them. `ys` is stacked on
     axis 0 in input order, with `reverse` too. Without `xs`, `length` gives the number of steps.
+    `recompute` keeps states only so many steps apart for the gradient; True chooses the number.
     """
     name = getattr(fn, "__name__", "scan")
     floats = float_dtype([init, xs])
@@ -198,5 +282,7 @@ def scan(
             raise ValueError(f"step {name!r} changed the structure of its carry: {error}") from None
 
     states = [State(x, "carry") for x in nest.flatten(init)]
-    last, stacked = trace(step, states, sequences, steps, name=name, reverse=bool(reverse))
+    last, stacked, *_ = trace(
+        step, states, sequences, steps, name=name, reverse=bool(reverse), recompute=recompute
+    )
     return nest.unflatten(init, last), nest.unflatten(ys, stacked[len(states) :])

@@ -1,6 +1,6 @@
 """Ops that read or write at positions given by integer tensors. A bad index always raises."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,11 @@ from odin.graph.ops.coerce import (
     promote,
 )
 from odin.graph.ops.logic import equal
-from odin.graph.primitives.elementwise import OutOfRangeError, cast
+from odin.graph.primitives.elementwise import OutOfRangeError, cast, select
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD, checked_indices
 from odin.graph.primitives.leaves import IOTA, size_tensor
-from odin.graph.primitives.movement import reshape, transpose
+from odin.graph.primitives.movement import CONCAT, broadcast, filled, narrow, reshape, transpose
+from odin.graph.primitives.reductions import ARGSORT
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
@@ -86,6 +87,11 @@ def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tensor:
     x, axis = along("take_along_axis", as_tensor(x), axis)
     indices = as_indices("take_along_axis", indices, x.dims[axis])
     _check_other_axes("take_along_axis", x, indices, axis)
+    return gather_along(x, indices, axis)
+
+
+def gather_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`take_along_axis`, for indices that are known to fit."""
     # Where one side has size 1 nothing is broadcast: the other side's axis just comes along.
     others = [a for a in range(x.ndim) if a != axis]
     rest = [a for a in others if indices.dims[a] == 1 and (x.dims[a] != 1 or a > axis)]
@@ -116,27 +122,78 @@ def scatter_add(x: Any, indices: Any, updates: Any, axis: int = 0) -> Tensor:
     matched element by element instead, as in `take_along_axis`.
     """
     x, updates = promote(x, updates, at_least="int")
-    axis = as_axis(axis, x.ndim, "scatter_add")
+    updates, flat, attrs, arranged = _addressed("scatter_add", x, indices, updates, axis)
+    return x + arranged(SCATTER_ADD(updates, flat, **attrs))
+
+
+@op
+def scatter(x: Any, indices: Any, updates: Any, axis: int = 0) -> Tensor:
+    """`x` with `updates` in place of what is at `indices`, which are as in `scatter_add`.
+
+    The last of repeated indices wins.
+    """
+    x, updates = promote(x, updates)
+    numbers = cast(updates, "int32") if x.dtype == "bool" else updates
+    updates, flat, attrs, arranged = _addressed("scatter", x, indices, numbers, axis)
+
+    def widened(flags: Tensor, like: Tensor) -> Tensor:
+        return broadcast(reshape(flags, flags.dims + (1,) * (like.ndim - flags.ndim)), like.dims)
+
+    if sizes.product(flat.dims[attrs["batch"] :]) != 1:
+        updates = select(widened(_is_last(flat, attrs["batch"]), updates), updates, 0)
+    written = SCATTER_ADD(updates, flat, **attrs)
+    hit = SCATTER_ADD(filled(1, flat.dims, "int32"), flat, **attrs) > 0
+    return select(arranged(widened(hit, written)), cast(arranged(written), x.dtype), x)
+
+
+def _is_last(indices: Tensor, batch: int) -> Tensor:
+    """Whether no later index, along the axes from `batch` on, is the same."""
+    count = sizes.product(indices.dims[batch:])
+    line = reshape(indices, (*indices.dims[:batch], count))
+    order = ARGSORT(line, axis=batch)
+    ranked = GATHER(line, order, batch=batch)
+    end = filled(-1, (*line.dims[:batch], 1), line.dtype)
+    following = narrow(CONCAT(ranked, end, axis=batch), batch, 1, count)
+    ends = cast(~equal(ranked, following), "int32")
+    return reshape(SCATTER_ADD(ends, order, batch=batch, size=count) > 0, indices.dims)
+
+
+def _addressed(
+    name: str, x: Tensor, indices: Any, updates: Tensor, axis: int
+) -> tuple[Tensor, Tensor, dict[str, Any], Callable[[Tensor], Tensor]]:
+    """The inputs and attributes of a `SCATTER_ADD`, and what lays its result out as `x` is."""
+    axis = as_axis(axis, x.ndim, name)
     several = indices if isinstance(indices, tuple) else (indices,)
+    if not 0 < len(several) <= x.ndim - axis:
+        raise IndexError(f"{name}: {len(several)} indices from axis {axis} of shape {x.shape}")
     before, lengths, after = (
         x.dims[:axis],
         x.dims[axis:][: len(several)],
         x.dims[axis:][len(several) :],
     )
-    if not 0 < len(several) <= x.ndim - axis:
-        raise IndexError(f"scatter_add: {len(several)} indices from axis {axis} of shape {x.shape}")
-    flat, size = flat_indices("scatter_add", several, lengths), sizes.product(lengths)
+    rows = several[0]
+    is_rows = isinstance(rows, Tensor) and rows.op is IOTA and rows.dims == x.dims[:1] != (1,)
+    if is_rows and (axis, len(several)) == (0, 2) and as_tensor(several[1]).ndim == 1:
+        # (arange(batch), i) writes each row on its own, which loops need to see.
+        columns = broadcast_operand(name, as_indices(name, several[1], x.dims[1]), rows.dims)
+        updates = broadcast_operand(name, updates, rows.dims + after)
+        return updates, columns, {"batch": 1, "size": x.dims[1]}, lambda y: y
+    flat, size = flat_indices(name, several, lengths), sizes.product(lengths)
     if len(several) == 1 and 1 < x.ndim == flat.ndim == updates.ndim:
-        _check_other_axes("scatter_add", x, flat, axis)
-        dims = (*before, flat.dims[axis], *after)
-        order = [*range(axis), *range(axis + 1, x.ndim), axis]
-        operands = (
-            transpose(broadcast_operand("scatter_add", v, dims), order) for v in (updates, flat)
+        _check_other_axes(name, x, flat, axis)
+        # Where the indices have size 1 after the axis, whole lines are written.
+        rest = [a for a in range(axis + 1, x.ndim) if flat.dims[a] == 1]
+        order = [*(a for a in range(x.ndim) if a != axis and a not in rest), axis, *rest]
+        dims, batch = (*before, flat.dims[axis], *after), x.ndim - len(rest) - 1
+        updates = transpose(broadcast_operand(name, updates, dims), order)
+        flat = broadcast_operand(
+            name, flat, tuple(1 if a in rest else n for a, n in enumerate(dims))
         )
-        return x + restore(SCATTER_ADD(*operands, batch=x.ndim - 1, size=size), order)
-    updates = broadcast_operand("scatter_add", updates, before + flat.dims + after)
+        flat = drop_axes(transpose(flat, order), range(batch + 1, x.ndim))
+        return updates, flat, {"batch": batch, "size": size}, lambda y: restore(y, order)
+    updates = broadcast_operand(name, updates, before + flat.dims + after)
     updates = transpose(updates, _to_front(updates.ndim, axis, flat.ndim))
-    return x + reshape(place(SCATTER_ADD(updates, flat, batch=0, size=size), 1, axis), x.dims)
+    return updates, flat, {"batch": 0, "size": size}, lambda y: reshape(place(y, 1, axis), x.dims)
 
 
 @op

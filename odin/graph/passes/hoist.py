@@ -19,14 +19,22 @@ def for_engine(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
     """The results of `scan`, from a loop that an engine can run: only its steps, and no totals."""
     loop = scan.attrs["loop"]
     known = Analysis(loop.with_results(map_loops(loop.results, for_engine)))
+    if loop.limit is not None:  # work outside would run for the steps that are skipped, too
+        return _run_without_totals(known.loop, inputs, scan.attrs["length"])
     return _move_out(known, known.phase, inputs, scan.attrs["length"], _run_without_totals)
 
 
 def for_kernel(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
     """The same for a kernel, which moves products itself. Only a table's gradient leaves it."""
     known = Analysis(scan.attrs["loop"])
-    tables = {y: AFTER for y in known.sums if y.op is not SUM and not y.op.product}
+    tables = {y: AFTER for y in known.sums if y.op.adds_steps(y) and not y.op.product}
     return _move_out(known, tables, inputs, scan.attrs["length"], run_loop)
+
+
+def without_products(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
+    """The results of `scan`, from a loop that holds only its steps."""
+    known = Analysis(scan.attrs["loop"])
+    return _move_out(known, known.phase, inputs, scan.attrs["length"], run_loop)
 
 
 def _run_without_totals(loop: Loop, inputs: Sequence[Tensor], length: Dim) -> Results[Tensor]:
@@ -74,7 +82,7 @@ def _move_out(
         return node.op.over_time(node, list(map(along_time, node.inputs)), length)
 
     def over_steps(y: Tensor) -> Tensor:
-        if y in known.sums and y.op is not SUM:
+        if y in known.sums and y.op.adds_steps(y):
             return y.op(*map(along_time, y.inputs), **y.attrs)
         x, axes = (y.inputs[0], y.attrs["axes"]) if y.op is SUM else (y, ())
         return reshape(SUM(along_time(x), axes=(0, *(axis + 1 for axis in axes))), y.dims)

@@ -51,7 +51,8 @@ def merge_loops(outputs: Sequence[Tensor]) -> list[Tensor]:
 
     def identity(scan: Tensor) -> tuple[object, ...]:
         loop = scan.attrs["loop"]
-        return scan.inputs, loop.arguments, loop.nexts, loop.reverse, scan.attrs["length"]
+        same = loop.arguments, loop.nexts, loop.reverse, loop.limit
+        return scan.inputs, *same, scan.attrs["length"]
 
     groups: dict[tuple[object, ...], list[Loop]] = defaultdict(list)
     for node in walk.toposort(outputs):
@@ -110,6 +111,7 @@ def _needed_part(loop: Loop, used: Collection[int]) -> Loop:
     following = dict(zip(loop.carries, loop.nexts, strict=True))
     needed: set[Tensor] = set()
     pending = [*outputs, *totals, *(loop.carries[i] for i in finals if i in used)]
+    pending += [] if loop.limit is None else [loop.limit]
     while pending:
         node = pending.pop()
         if node not in needed:

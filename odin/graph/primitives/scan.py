@@ -52,6 +52,11 @@ class Loop:
         outputs: values that the scan stacks along a new axis 0, in input order.
         totals: values that the scan sums over the steps.
         weak_guard: it has a mask, but its rows may mix. Only `explain()` reads this.
+        limit: a carry of int64, for all rows or for each. The step at time `t` is skipped unless
+            `t < max(limit)`: states stay, outputs are zero, and totals get nothing. A step may
+            lower it to `t + 1`, unless the loop is in `reverse`.
+        recompute: how far apart states are kept for the gradient; True for the root of the
+            length, False for every step, and None to leave it to the compiler.
     """
 
     carries: tuple[Tensor, ...]
@@ -63,6 +68,13 @@ class Loop:
     reverse: bool = False
     name: str = "scan"
     weak_guard: bool = False
+    limit: Tensor | None = None
+    recompute: bool | int | None = None
+
+    @property
+    def stops_itself(self) -> bool:
+        """Whether a step may lower the `limit`."""
+        return self.limit is not None and self.limit_in(self.nexts) is not self.limit
 
     @property
     def arguments(self) -> tuple[Tensor, ...]:
@@ -73,6 +85,12 @@ class Loop:
     def results(self) -> tuple[Tensor, ...]:
         """Nexts, outputs and totals."""
         return self.nexts + self.outputs + self.totals
+
+    def limit_in(self, states: Sequence[Value]) -> Value:
+        """The one of `states`, which line up with the carries, that is the `limit`."""
+        return next(
+            x for x, carry in zip(states, self.carries, strict=False) if carry is self.limit
+        )
 
     def named_inputs(self, values: Iterable[Value]) -> Inputs[Value]:
         """Sort one value for each of `arguments`."""
@@ -101,6 +119,9 @@ def _infer_scan(rule: Rule, *inputs: Tensor, loop: Loop, length: Dim) -> Type:
     for x, argument in zip(inputs + loop.nexts, loop.arguments + loop.carries, strict=True):
         rule.dtype([argument.dtype], x)
         rule.same_dims(x.dims, (length, *argument.dims) if argument in sequences else argument.dims)
+    if loop.limit is not None:
+        rule.check(loop.limit in loop.carries and loop.limit.dtype == "int64", "a bad limit")
+        rule.check(not (loop.reverse and loop.stops_itself), "it cannot stop itself in reverse")
     for total in loop.totals:
         rule.dtype(NUMBERS, total)
     return (), SEVERAL

@@ -183,6 +183,12 @@ class _Decoder:
         name = field(data, "name", str, "a loop")
         place = f"loop {name[:40]!r}"
         parts: dict[str, Any] = {p: _values(self.nodes, data, p, place) for p in schema.LOOP_PARTS}
+        if "limit" in data:
+            parts["limit"] = pick(self.nodes, data["limit"], f"the limit of {place}")
+        if (interval := expect(data.get("recompute"), bool | int | None, place)) is not None:
+            parts["recompute"] = (
+                interval if isinstance(interval, bool) else max(_integer(interval, place), 1)
+            )
         loop = Loop(**parts, reverse=field(data, "reverse", bool, place), name=name)
         body = walk.body(loop)
         leaves = {node for node in body if node.op in (ARGUMENT, PLACEHOLDER, VARIABLE, NOISE)}

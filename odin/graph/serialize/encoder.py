@@ -80,7 +80,9 @@ class _Encoder:
                 return self.noise_keys[value]
             case "loop":
                 parts = {p: [self.numbers[x] for x in getattr(value, p)] for p in LOOP_PARTS}
-                return {"name": value.name, "reverse": value.reverse, **parts}
+                extras = {"limit": self.numbers.get(value.limit), "recompute": value.recompute}
+                extras = {key: item for key, item in extras.items() if item is not None}
+                return {"name": value.name, "reverse": value.reverse, **parts, **extras}
             case "requirements":
                 return [self.requirement(item) for item in value if self.can_check(item)]
             case "array":

@@ -1,37 +1,80 @@
 """Rewrite the body of a loop into what a kernel runs, and analyse it."""
 
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from odin.graph import sizes, walk
-from odin.graph.loops.analysis import AFTER, Analysis
+from odin.graph.loops.analysis import AFTER, STEP, Analysis
 from odin.graph.primitives.definition import resized
 from odin.graph.primitives.elementwise import IDENTITY, MULTIPLY
 from odin.graph.primitives.indexing import SCATTER_ADD
-from odin.graph.primitives.leaves import ARGUMENT
+from odin.graph.primitives.leaves import ARGUMENT, argument
 from odin.graph.primitives.movement import RESHAPE, broadcast, reshape, transpose
 from odin.graph.primitives.products import letter_sizes, product_of
 from odin.graph.primitives.reductions import SHORT_SUM, SUM, accumulator
-from odin.graph.primitives.scan import Loop
+from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 from odin.native.nests import LANE_SUM
 
 
 class Body(Analysis):
-    """A loop each of whose products has packed weights, or is one of `sums`.
+    """A loop each of whose products has packed weights, is one of `sunk`, or is a row's own.
 
-    If `rows` is empty the whole loop counts as one row. `sunk` holds the totals that are added up
-    where they are computed, over rows as well as steps.
+    Attributes:
+        rows: as the outermost loop has them. If it is empty, the whole loop counts as one row.
+        sunk: the totals that are added up where they are computed, over rows as well as steps.
+        inner: the body of each loop in the step.
+        together: whether it has products, for which the rows of a block go through time together.
     """
 
-    def __init__(self, loop: Loop) -> None:
-        super().__init__(_with_copies(Analysis(_with_plain_products(Analysis(loop)))))
-        self.sunk = {y for y in self.sums if y not in self.rows}
-        self.products = [x for x in self.order if x.op.product]
+    def __init__(
+        self, loop: Loop, outer: "Body | None" = None, passed: Container[Tensor] = ()
+    ) -> None:
+        super().__init__(loop if outer else _rewritten(loop, loop.invariants, loop.totals))
+        self.rows = outer.rows if outer else super().rows
+        self.sunk = {y for y in self.sums if y not in self.rows and (not outer or y in passed)}
+        self.products = [x for x in self.order if is_shared_product(x)]
+        self.inner = {
+            x: Body(x.attrs["loop"], self, _results_in(x, self.sunk))
+            for x in self.order
+            if x.op is SCAN
+        }
+        self.together: bool = bool(self.products) or any(x.together for x in self.inner.values())
+        if not self.products:
+            self.phase = dict.fromkeys(self.order, STEP)
 
     def local(self, node: Tensor) -> Dims:
         """The shape of one row of `node`: its batch axis has only that row's span."""
         return resized(node.dims, *self.rows[node]) if node in self.rows else node.dims
+
+    def uses(self, x: Tensor) -> set[str]:
+        """Whether the argument `x` is needed "packed", "plain", or both."""
+        found = {"plain"} if x in self.loop.carries or x in self.loop.results else set()
+        for node in self.readers[x]:
+            if node.op is SCAN:
+                pairs = zip(node.inputs, self.inner[node].loop.arguments, strict=True)
+                found.update(*(self.inner[node].uses(y) for given, y in pairs if given is x))
+            else:
+                found.add("packed" if node.op.product and self.weights(node) is x else "plain")
+        return found
+
+
+def is_shared_product(node: Tensor) -> bool:
+    """Whether `node` is a product that works on all rows at once."""
+    return bool(node.op.product) and (node.op.adds_steps(node) or node.op.weights(node) is not None)
+
+
+def _results_in(scan: Tensor, nodes: Iterable[Tensor]) -> list[Tensor]:
+    """The results in the body of `scan` that are among `nodes` outside it."""
+    results = scan.attrs["loop"].results
+    return [results[y.attrs["index"]] for y in nodes if y.op is RESULT and y.inputs[0] is scan]
+
+
+def _rewritten(loop: Loop, packable: Container[Tensor], shared: Container[Tensor]) -> Loop:
+    """The loop for a kernel, which can pack the arguments `packable` and share `shared` totals."""
+    loop = _with_plain_products(Analysis(loop), packable, shared)
+    return _with_copies(Analysis(loop))
 
 
 def kept_as(node: Tensor, dims: Dims) -> str:
@@ -48,26 +91,38 @@ def kept_as(node: Tensor, dims: Dims) -> str:
     return str(accumulator(node.dtype, sizes.product(terms)))
 
 
-def _with_plain_products(known: Analysis) -> Loop:
-    """Write as multiply-and-sum every product that has no shared matrix, or only a thin one."""
-    loop = known.loop
+def _with_plain_products(
+    known: Analysis, packable: Container[Tensor], shared: Container[Tensor]
+) -> Loop:
+    """Write as multiply-and-sum every product that is thin, or has no matrix to speak of."""
+    loop, sums = known.loop, [y for y in known.sums if y in shared]
+
+    def inner_loop(scan: Tensor, inputs: list[Tensor]) -> Tensor:
+        inner = scan.attrs["loop"]
+        # New arguments, since two loops may share a body, and each node is to have one place.
+        fresh = {x: argument(x.dims, x.dtype) for x in inner.arguments}
+        own = walk.map_body(inner, lambda nodes: walk.transform(nodes, known=fresh))
+        weights = [y for x, y in zip(scan.inputs, own.arguments, strict=True) if x in packable]
+        own = _rewritten(
+            own, set(weights) & set(own.invariants), [fresh[y] for y in _results_in(scan, sums)]
+        )
+        return SCAN(*inputs, **scan.attrs | {"loop": own})
 
     def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        if node.op is SCAN:
+            return inner_loop(node, inputs)
         if not node.op.product:
             return walk.remake(node, inputs)
         product, weights = product_of(node), known.weights(node)
-        packs = product.is_against_matrix and weights in loop.invariants and 1 not in inputs[1].dims
-        adds = product.is_sum_of_outer and node in known.sums and 1 not in node.dims
+        packs = product.is_against_matrix and weights in packable and 1 not in inputs[1].dims
+        adds = product.is_sum_of_outer and node in sums and 1 not in node.dims
         return walk.remake(node, inputs) if packs or adds else _multiplied_out(node, inputs)
 
     new = loop.with_results(walk.transform(loop.results, visit))
     # A total must be a sum itself to run over rows. It gets its shape back after the call.
     pairs = zip(loop.totals, new.totals, strict=True)
     return replace(
-        new,
-        totals=tuple(
-            y.inputs[0] if old in known.sums and y.op is RESHAPE else y for old, y in pairs
-        ),
+        new, totals=tuple(y.inputs[0] if old in sums and y.op is RESHAPE else y for old, y in pairs)
     )
 
 
@@ -91,22 +146,25 @@ def _multiplied_out(node: Tensor, operands: list[Tensor]) -> Tensor:
 
 
 def _with_copies(known: Analysis) -> Loop:
-    """Copy what a product cannot read in place, and the states that `AFTER` reads."""
+    """Copy what a product or an inner loop cannot read in place, and states that `AFTER` reads."""
     loop, copies = known.loop, dict[Tensor, Tensor]()
 
+    def needs_copy(node: Tensor, i: int, x: Tensor) -> bool:
+        if x in loop.carries:
+            return known.phase[node] == AFTER
+        if node.op is SCAN:
+            return not x.inputs and x.op is not ARGUMENT
+        if not is_shared_product(node) or (i and known.weights(node) is not None):
+            return False
+        return x.op in (ARGUMENT, RESULT) or (
+            bool(x.inputs) and kept_as(x, x.inputs[-1].dims) != x.dtype
+        )
+
     def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
-        for i, x in enumerate(inputs):
-            if x in loop.carries:
-                needed = known.phase[node] == AFTER
-            else:
-                elsewhere = x.op is ARGUMENT or (
-                    x.inputs and kept_as(x, x.inputs[-1].dims) != x.dtype
-                )
-                needed = bool(node.op.product and elsewhere) and not (
-                    i and known.weights(node) is not None
-                )
-            if needed:
-                inputs[i] = copies.setdefault(x, IDENTITY(x))
-        return walk.remake(node, inputs)
+        new = [
+            copies.setdefault(x, IDENTITY(x)) if needs_copy(node, i, x) else x
+            for i, x in enumerate(inputs)
+        ]
+        return walk.remake(node, new)
 
     return loop.with_results(walk.transform(loop.results, visit))

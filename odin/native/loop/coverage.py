@@ -3,21 +3,19 @@
 from odin.graph import walk
 from odin.graph.primitives.leaves import ARGUMENT, CONSTANT
 from odin.graph.primitives.movement import CONCAT, PAD
-from odin.graph.primitives.scan import SCAN, Loop
+from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.native.nests import COMBINE
 from odin.native.row_ops import ROW_OPS
 
-_COVERED = {*COMBINE, *ROW_OPS, PAD, CONCAT, ARGUMENT}
+_COVERED = {*COMBINE, *ROW_OPS, PAD, CONCAT, ARGUMENT, SCAN, RESULT}
 _MOST_NODES = 4000  # beyond this, compiling takes longer than most runs
 
 
 def not_covered(loop: Loop) -> str | None:
     """Why `loop` cannot be a kernel, as a clause; None if it can."""
-    nodes = walk.body(loop)
+    nodes = list(walk.with_bodies(walk.body(loop)))
     for node in nodes:
         op = node.op
-        if op is SCAN:
-            return "its step holds another loop"
         if not (
             op in _COVERED
             or op.elementwise

@@ -1,22 +1,21 @@
 """A loop as a native kernel, and what each call decides: its threads, blocks and chunks."""
 
+import functools
 import math
 from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
 
-from odin.graph.loops.analysis import STEP
 from odin.graph.loops.rows import Rows
 from odin.graph.primitives.reductions import SHORT_SUM, SUM
-from odin.graph.primitives.scan import Loop
+from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
-from odin.native.ir import Barrier
+from odin.native.ir import Barrier, text
 from odin.native.loop.body import Body
 from odin.native.loop.plan import plan_loop
-from odin.native.loop.stages import Stages, is_product
-from odin.native.loop.storage import LINE, LoopStorage
+from odin.native.loop.storage import LINE, CallStorage
 from odin.native.runtime import ELEMENT_WORK, Kernel, Resources, packed_size
 
 SizeOf = Callable[[Dim], int]
@@ -34,12 +33,10 @@ class LoopKernel(Kernel):
 
     def __init__(self, loop: Loop) -> None:
         self.loop, self._body = loop, Body(loop)
-        stages = Stages(self._body)
-        self._storage = LoopStorage(stages)
+        self._storage = CallStorage(self._body)
         self.arguments, self.packed = self._storage.arguments, self._storage.packed
-        self.products_per_step = sum(map(is_product, stages.stages[STEP]))
         self.splits_rows = bool(self._body.rows)
-        self.plan = plan_loop(stages, self._storage)
+        self.plan = plan_loop(self._storage)
 
     def bind(
         self, size_of: SizeOf, length: int, batch_major: Container[int], resources: Resources
@@ -54,7 +51,7 @@ class LoopKernel(Kernel):
         batch = next((extent for extent, span in extents if span == 1), 1)
         if any(extent != batch * span for extent, span in extents):
             raise ValueError(f"the values of loop {loop.name!r} differ in their number of rows")
-        tasks = max(1, min(batch, resources.tasks(batch * length * self._work(size_of))))
+        tasks = max(1, min(batch, resources.tasks(batch * length * _work(body, size_of))))
         integers = self._integers(size_of, batch, length, tasks)
 
         def shape(x: Tensor, timed: bool = False) -> tuple[int, ...]:
@@ -64,8 +61,14 @@ class LoopKernel(Kernel):
         made = [(shape(y, i in stacks), y.dtype) for i, y in enumerate(loop.results)]
         made.append(((tasks * integers["workspace_bytes"] + LINE,), "bool"))
         allocators = [memory.allocator(*kind) for kind in made]
-        for i in stacks if min(batch, length) > 1 else ():
-            if i in batch_major and body.rows.get(loop.results[i]) == Rows(0):
+        for i in stacks:
+            if loop.limit is not None:  # the steps that are skipped then cost nothing
+                allocators[i] = functools.partial(np.zeros, *made[i])
+            elif (
+                min(batch, length) > 1
+                and i in batch_major
+                and body.rows.get(loop.results[i]) == Rows(0)
+            ):
                 (_, rows, *rest), dtype = made[i]
                 allocators[i] = _swapped(memory.allocator((rows, length, *rest), dtype))
         shapes = [shape(x, x in loop.sequences) for x in self.arguments]
@@ -80,17 +83,6 @@ class LoopKernel(Kernel):
         wanted = [shape(y, i in stacks) for i, y in enumerate(self.loop.results)]
         return run if wanted == [x for x, _ in made[:-1]] else _reshaped(run, [*wanted, (-1,)])
 
-    def _work(self, size_of: SizeOf) -> int:
-        """The cost of one step of one row, in multiply-adds."""
-        work = _STEP_WORK
-        for node in self._body.order:
-            if node.op.product:
-                elements = math.prod(map(size_of, self._body.local(node.inputs[0])))
-                work += elements * size_of(node.dims[-1])
-            elif node.inputs and not node.op.view:
-                work += math.prod(map(size_of, self._body.local(node))) * ELEMENT_WORK
-        return work
-
     def _integers(self, size_of: SizeOf, batch: int, length: int, tasks: int) -> dict[str, int]:
         """The value of each integer of the plan."""
         storage, share = self._storage, max(1, -(-batch // tasks))
@@ -98,42 +90,60 @@ class LoopKernel(Kernel):
             x: size_of(x.elements) * np.dtype(x.buffer.dtype).itemsize for x in storage.scratch
         }
         # Without products, rows gain nothing from going together, and one alone fits the cache.
-        block = -(-share // -(-share // (_BLOCK_ROWS if self._body.products else 1)))
-        per_step = block * sum(n for x, n in row_bytes.items() if x.per == "chunk")
-        chunk = max(1, min(length, _CHUNK_ROWS // block, _CHUNK_BYTES // max(per_step, 1)))
-        integers = {
-            "tasks": tasks,
-            "batch": batch,
-            "length": length,
-            "block": block,
-            "chunk": chunk,
-        }
+        block = -(-share // -(-share // (_BLOCK_ROWS if self._body.together else 1)))
+        integers = {"tasks": tasks, "batch": batch, "length": length, "block": block}
+        copies = {"task": 1, "row": block}
+        for level in storage.levels:
+            name, steps = text(level.chunk), size_of(level.length) if level.suffix else length
+            per_step = block * sum(n for x, n in row_bytes.items() if x.per == name)
+            integers[name] = max(
+                1, min(steps, _CHUNK_ROWS // block, _CHUNK_BYTES // max(per_step, 1))
+            )
+            copies[name] = block * integers[name]
+        chunk = integers["chunk"]
         integers |= {name: size_of(size) for size, name in storage.parameters.items()}
         for i, wide in storage.spills.items():
             rows, blocks = (block, -(-share // block)) if wide.per == "task" else (1, 1)
-            period = max(1, SHORT_SUM // max(1, self._additions(i, chunk * rows, size_of)))
+            period = max(
+                1,
+                SHORT_SUM
+                // max(1, _additions(self._body, self._body.loop.totals[i], chunk * rows, size_of)),
+            )
             integers[f"period{i}"] = period * (-(-length // chunk) * blocks > period)
             row_bytes[wide] *= bool(integers[f"period{i}"])
         offset = 0
         for x, n in row_bytes.items():
             integers[f"{x.buffer.name}_offset"] = offset
             # With room for a whole last vector of float64.
-            offset += (
-                -(-n * {"task": 1, "row": block, "chunk": block * chunk}[x.per] // (2 * LINE))
-                * 2
-                * LINE
-            )
+            offset += -(-n * copies[x.per] // (2 * LINE)) * 2 * LINE
         return integers | {"workspace_bytes": offset}
 
-    def _additions(self, total: int, steps: int, size_of: SizeOf) -> int:
-        """How often an element of a total is added to, in this many steps of a row."""
-        y = self._body.loop.totals[total]
-        if y not in self._body.sunk:
-            return steps
-        dims = list(map(size_of, self._body.local(y.inputs[0])))
-        if y.op is SUM:
-            return steps * math.prod(dims[axis] for axis in y.attrs["axes"])
-        return -(-steps * math.prod(dims[:-1]) // SHORT_SUM)  # a product adds that many at once
+
+def _work(body: Body, size_of: SizeOf) -> int:
+    """The cost of one step of one row, in multiply-adds."""
+    work = _STEP_WORK
+    for node in body.order:
+        if node.op is SCAN:
+            work += size_of(node.attrs["length"]) * _work(body.inner[node], size_of)
+        elif node.op.product:
+            work += math.prod(map(size_of, body.local(node.inputs[0]))) * size_of(node.dims[-1])
+        elif node.inputs and not node.op.view:
+            work += math.prod(map(size_of, body.local(node))) * ELEMENT_WORK
+    return work
+
+
+def _additions(body: Body, total: Tensor, steps: int, size_of: SizeOf) -> int:
+    """How often an element of `total` is added to, in this many steps of a row."""
+    if total not in body.sunk:
+        return steps
+    if total.op is RESULT:
+        (scan,), inner = total.inputs, body.inner[total.inputs[0]]
+        own = inner.loop.results[total.attrs["index"]]
+        return steps * _additions(inner, own, size_of(scan.attrs["length"]), size_of)
+    dims = list(map(size_of, body.local(total.inputs[0])))
+    if total.op is SUM:
+        return steps * math.prod(dims[axis] for axis in total.attrs["axes"])
+    return -(-steps * math.prod(dims[:-1]) // SHORT_SUM)  # a product adds that many at once
 
 
 def _swapped(allocate: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:

@@ -4,16 +4,12 @@ from odin.graph.loops.analysis import AFTER, STEP
 from odin.graph.primitives.leaves import ARGUMENT
 from odin.graph.primitives.movement import CONCAT, PAD, RESHAPE, offsets
 from odin.graph.primitives.reductions import SUM
+from odin.graph.primitives.scan import SCAN
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
-from odin.native.fuser import Fuser, Stage, Write
-from odin.native.loop.body import Body
+from odin.native.fuser import Fuser, Nest, Stage, Write
+from odin.native.loop.body import Body, is_shared_product
 from odin.native.nests import COMBINE
-
-
-def is_product(stage: Stage) -> bool:
-    """Whether a stage works on all rows at once."""
-    return isinstance(stage, Tensor) and bool(stage.op.product)
 
 
 class Stages(Fuser):
@@ -33,12 +29,19 @@ class Stages(Fuser):
                     (max(phase[y], STEP), Write(y.inputs[0], ("total", i), SUM, y.attrs["axes"]))
                 )
         nodes = [x for x in body.order if x.inputs and not (x.op is SUM and x in body.sunk)]
-        in_memory = [x for node in body.products for x in node.inputs if x.op is not ARGUMENT]
+        whole = (*body.products, *body.inner)
+        in_memory = [x for node in whole for x in node.inputs if x.op is not ARGUMENT]
         # By the time of `AFTER`, the states that these came from are gone.
         late = (x for node in body.order if phase[node] == AFTER for x in node.inputs)
         super().__init__(
             nodes, phase, roots, in_memory + [x for x in late if x.inputs and phase[x] == STEP]
         )
+
+    def takes_all_rows(self, stage: Stage) -> bool:
+        """Whether a stage works on the rows of a block at once."""
+        if isinstance(stage, Nest):
+            return False
+        return self.body.inner[stage].together if stage.op is SCAN else is_shared_product(stage)
 
     def shape(self, node: Tensor) -> Dims:
         return tuple(size for size in self.body.local(node) if size != 1)

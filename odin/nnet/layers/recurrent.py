@@ -38,7 +38,10 @@ class RNN(_Recurrent):
 
     They are `(batch, time, output_size)`, in input order and zero where masked. Without
     `return_sequences` they are `(batch, output_size)`: each row's last valid step run.
+    `recompute` keeps states only so many steps apart for the gradient; True chooses the number.
     """
+
+    recompute: bool | int | None = None
 
     def __init__(
         self,
@@ -47,8 +50,10 @@ class RNN(_Recurrent):
         return_sequences: bool = True,
         *,
         name: str | None = None,
+        recompute: bool | int | None = None,
     ) -> None:
         super().__init__(name=name)
+        self.recompute = recompute
         self.cell = checked_cell(cell, self)
         self.backwards, self.return_sequences = backwards, return_sequences
 
@@ -75,6 +80,7 @@ class RNN(_Recurrent):
             reset_to=None if reset is None else [last, start],
             backwards=self.backwards,
             name=self.name,
+            recompute=self.recompute,
         )
         return histories[0] if self.return_sequences else histories.final[0], histories.final[1]
 
@@ -103,9 +109,11 @@ class _OfOneCell(RNN):
         backwards: bool = False,
         return_sequences: bool = True,
         name: str | None = None,
+        recompute: bool | int | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(self._make_cell(units, **options), backwards, return_sequences, name=name)
+        cell = self._make_cell(units, **options)
+        super().__init__(cell, backwards, return_sequences, name=name, recompute=recompute)
 
 
 class LSTM(_OfOneCell):

@@ -6,10 +6,13 @@ from typing import Any
 
 from odin.graph.dtypes import FLOATS
 from odin.graph.loops.guard import per_row
+from odin.graph.loops.state_gradients import state_gradients
 from odin.graph.loops.tracing import State, as_tensors, float_dtype, trace
 from odin.graph.ops.coerce import as_size, as_tensor
 from odin.graph.primitives.elementwise import cast, require, select
-from odin.graph.primitives.movement import broadcast, filled, narrow, swap
+from odin.graph.primitives.leaves import IOTA, size_tensor
+from odin.graph.primitives.movement import FLIP, broadcast, filled, narrow, reshape, swap
+from odin.graph.primitives.reductions import SUM
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
@@ -30,12 +33,39 @@ class Options:
     reset: Any = None
     reset_to: Any = None
     name: str | None = None
+    until: Callable[..., Any] | None = None
+    recompute: bool | int | None = None
 
 
 class Histories(list[Any]):
-    """One `(batch, time, ...)` history per state. `final` holds each after the last step run."""
+    """One `(batch, time, ...)` history per state. `final` holds each after the last step run.
+
+    `lengths` is the number of steps that each row ran, without its masked ones.
+    """
 
     final: list[Any]
+    lengths: Tensor
+    _scan: Tensor | None
+    _carries: list[Any]  # like `final`, with the position of each tensor among the scan's carries
+    _flipped: bool
+
+    def gradients(self, loss: Tensor) -> list[Any]:
+        """For each state, `(batch, time, ...)`: the derivative of `loss` by it after each step.
+
+        That is the whole derivative, through all later steps. It is None for a state that is no
+        float, or that the step hands on untouched.
+        """
+        found = [] if self._scan is None else state_gradients(loss, self._scan)
+
+        def history(position: int) -> Tensor | None:
+            stack = None if position < 0 else found[position]
+            return (
+                None
+                if stack is None
+                else swap(FLIP(stack, axis=0) if self._flipped else stack, 0, 1)
+            )
+
+        return nest.map_leaves(history, self._carries)  # type: ignore[no-any-return]
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, tuple):
@@ -68,7 +98,7 @@ class Recurrence:
 
     def once(self, run: Run) -> Any:
         """Run the step a single time, and return what it returns."""
-        for key in ("backwards", "n_steps", "mask", "reset", "reset_to"):
+        for key in ("backwards", "n_steps", "mask", "reset", "reset_to", "until"):
             value = getattr(self.options, key)
             if value if key == "backwards" else value is not None:
                 raise ValueError(f"{self.place}: {key} has no meaning with iterate=False")
@@ -125,11 +155,24 @@ class Recurrence:
                 for key, value in collected.items()
                 for y in nest.flatten(value)
             ]
-            return nexts + items[-1:] * delayed, outputs
+            ends = [] if options.until is None else [self._ends(results, batch)]
+            return nexts + items[-1:] * delayed, outputs + ends
 
         series += [] if reset is None else [reset]
-        last, stacked = trace(
-            step, states, series, length, name=self.name, reverse=bool(options.backwards), mask=mask
+        running = None if options.until is None else filled(True, (batch,), "bool")
+        flipped = running is not None and bool(options.backwards)  # only a forward loop can stop
+        if flipped:
+            series, mask = (
+                [FLIP(x, axis=0) for x in series],
+                None if mask is None else FLIP(mask, axis=0),
+            )
+        last, stacked, limit, scan, changing = trace(
+            *(step, states, series, length),
+            name=self.name,
+            reverse=bool(options.backwards) and not flipped,
+            mask=mask,
+            running=running,
+            recompute=options.recompute,
         )
         for state, start, x in zip(states, restarts, last, strict=False):
             if start.dtype in FLOATS and x.dtype not in FLOATS:
@@ -138,15 +181,31 @@ class Recurrence:
                     f"{x.dtype}. Give it the dtype of the state."
                 )
 
-        def arranged(values: list[Tensor]) -> list[Any]:
+        def arranged(values: list[Any]) -> list[Any]:
             found = nest.unflatten(initial, values) | nest.unflatten(
                 collected, values[len(states) :]
             )
             return [found[key] for key in self.states]
 
-        histories = Histories(arranged([swap(y, 0, 1) for y in stacked]))
-        histories.final = arranged(last)
+        histories = Histories(
+            arranged([swap(FLIP(y, axis=0) if flipped else y, 0, 1) for y in stacked])
+        )
+        histories.final, histories.lengths = arranged(last), _lengths(length, batch, mask, limit)
+        positions = [changing.index(i) if i in changing else -1 for i in range(len(states))]
+        positions += range(len(changing), len(changing) + len(last) - len(states))
+        histories._scan, histories._carries, histories._flipped = scan, arranged(positions), flipped
         return histories
+
+    def _ends(self, results: dict[str, Any], batch: Dim) -> Tensor:
+        """For each row, whether the step that gave `results` is its last."""
+        if not callable(until := self.options.until):
+            raise TypeError(f"{self.place}: until must be a function of its results, got {until!r}")
+        ends = as_tensor(until(*results.values()))
+        if ends.dtype != "bool" or ends.ndim > 1:
+            raise TypeError(f"{self.place}: until must give one bool for each row, got {ends!r}")
+        message = f"{self.place}: until gave {{}} flags for {{}} rows"
+        checks = [Requirement(n, batch, True, message, (n, batch)) for n in ends.dims]
+        return broadcast(require(ends, *checks), (batch,))
 
     def _flags(self, key: str) -> Tensor | None:
         if (value := getattr(self.options, key)) is None:
@@ -299,6 +358,13 @@ class Recurrence:
         )
         rows = (y.dims[0], batch) if y.ndim else (0, 1)
         return require(y, Requirement(*rows, True, message, (y.dims,)))
+
+
+def _lengths(length: Dim, batch: Dim, mask: Tensor | None, limit: Tensor | None) -> Tensor:
+    if mask is None:
+        return broadcast(size_tensor(length), (batch,)) if limit is None else limit
+    ran = mask if limit is None else mask & (IOTA(size=length)[:, None] < limit)
+    return reshape(SUM(cast(ran, "int64"), axes=(0,)), mask.dims[1:])
 
 
 def _matches(template: Any, value: Any) -> bool:

@@ -20,6 +20,7 @@ from odin.utils import nest
 
 _OPTIONS = tuple(field.name for field in fields(Options))
 _CALL_KEYWORDS = ("iterate", *_OPTIONS)
+_YIELDING = ("until", "recompute")  # a step that takes one of these names gets it as an argument
 
 
 def rnn_decorator(
@@ -41,7 +42,7 @@ def rnn_decorator(
     Each name takes the call's argument, else the step's default, else that attribute of `self`.
     The call returns one `(batch, time, ...)` history per state, in a list whose `.final` holds
     their last values. It also takes the keywords `iterate`, `backwards`, `n_steps`,
-    `batch_size`, `repeat_states`, `mask`, `reset`, `reset_to` and `name`.
+    `batch_size`, `repeat_states`, `mask`, `reset`, `reset_to`, `until`, `recompute` and `name`.
     """
     if step is None:
         return functools.partial(rnn_decorator, sequences=sequences, states=states, strict=strict)
@@ -104,7 +105,7 @@ class _Decorated:
                     f"Its arguments are {', '.join(self.named)}.{_suggestion(name, self.named)}"
                 )
         for name in (*self.named, *listed):
-            if name in _CALL_KEYWORDS and name not in self.own:
+            if name in _CALL_KEYWORDS and name not in (*self.own, *_YIELDING):
                 way = "List it in sequences, or rename" if name in ("mask", "reset") else "Rename"
                 raise ValueError(
                     f"step {self.name!r} has an argument {name!r}, which is a keyword of the "
@@ -113,7 +114,9 @@ class _Decorated:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         iterate = kwargs.pop("iterate", True)
-        given = {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs and key not in self.own}
+        names = (*self.named, *self.sequences, *self.states)
+        own = self.own.union(key for key in _YIELDING if key in names or self.takes_any)
+        given = {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs and key not in own}
         options = Options(**given)
         name = self.name if options.name is None else options.name
         others, extra = self._bind(name, args, kwargs), args[len(self.places) :]

@@ -30,6 +30,11 @@ def carry_states(
         if node.op is not SCAN or not is_time(node.attrs["length"]):
             return walk.remake(node, inputs)
         loop = node.attrs["loop"]
+        if loop.limit is not None:
+            raise ValueError(
+                f"truncate cannot carry the states of loop {loop.name!r}, which stops by `until`. "
+                "Train this model on whole sequences, or use a mask."
+            )
         if loop.reverse:
             raise ValueError(
                 f"truncate carries states forward in time, but loop {loop.name!r} runs backwards. "

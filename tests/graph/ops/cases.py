@@ -258,6 +258,49 @@ custom(
     lambda x, i, j, u: references.scatter_add(x, (i, j), u),
     *(X, np.array([0, 1, 0]), np.array([2, -2, 2]), ROW),
 )
+
+
+def _assigned(x, key, updates):
+    result = x.copy()
+    result[key] = updates
+    return result
+
+
+for _op, _key, *_inputs in [
+    (K.scatter, lambda i: i, X, np.array([1, -1, 0]), normal(3, 3)),
+    (K.scatter, lambda i: i, X > 0, np.array(1), np.array([True, False, True])),
+    (K.scatter, lambda i: i, ODD, np.array([0]), np.array([np.nan])),
+    (
+        lambda *a: K.scatter(*a, 1),
+        lambda i: (slice(None), i),
+        CUBE,
+        np.array([[2, 2], [0, 2]]),
+        normal(2, 2, 2, 4),
+    ),
+    (
+        lambda *a: K.scatter(*a, 1),
+        lambda i: ([[0], [1]], i),
+        X,
+        np.array([[2, 2], [0, -2]]),
+        normal(2, 2),
+    ),
+    (
+        lambda *a: K.scatter(*a, 1),
+        lambda i: ([[0], [1]], i[..., 0]),
+        CUBE,
+        np.array([[[2]], [[0]]]),
+        normal(2, 1, 4),
+    ),
+    (
+        lambda x, i, u: K.scatter(x, (K.arange(K.shape(x)[0]), i), u),
+        lambda i: ([0, 1], i),
+        CUBE,
+        np.array([2, 0]),
+        normal(2, 4),
+    ),
+]:
+    _reference = lambda x, i, u, key=_key: _assigned(x, key(i), u)  # noqa: E731
+    custom("scatter", _op, _reference, *_inputs, order=2 * (_inputs[0] is not ODD))
 same("one_hot", np.array([[0, 2], [1, 1]]), args=[3])
 same("one_hot", np.array(1, "int32"), args=[2, "bool"])
 

@@ -1,0 +1,42 @@
+"""Write out a short loop inside a step, so that its work can join that of the step."""
+
+import functools
+
+from odin.graph import walk
+from odin.graph.loops.closure import MadeBefore
+from odin.graph.ops.coerce import stacked
+from odin.graph.passes.prune import map_loops
+from odin.graph.primitives.elementwise import ADD
+from odin.graph.primitives.movement import narrow, reshape
+from odin.graph.primitives.scan import SCAN, Loop, Results, run_loop
+from odin.graph.tensor import Tensor
+
+_MOST_STEPS, _MOST_NODES = 8, 400
+
+
+def unrolled(loop: Loop, outer: MadeBefore) -> Loop:
+    """`loop`, which is not closed yet, without the short loops that its step made."""
+    order = walk.toposort(loop.results, outer)
+    if not any(node.op is SCAN and node not in outer for node in order):
+        return loop
+    return loop.with_results(
+        map_loops(loop.results, _written_out, known={x: x for x in order if x in outer})
+    )
+
+
+def _written_out(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
+    loop, length = scan.attrs["loop"], scan.attrs["length"]
+    is_short = isinstance(length, int) and 0 < length <= _MOST_STEPS
+    if loop.limit is not None or not is_short or length * len(walk.body(loop)) > _MOST_NODES:
+        return run_loop(loop, inputs, length)
+    states, sequences, invariants = loop.named_inputs(inputs)
+    steps = {}
+    for t in range(length)[:: -1 if loop.reverse else 1]:
+        elements = [reshape(narrow(x, 0, t, 1), x.dims[1:]) for x in sequences]
+        known = dict(zip(loop.arguments, states + elements + invariants, strict=True))
+        steps[t] = loop.named_results(walk.transform(loop.results, known=known))
+        states = steps[t].finals
+    stacks, totals = (zip(*(steps[t][part] for t in range(length)), strict=True) for part in (1, 2))
+    return Results(
+        states, [stacked(ys, 0) for ys in stacks], [functools.reduce(ADD, ys) for ys in totals]
+    )

@@ -1,0 +1,183 @@
+"""Keep a loop's states only some steps apart, and compute the rest again for its gradient.
+
+The loop becomes one over chunks of time, which keeps the state at the start of each. Its gradient
+becomes one over those chunks too, whose step runs a chunk forward again and then backward.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from odin.graph import sizes, walk
+from odin.graph.loops.analysis import STEP, Analysis
+from odin.graph.passes.hoist import for_kernel, without_products
+from odin.graph.passes.prune import map_loops, prune
+from odin.graph.passes.simplify import simplify
+from odin.graph.primitives.elementwise import MINIMUM
+from odin.graph.primitives.indexing import GATHER
+from odin.graph.primitives.leaves import IOTA, argument, size_tensor
+from odin.graph.primitives.movement import broadcast, narrow, reshape
+from odin.graph.primitives.scan import RESULT, SCAN, Loop, Results, run_loop
+from odin.graph.sizes import Dim
+from odin.graph.tensor import Tensor
+
+# Left to itself, the compiler does so when a row saves this many elements at each step and the
+# steps hold no product with weights. Then reading the states back costs more than making them.
+_LARGE_STATE, _CACHED_STEPS = 4096, 8
+
+
+def recomputed(outputs: Sequence[Tensor], for_kernels: bool) -> list[Tensor]:
+    """The graph with its loops' `recompute` carried out."""
+    saved, readers = _saved(outputs), walk.consumers(walk.toposort(outputs))
+    chosen = {scan for scan in saved if for_kernels and _gains(scan, saved[scan])}
+    if not chosen and not any(map(_interval, saved)):
+        return list(outputs)
+    lean = chosen.union(y for scan in chosen for x in saved[scan] for y in readers[x])
+
+    def prepared(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
+        prepare = without_products if scan in lean else for_kernel
+        if scan in chosen:
+            loop = replace(scan.attrs["loop"], recompute=_CACHED_STEPS)
+            scan = SCAN(*inputs, **scan.attrs | {"loop": loop})
+        return prepare(scan, inputs)
+
+    outputs = prune(simplify(map_loops(outputs, prepared)))
+    saved = {scan: stacks for scan, stacks in _saved(outputs).items() if _interval(scan)}
+    return prune(simplify(_in_chunks(outputs, saved)))
+
+
+def _saved(outputs: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
+    """For each loop that may be recomputed, the stacks that only loops like its gradient read."""
+    order = walk.toposort(outputs)
+    readers, found = walk.consumers(order), dict[Tensor, list[Tensor]]()
+
+    def reverses(reader: Tensor, scan: Tensor, stack: Tensor) -> bool:
+        if reader.op is not SCAN or reader.attrs["length"] != scan.attrs["length"]:
+            return False
+        loop = reader.attrs["loop"]
+        given = loop.named_inputs(reader.inputs)
+        is_plain = loop.recompute is False and stack not in given.states + given.invariants
+        return is_plain and loop.reverse != scan.attrs["loop"].reverse
+
+    for x in order:
+        if x.op is RESULT and x not in outputs:
+            (scan,), loop = x.inputs, x.inputs[0].attrs["loop"]
+            is_stack = x.attrs["index"] in loop.named_results(range(len(loop.results))).stacks
+            if (
+                is_stack
+                and loop.recompute is not False
+                and loop.limit is None
+                and all(reverses(y, scan, x) for y in readers[x])
+            ):
+                found.setdefault(scan, []).append(x)
+    return found
+
+
+def _gains(scan: Tensor, stacks: Sequence[Tensor]) -> bool:
+    loop = scan.attrs["loop"]
+    largest = max(sizes.estimate(x.dims[2:]) for x in stacks)
+    if loop.recompute is not None or largest < _LARGE_STATE:
+        return False
+    known = Analysis(loop)
+    steps = (x for x in walk.with_bodies(known.order) if known.phase.get(x, STEP) == STEP)
+    return not any(x.op.weights(x) is not None and x.op.product for x in steps)
+
+
+def _interval(scan: Tensor) -> Dim:
+    """The steps in a chunk; 0 if there is nothing to gain."""
+    wanted, length = scan.attrs["loop"].recompute, scan.attrs["length"]
+    interval = sizes.root(length, 1) if wanted is True else wanted or 0
+    return 0 if interval == 1 or sizes.is_nonnegative(interval - length) else interval
+
+
+def _in_chunks(outputs: Sequence[Tensor], saved: Mapping[Tensor, list[Tensor]]) -> list[Tensor]:
+    source = {stack: scan for scan, stacks in saved.items() for stack in stacks}
+    starts: dict[Tensor, list[Tensor]] = {}  # for each forward loop, its inputs with kept states
+
+    def rewrite(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
+        loop, length = scan.attrs["loop"], scan.attrs["length"]
+        forward = next((source[x] for x in scan.inputs if x in source), None)
+        if scan not in saved and forward is None:
+            return run_loop(loop, inputs, length)
+        chunks = _Chunks(length, _interval(scan if forward is None else forward))
+        again: dict[Tensor, Tensor] = {}
+        if forward is not None:
+            first = forward.attrs["loop"]
+            kept = [chunks.of_chunk(x) for x in first.named_inputs(starts[forward]).states]
+            values = chunks.run(first, kept, starts[forward], {}).flat()
+            pairs = zip(loop.arguments, scan.inputs, strict=True)
+            again = {x: values[y.attrs["index"]] for x, y in pairs if source.get(y) is forward}
+        results, kept = chunks.whole(loop, inputs, again)
+        starts[scan] = [*kept, *inputs[len(kept) :]]
+        return results
+
+    return map_loops(outputs, rewrite)
+
+
+class _Chunks:
+    """Builds one loop over chunks of `interval` steps."""
+
+    def __init__(self, length: Dim, interval: Dim) -> None:
+        self.length, self.interval = length, interval
+        self.count = sizes.floordiv(length + interval - 1, interval)
+        self.sequences: dict[Tensor, Tensor] = {}
+        self.invariants: dict[Tensor, Tensor] = {}
+        times = IOTA(size=self.count * interval)  # the last chunk repeats the last time
+        times = MINIMUM(times, broadcast(size_tensor(length - 1), times.dims))
+        self.times = self.of_chunk(reshape(times, (self.count, interval)))
+        self.start = self.of_chunk(IOTA(size=self.count) * size_tensor(interval))
+
+    def of_chunk(self, x: Tensor) -> Tensor:
+        return self.sequences.setdefault(x, argument(x.dims[1:], x.dtype))
+
+    def fixed(self, x: Tensor) -> Tensor:
+        return self.invariants.setdefault(x, argument(x.dims, x.dtype))
+
+    def run(
+        self,
+        loop: Loop,
+        states: list[Tensor],
+        inputs: Sequence[Tensor],
+        known: Mapping[Tensor, Tensor],
+    ) -> Results[Tensor]:
+        """One chunk of `loop` from `states`. `known` has the part of some of its sequences."""
+        _, sequences, invariants = loop.named_inputs(inputs)
+        parts = [
+            known[x] if x in known else GATHER(self.fixed(whole), self.times, batch=0)
+            for x, whole in zip(loop.sequences, sequences, strict=True)
+        ]
+        limit = argument((), "int64")
+        left = self.fixed(size_tensor(self.length)) - self.start
+        inner = replace(
+            loop,
+            carries=(*loop.carries, limit),
+            nexts=(*loop.nexts, limit),
+            limit=limit,
+            recompute=False,
+        )
+        operands = [
+            *states,
+            MINIMUM(left, self.fixed(size_tensor(self.interval))),
+            *parts,
+            *map(self.fixed, invariants),
+        ]
+        finals, stacks, totals = run_loop(inner, operands, self.interval)
+        return Results(finals[:-1], stacks, totals)
+
+    def whole(
+        self, loop: Loop, inputs: Sequence[Tensor], known: Mapping[Tensor, Tensor]
+    ) -> tuple[Results[Tensor], list[Tensor]]:
+        """The results of `loop`, and its states at the start of each chunk."""
+        carries = [argument(x.dims, x.dtype) for x in loop.carries]
+        nexts, stacks, totals = map(tuple, self.run(loop, carries, inputs, known))
+        arguments = tuple(carries), tuple(self.sequences.values()), tuple(self.invariants.values())
+        outer = Loop(
+            *arguments, nexts, (*carries, *stacks), totals, loop.reverse, loop.name, loop.weak_guard
+        )
+        operands = [*loop.named_inputs(inputs).states, *self.sequences, *self.invariants]
+        finals, kept, sums = run_loop(outer, operands, self.count)
+        joined = (
+            reshape(y, (self.count * self.interval, *y.dims[2:])) for y in kept[len(carries) :]
+        )
+        return Results(finals, [narrow(y, 0, 0, self.length) for y in joined], sums), kept[
+            : len(carries)
+        ]

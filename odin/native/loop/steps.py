@@ -1,0 +1,189 @@
+"""Lower the steps of one loop to the IR, for a block of rows or for one.
+
+A loop takes time in chunks of a few steps: first the work `BEFORE` the steps of a chunk, then the
+steps one by one, then the work `AFTER` them. So the products of those phases are large, yet what
+they exchange with the steps stays in the cache, and needs no memory that grows with the length.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+from odin.graph import sizes
+from odin.graph.loops.analysis import AFTER, BEFORE, STEP
+from odin.graph.primitives.scan import RESULT, SCAN
+from odin.graph.sizes import Dim
+from odin.graph.tensor import Tensor
+from odin.native import ir
+from odin.native.fuser import Nest, Stage, Write
+from odin.native.ir import Address, Statement, variable
+from odin.native.loop.storage import ROW, ROWS, Level, R
+from odin.native.nests import Elements, cleared, indices, loops, lower_nest
+from odin.native.row_ops import ROW_OPS
+
+FIRST = variable("first")  # the first row of a block
+
+
+def remainder(a: Dim, b: Dim) -> Dim:
+    """`a % b`."""
+    return a - sizes.floordiv(a, b) * b
+
+
+def each_row(body: Sequence[Statement]) -> list[Statement]:
+    """`body` for each row of the block."""
+    return [ir.Loop("rows", R, 0, ROWS, 1, [ir.Let(ROW, FIRST + R), *body])] if body else []
+
+
+class Steps:
+    """The steps of `level`. With `alone`, they are for one row, inside a loop over rows."""
+
+    def __init__(self, level: Level, length: Dim, alone: bool = False) -> None:
+        self.level, self.places, self.loop = level, level.places, level.body.loop
+        self.length, self.alone = length, alone
+        # The steps before this chunk, those in it, and the time at which the loop ends.
+        self.done, self.steps, self.end = map(level.variable, ("done", "steps", "end"))
+
+    def rows(self, body: Sequence[Statement]) -> list[Statement]:
+        """`body` for each row that these steps are for."""
+        return list(body) if self.alone else each_row(body)
+
+    def copies(self, writes: Sequence[Write]) -> list[Statement]:
+        """Writes of any shapes, for each row."""
+        return self.rows([x for write in writes for x in lower_nest(self.level, [write])])
+
+    def run(self, after_chunk: Sequence[Statement] = ()) -> list[Statement]:
+        """From the initial states to the final ones."""
+        level, ran = self.level, self.level.variable("ran")
+        chunk: list[Statement] = [
+            ir.Poll(),
+            ir.Let(self.steps, sizes.minimum(level.chunk, self.end - self.done)),
+        ]
+        for phase, title in (BEFORE, "before"), (STEP, "in"), (AFTER, "after"):
+            if level.stages.stages[phase]:
+                chunk.append(
+                    ir.Block(f"The work {title} the steps of this chunk.", self._phase(phase))
+                )
+        states = list(enumerate(self.loop.carries))
+        first = self.copies([Write(x, x, origin=("initial", i)) for i, x in states])
+        last = self.copies(
+            [Write(x, ("final", i)) for i, x in states if ("final", i) in self.places]
+        )
+        return [
+            ir.Let(self.end, self.length),
+            ir.Let(ran, 0),
+            ir.Block(
+                "The initial states.", [ir.Let(level.now, 0), *first, *self._limit(self.loop.limit)]
+            ),
+            ir.Loop(
+                "time",
+                self.done,
+                0,
+                self.end,
+                level.chunk,
+                [*chunk, ir.Set(ran, self.done + self.steps), *after_chunk],
+            ),
+            ir.Block("The final states.", [ir.Let(level.now, remainder(ran, 2)), *last]),
+        ]
+
+    def _limit(self, key: object) -> list[Statement]:
+        """Lower `end` to the largest limit of the rows, which is in the place `key`."""
+        if self.loop.limit is None:
+            return []
+        dims, work, own = self.level.dims(self.loop.limit), Elements(self.level), variable("own")
+        position = ir.Position(own, work.load(self.places[key], indices(dims)), self.length + 1)
+        largest = [*work.once(), position, ir.Set(self.end, sizes.maximum(self.end, own))]
+        return [ir.Set(self.end, 0), *self.rows(loops(indices(dims), dims, largest))]
+
+    def _each_step(self, body: Sequence[Statement]) -> list[Statement]:
+        level = self.level
+        count = self.done + level.s
+        clock = [
+            ir.Let(level.time, self.end - 1 - count if self.loop.reverse else count),
+            ir.Let(level.now, remainder(count, 2)),
+        ]
+        return [ir.Loop("time", level.s, 0, self.steps, 1, [*clock, *body])]
+
+    def _phase(self, phase: int) -> list[Statement]:
+        stages, body = self.level.stages, list[Statement]()
+        for together, group in itertools.groupby(stages.stages[phase], stages.takes_all_rows):
+            work = [x for stage in group for x in self._stage(stage, phase)]
+            work = work if together else self.rows(work)
+            body += work if together or phase == STEP else self._each_step(work)
+        if phase == STEP and self.loop.stops_itself:
+            body += self._limit(("next", self.loop.limit_in(range(len(self.loop.nexts)))))
+            left = sizes.maximum(self.end - self.done, self.level.s + 1)
+            body.append(ir.Set(self.steps, sizes.minimum(self.steps, left)))
+        return self._each_step(body) if phase == STEP else body
+
+    def _stage(self, stage: Stage, phase: int) -> list[Statement]:
+        if isinstance(stage, Nest):
+            return lower_nest(self.level, stage.writes)
+        if stage.op in (SCAN, RESULT):
+            return self._inner_loop(stage) if stage.op is SCAN else []
+        if self.level.stages.takes_all_rows(stage):
+            return [self._product(stage, phase)]
+        return ROW_OPS[stage.op](self.level, stage)
+
+    def _inner_loop(self, scan: Tensor) -> list[Statement]:
+        body, loop, level = self.level.body, scan.attrs["loop"], self.level.inner[scan]
+        steps = Steps(level, level.size(level.length), alone=not level.body.together)
+        positions = loop.named_results(range(len(loop.results)))
+        zeroed = [
+            y
+            for y in body.readers[scan]
+            if (y.attrs["index"] in positions.totals and y not in body.sunk)
+            or (y.attrs["index"] in positions.stacks and self._shows_skipped_steps(y))
+        ]
+        return [
+            ir.Block(
+                "An inner loop.",
+                [*steps.rows([cleared(self.places[y]) for y in zeroed]), *steps.run()],
+            )
+        ]
+
+    def _shows_skipped_steps(self, stack: Tensor) -> bool:
+        """Whether anything but a loop that skips the same steps reads a stack."""
+        body, (scan,) = self.level.body, stack.inputs
+        if (loop := scan.attrs["loop"]).limit is None:
+            return False
+        index = loop.limit_in(range(len(loop.carries)))
+        limits = [y for y in body.readers[scan] if y.attrs["index"] == index]
+        limits += [] if loop.stops_itself else [scan.inputs[index]]
+
+        def follows(reader: Tensor) -> bool:
+            if reader.op is not SCAN or (other := reader.attrs["loop"]).limit is None:
+                return False
+            given = other.named_inputs(reader.inputs)
+            same_rows = body.inner[scan].together or not body.inner[reader].together
+            return (
+                same_rows
+                and other.limit_in(given.states) in limits
+                and stack not in given.states + given.invariants
+            )
+
+        return stack in body.loop.results or not all(map(follows, body.readers[stack]))
+
+    def _matrix(self, key: object, phase: int) -> Address:
+        """The rows of a buffer, for all rows of a step or of a chunk."""
+        place = self.places[key]
+        moving = R if phase == STEP else R + self.level.s
+        stride = place.strides[-2] if len(place.strides) > 1 else place.elements
+        return Address(
+            place.buffer,
+            sizes.substitute(place.offset, dict.fromkeys(sizes.symbols(moving), 0)),
+            stride,
+        )
+
+    def _product(self, node: Tensor, phase: int) -> ir.Product:
+        (a, b), width = node.inputs, self.level.dims(node)[-1]
+        *leading, inner = self.level.dims(a)
+        count, left = (
+            ROWS * (1 if phase == STEP else self.steps) * sizes.product(leading),
+            self._matrix(a, phase),
+        )
+        if node in self.level.body.sunk:
+            total = self._matrix(("total", self.loop.totals.index(node)), phase)
+            return ir.Product(inner, width, count, left, self._matrix(b, phase), total, adds=True)
+        right, result = self._matrix(("packed", b), phase), self._matrix(node, phase)
+        return ir.Product(
+            count, width, inner, left, right, result, turn=self.level.now if phase == STEP else 0
+        )
