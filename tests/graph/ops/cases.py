@@ -260,6 +260,10 @@ custom(
 )
 
 
+def _rows(x):
+    return (K if isinstance(x, K.Tensor) else np).arange(K.shape(x)[0])
+
+
 def _assigned(x, key, updates):
     result = x.copy()
     result[key] = updates
@@ -292,7 +296,7 @@ for _op, _key, *_inputs in [
         normal(2, 1, 4),
     ),
     (
-        lambda x, i, u: K.scatter(x, (K.arange(K.shape(x)[0]), i), u),
+        lambda x, i, u: K.scatter(x, (_rows(x), i), u),
         lambda i: ([0, 1], i),
         CUBE,
         np.array([2, 0]),
