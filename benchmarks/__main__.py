@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from benchmarks import costs, gallery, long, loops, startup, streaming, trainer, whole_step
+from benchmarks import costs, ctc, gallery, long, loops, startup, streaming, trainer, whole_step
 from benchmarks.processes import BEST_FOR_PEERS
 from odin import config
 from odin.native.compiler import find_compiler
@@ -19,6 +19,7 @@ GROUPS = {
     "cells": loops.cells,
     "gallery": gallery.measure,
     "step": whole_step.character_model,
+    "ctc": ctc.measure,
     "unfused": loops.unfused,
     "streaming": streaming.measure,
     "first": costs.first_gradient,

@@ -32,6 +32,8 @@ from odin.nnet.cells.wrappers import (
 )
 from odin.nnet.core import configs
 from odin.nnet.core.layer import Layer
+from odin.nnet.ctc import ctc_decode
+from odin.nnet.layers.attention import MultiHeadAttention
 from odin.nnet.layers.basic import (
     Dense,
     Dropout,
@@ -44,12 +46,14 @@ from odin.nnet.layers.basic import (
 )
 from odin.nnet.layers.containers import Merge, Sequence
 from odin.nnet.layers.convolution import Conv, GlobalPool, Pool
+from odin.nnet.layers.crf import CRF
 from odin.nnet.layers.normalization import BatchNorm, LayerNorm
 from odin.nnet.layers.recurrent import GRU, LSTM, RNN, Bidirectional
 from odin.nnet.layers.seq2seq import Seq2Seq
 from odin.nnet.loops.decorator import rnn_decorator
 
 __all__ = [
+    "CRF",
     "GRU",
     "LSTM",
     "RNN",
@@ -72,6 +76,7 @@ __all__ = [
     "Layer",
     "LayerNorm",
     "Merge",
+    "MultiHeadAttention",
     "MultiRNNCell",
     "Noise",
     "OutputProjectionWrapper",
@@ -89,6 +94,7 @@ __all__ = [
     "apply_dropout",
     "apply_noise",
     "collect_parameters",
+    "ctc_decode",
     "cudnn_available",
     "cudnn_version",
     "dropout",

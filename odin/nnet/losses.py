@@ -4,21 +4,29 @@ A mask covers the leading axes; a float mask weights the elements. Masked output
 hold anything, and with everything masked the mean is 0. Losses never broadcast.
 """
 
+import numbers
 import warnings
 from typing import Any
 
 from odin import backend as K
-from odin.graph import roles
-from odin.graph.dtypes import INTEGERS
 from odin.graph.ops.coerce import as_float, as_tensor, op, promote
-from odin.graph.primitives.elementwise import CHECK, IDENTITY
-from odin.graph.primitives.indexing import GATHER, checked_indices
+from odin.graph.primitives.elementwise import CHECK
+from odin.graph.primitives.indexing import GATHER
 from odin.graph.query import DOUBTS
 from odin.graph.tensor import Tensor
 from odin.nnet.core.arguments import with_dims
-from odin.nnet.core.masks import clear, spread
+from odin.nnet.core.costs import DROP_AXIS, mean, with_labels
+from odin.nnet.core.masks import clear
+from odin.nnet.ctc import ctc
 
-__all__ = ["absolute_error", "accuracy", "binary_cross_entropy", "cross_entropy", "squared_error"]
+__all__ = [
+    "absolute_error",
+    "accuracy",
+    "binary_cross_entropy",
+    "cross_entropy",
+    "ctc",
+    "squared_error",
+]
 
 _ROUNDING = 1e-5  # how far a computed probability may stray
 _NO_PROBABILITY = (
@@ -30,14 +38,44 @@ _CLASSES = (
     "but they look like classes: one-hot, or above 1. For classes, give logits (..., classes) and "
     "integer labels, such as K.argmax(target, -1) of one-hot targets."
 )
-_DROP_AXIS = " Drop the target's last axis, as in target[..., 0]."
 
 
 @op
-def cross_entropy(output: Any, target: Any, mask: Any = None) -> Tensor:
-    """`-log(softmax(output)[target])`, for logits `(..., classes)` and integer labels `(...)`."""
-    logits, labels = _with_labels("cross_entropy", output, target, mask)
-    return _mean("cross_entropy", -GATHER(K.log_softmax(logits), labels, batch=labels.ndim), mask)
+def cross_entropy(
+    output: Any,
+    target: Any,
+    mask: Any = None,
+    class_weights: Any = None,
+    label_smoothing: float = 0,
+) -> Tensor:
+    """`-log(softmax(output)[target])`, for logits `(..., classes)` and integer labels `(...)`.
+
+    As in PyTorch, `label_smoothing` is the share of each target that is spread over all classes,
+    and with `class_weights`, one for each class, the mean divides by the weights of the labels.
+    """
+    if not isinstance(label_smoothing, numbers.Real) or not 0 <= float(label_smoothing) <= 1:
+        raise ValueError(
+            f"cross_entropy: label_smoothing must be a number from 0 to 1, got {label_smoothing!r}"
+        )
+    logits, labels = with_labels("cross_entropy", output, target, mask)
+    log_p, counts = K.log_softmax(logits), None
+    each = -GATHER(log_p, labels, batch=labels.ndim)
+    if class_weights is not None:
+        weights = _class_weights(class_weights, logits)
+        counts = GATHER(weights, labels, batch=0)
+        each, log_p = each * counts, log_p * weights
+    if label_smoothing:
+        each = (1 - label_smoothing) * each - label_smoothing * K.mean(log_p, -1)
+    return mean("cross_entropy", each, mask, counts)
+
+
+def _class_weights(given: Any, logits: Tensor) -> Tensor:
+    message = "cross_entropy: class_weights must list one number for each class, 0 or more"
+    if isinstance(given, dict | str):
+        raise TypeError(f"{message}; got {given!r:.60}")
+    weights, classes = as_tensor(given, logits.dtype), logits.dims[-1:]
+    weights = with_dims(weights, classes, message + ": shape {}, not {}", classes, weights.dims)
+    return CHECK(weights, weights >= 0, message=message, size=0)
 
 
 @op
@@ -50,21 +88,21 @@ def binary_cross_entropy(output: Any, target: Any, mask: Any = None) -> Tensor:
     slope = K.where(positive, 1 - target, -target)
     certain = K.equal(slope, 0) & ~K.isfinite(logits)  # and right, so it costs 0, not 0 * inf
     each = K.softplus(K.where(positive, -logits, logits)) + K.where(certain, 0, logits) * slope
-    return _mean("binary_cross_entropy", each, mask)
+    return mean("binary_cross_entropy", each, mask)
 
 
 @op
 def squared_error(output: Any, target: Any, mask: Any = None) -> Tensor:
     """`(output - target) ** 2`."""
     output, target = _alike("squared_error", output, target, mask)
-    return _mean("squared_error", K.square(output - target), mask)
+    return mean("squared_error", K.square(output - target), mask)
 
 
 @op
 def absolute_error(output: Any, target: Any, mask: Any = None) -> Tensor:
     """`abs(output - target)`."""
     output, target = _alike("absolute_error", output, target, mask)
-    return _mean("absolute_error", K.abs(output - target), mask)
+    return mean("absolute_error", K.abs(output - target), mask)
 
 
 @op
@@ -82,9 +120,9 @@ def accuracy(output: Any, target: Any, mask: Any = None) -> Tensor:
         elif doubt:
             warnings.warn(_CLASSES, stacklevel=3)
     else:
-        logits, labels = _with_labels("accuracy", output, target, mask)
+        logits, labels = with_labels("accuracy", output, target, mask)
         right = K.equal(K.argmax(logits, -1), labels)
-    return _mean("accuracy", K.cast(right, logits.dtype), mask)
+    return mean("accuracy", K.cast(right, logits.dtype), mask)
 
 
 @op
@@ -110,43 +148,6 @@ def _alike(name: str, output: Any, target: Any, mask: Any) -> tuple[Tensor, Tens
     if target.ndim < output.ndim:
         message += " Add an axis, as in target[..., None]."
     elif target.shape[-1:] == (1,) and (target.ndim > output.ndim or name == "accuracy"):
-        message += _DROP_AXIS
+        message += DROP_AXIS
     target = with_dims(target, output.dims, message, output.dims, target.dims)
     return clear(output, mask, name), clear(target, mask, name)
-
-
-def _with_labels(name: str, output: Any, target: Any, mask: Any) -> tuple[Tensor, Tensor]:
-    """Logits, and labels that are in range, with zeros where masked."""
-    logits, labels = as_float(output), as_tensor(target)
-    if labels.dtype not in INTEGERS:
-        raise TypeError(
-            f"{name}: labels must be integers, got {labels.dtype}. Convert them with "
-            ".astype(int), or with K.argmax(target, -1) if they are one-hot."
-        )
-    if not logits.ndim:
-        raise ValueError(f"{name}: logits need a last axis of classes, got a scalar")
-    message = (
-        f"{name}: the logits have shape {{}} and the labels {{}}. The labels must have the "
-        "logits' shape without its last axis."
-    )
-    if labels.ndim == logits.ndim and labels.shape[-1] == 1:
-        message += _DROP_AXIS
-    labels = with_dims(labels, logits.dims[:-1], message, logits.dims, labels.dims)
-    message = (
-        f"{name}: a label is out of range for the output's {{}} classes. Labels count from 0; "
-        "mask those that are padding."
-    )
-    labels = checked_indices(clear(labels, mask, name), logits.dims[-1], message, wrap=False)
-    return clear(logits, mask, name), labels
-
-
-def _mean(name: str, values: Tensor, mask: Any) -> Tensor:
-    if mask is None:
-        mean = K.mean(values)
-    else:
-        weights = K.broadcast_to(K.cast(spread(mask, values, name), values.dtype), values.dims)
-        total = K.sum(weights)
-        mean = K.sum(values * weights) / K.where(total, total, 1)
-    cost = IDENTITY(mean)
-    cost.name = name
-    return roles.add_role(cost, roles.COST)

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from odin import backend as K
 from odin.graph.ops.coerce import as_tensor, op
 from odin.graph.tensor import Tensor
@@ -53,3 +55,25 @@ def intersection(masks: Sequence[Any]) -> Tensor:
         return valid
     total = functools.reduce(K.add, weights)
     return K.where(valid, K.cast(total / len(weights), total.dtype), 0)
+
+
+def unpadded(place: str, scores: Any, mask: Any) -> list[np.ndarray]:
+    """The unmasked steps of each row, for a decoder. `scores` is an array, or a list of rows."""
+    if isinstance(scores, Tensor) or isinstance(mask, Tensor):
+        raise TypeError(f"{place} takes arrays, not tensors. Use predict or eval() first.")
+    rows = [np.asarray(row, "float64") for row in scores]
+    if bad := [row.shape for row in rows if row.ndim != 2]:
+        raise ValueError(f"{place} takes (batch, time, classes), but a row has shape {bad[0]}")
+    if mask is not None:
+        flags = [np.asarray(row) != 0 for row in mask]
+        if [row.shape for row in flags] != [row.shape[:1] for row in rows]:
+            raise ValueError(
+                f"{place}: the mask must be (batch, time), with an entry for each step"
+            )
+        rows = [row[valid] for row, valid in zip(rows, flags, strict=True)]
+    for number, row in enumerate(rows):
+        if not (row < np.inf).all():
+            raise ValueError(
+                f"{place}: row {number} holds NaN or infinity. Mask it if it is padding."
+            )
+    return rows

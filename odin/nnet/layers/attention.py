@@ -1,0 +1,72 @@
+"""Scaled dot-product attention."""
+
+import math
+from typing import Any
+
+from odin import backend as K
+from odin.graph.ops.coerce import as_float
+from odin.graph.tensor import Tensor
+from odin.nnet import init
+from odin.nnet.core.arguments import Initializer, Shape, positive, with_dims
+from odin.nnet.core.layer import Layer
+from odin.nnet.core.masks import clear
+from odin.nnet.layers.basic import Dense
+
+
+class MultiHeadAttention(Layer):
+    """Each step of `x`, `(batch, time, features)`, looks at `memory`, which is `x` by default.
+
+        head = softmax(query(x) @ key(memory).T / sqrt(features / heads)) @ value(memory)
+        y = output(the heads, side by side)
+
+    `query`, `key`, `value` and `output` are dense layers of `features` units, and each head has
+    an equal share of the first three. With `causal`, step `t` sees only positions up to `t`.
+    Masked steps give zero, and so does a head that sees nothing.
+    """
+
+    def __init__(
+        self,
+        heads: int,
+        causal: bool = False,
+        *,
+        W_init: Initializer = init.glorot_uniform,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.heads = positive(heads, "MultiHeadAttention: heads")
+        self.causal, self.W_init = causal, W_init
+
+    def build(self, shape: Shape) -> None:
+        if len(shape) != 3 or shape[-1] is None or shape[-1] % self.heads:
+            raise ValueError(
+                f"{self!r} takes (batch, time, features), with a fixed number of features that "
+                f"its {self.heads} heads can share equally; got shape {shape}"
+            )
+        self.query, self.key, self.value, self.output = (
+            Dense(shape[-1], W_init=self.W_init) for _ in range(4)
+        )
+
+    def call(
+        self, x: Tensor, memory: Any = None, mask: Any = None, memory_mask: Any = None
+    ) -> Tensor:
+        place, size = "MultiHeadAttention", self.query.units // self.heads
+        x = clear(as_float(x), mask, place)
+        source = x if memory is None else as_float(memory)
+        message = f"{place}: x and memory must be (batch, time, features), got {{}} and {{}}"
+        source = with_dims(
+            source, (x.dims[0], *(*source.dims, 1, 1)[1:3]), message, x.dims, source.dims
+        )
+        valid = clear(K.ones(source.dims[:2], "bool"), memory_mask, place)
+        valid = clear(valid, mask if memory is None else None, place)
+        source = clear(source, valid, place)
+
+        def split(y: Tensor) -> Tensor:
+            return K.transpose(K.reshape(y, (*y.dims[:2], self.heads, size)), (0, 2, 1, 3))
+
+        queries, keys = split(self.query(x) / math.sqrt(size)), split(self.key(source))
+        seen = valid[:, None, None]
+        if self.causal:
+            seen = seen & (K.arange(source.dims[1]) <= K.arange(x.dims[1])[:, None])
+        weights = K.softmax(K.where(seen, queries @ K.transpose(keys, (0, 1, 3, 2)), -math.inf))
+        heads = K.transpose(weights @ split(self.value(source)), (0, 2, 1, 3))
+        return clear(self.output(K.reshape(heads, x.dims)), mask, place)
