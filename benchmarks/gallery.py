@@ -24,6 +24,11 @@ class Case(NamedTuple):
 
 CASES = {
     "liquid": Case("liquid time-constant, 64 units", lambda: cells.LiquidCell(64), (16, 100, 32)),
+    "adaptive": Case(
+        "adaptive computation, 128 units", lambda: cells.AdaptiveCell(128), (16, 50, 32)
+    ),
+    "kalman8": Case("Kalman filter, 8 states", lambda: cells.KalmanCell(8), (16, 200, 4)),
+    "kalman32": Case("Kalman filter, 32 states", lambda: cells.KalmanCell(32), (16, 200, 16)),
     "biquad": Case("biquad filter", cells.BiquadCell, (4, 48_000, 1)),
     "slstm": Case("sLSTM, 4 heads of 64", lambda: cells.SLSTMCell(4, 64), (16, 128, 64)),
     "mlstm": Case("mLSTM, 4 heads of 64", lambda: cells.MLSTMCell(4, 64), (8, 256, 64)),
@@ -32,6 +37,7 @@ CASES = {
     ),
     "lru": Case("diagonal complex, 128 states", lambda: cells.LRUCell(128), (8, 512, 32)),
     "conv_lstm": Case("ConvLSTM, 32 channels", lambda: cells.ConvLSTMCell(32), (4, 10, 32, 32, 32)),
+    "stack": Case("stack of 4,096 slots of 16", lambda: cells.StackCell(16, 4096), (1, 500, 16)),
     "spiking": Case("spiking neurons, 128 units", lambda: cells.SpikingCell(128), (16, 200, 32)),
 }
 

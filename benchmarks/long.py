@@ -1,4 +1,4 @@
-"""The time to build long steps."""
+"""Long sequences and long steps: what recomputing saves and costs, and the time to build."""
 
 import tempfile
 import time
@@ -6,11 +6,37 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.processes import on_one_core
-from benchmarks.timing import row
-from odin import backend as K
+from benchmarks.costs import peak_megabytes
+from benchmarks.processes import least_seconds, on_one_core
+from benchmarks.timing import assert_agree, row
+from odin import backend as K, config, nnet as N
 
+BATCH, STEPS, FEATURES, UNITS = 4, 100_000, 32, 128
 OPS = 250, 500, 1000
+
+
+def lstm_gradient(recompute: bool) -> K.Function:
+    K.set_seed(0)
+    x, layer = K.placeholder((None, None, FEATURES)), N.LSTM(UNITS, recompute=recompute)
+    _, (h, _) = layer.run(x)
+    loss = K.mean(h**2)
+    return K.function([x], [loss, *K.gradients(loss, layer.parameters)], backend="numpy")
+
+
+def recomputing() -> list[dict]:
+    """The memory leaves out the input, which the caller holds."""
+    x = np.random.default_rng(0).standard_normal((BATCH, STEPS, FEATURES), "float32")
+    with config.override(floatx="float32", threads=1):
+        again, stored = lstm_gradient(True), lstm_gradient(False)
+    assert_agree(again(x[:, :1000]), stored(x[:, :1000]), "recompute")
+    works = {"again": lambda: again(x), "stored": lambda: stored(x)}
+    memory = {name: peak_megabytes(work) for name, work in works.items()}
+    seconds = least_seconds(works, rounds=3, seconds_a_round=2)
+    label = f"LSTM through {STEPS:,} steps with `recompute=True`"
+    return [
+        row(f"{label}: {what}", figures["again"], "`recompute=False`", figures["stored"], unit)
+        for what, figures, unit in [("memory", memory, "MB"), ("time", seconds, "s")]
+    ]
 
 
 def build_seconds(ops: int) -> float:
@@ -31,9 +57,15 @@ def build_seconds(ops: int) -> float:
     return time.perf_counter() - start
 
 
-def measure() -> Iterator[dict]:
+def building() -> Iterator[dict]:
     for ops in OPS:
         with tempfile.TemporaryDirectory() as cache, on_one_core(ODIN_CACHE=cache) as process:
             seconds = process.submit(build_seconds, ops).result()
         label = f"building steps of {' / '.join(map(str, OPS))} ops with gradients, empty cache"
         yield row(label, seconds, "", 0, "s")
+
+
+def measure() -> Iterator[dict]:
+    with on_one_core() as process:
+        yield from process.submit(recomputing).result()
+    yield from building()

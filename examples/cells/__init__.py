@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from examples.cells.adaptive import AdaptiveCell
 from examples.cells.biquad import BiquadCell
 from examples.cells.conv_lstm import ConvLSTMCell
 from examples.cells.deltanet import DeltaNetCell
+from examples.cells.kalman import KalmanCell
 from examples.cells.liquid import LiquidCell
 from examples.cells.lru import LRUCell
 from examples.cells.mlstm import MLSTMCell
 from examples.cells.slstm import SLSTMCell
 from examples.cells.spiking import SpikingCell
+from examples.cells.stack import StackCell
 from odin import nnet as N
 
 
@@ -23,11 +26,14 @@ class Example(NamedTuple):
 
 GALLERY = {
     "liquid": Example(lambda: LiquidCell(5), (3,)),
+    "adaptive": Example(lambda: AdaptiveCell(5, max_steps=4), (3,)),
+    "kalman": Example(lambda: KalmanCell(5), (3,)),
     "biquad": Example(BiquadCell, (1,)),
     "slstm": Example(lambda: SLSTMCell(2, 5), (3,)),
     "mlstm": Example(lambda: MLSTMCell(2, 5), (3,)),
     "deltanet": Example(lambda: DeltaNetCell(2, 5), (3,)),
     "lru": Example(lambda: LRUCell(5), (3,)),
     "conv_lstm": Example(lambda: ConvLSTMCell(3), (4, 5, 2)),
+    "stack": Example(lambda: StackCell(5, slots=4), (3,)),
     "spiking": Example(lambda: SpikingCell(5), (3,)),
 }

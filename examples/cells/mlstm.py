@@ -31,7 +31,7 @@ class MLSTMCell(N.Cell):
         C, n, m = state
         q, k, v, o = K.split(K.reshape(x @ self.W, (-1, self.heads, 4 * self.size)), 4, axis=-1)
         k = k / self.size**0.5
-        log_i, log_f = x @ self.W_i + self.b_i, -K.softplus(-(x @ self.W_f + self.b_f))
+        log_i, log_f = x @ self.W_i + self.b_i, K.log_sigmoid(x @ self.W_f + self.b_f)
         new_m = K.maximum(log_f + m, log_i)  # C and n are kept divided by exp(m)
         i, f = K.exp(log_i - new_m), K.exp(log_f + m - new_m)
 

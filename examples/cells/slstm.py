@@ -26,7 +26,7 @@ class SLSTMCell(N.Cell):
         h, c, n, m = state
         gates = K.reshape(x @ self.W + self.b, (-1, self.heads, 4 * self.size))
         z, log_i, f, o = K.split(gates + K.einsum("bhd,hde->bhe", h, self.R), 4, axis=-1)
-        log_f = -K.softplus(-f)
+        log_f = K.log_sigmoid(f)
         new_m = K.maximum(log_f + m, log_i)  # c and n are kept divided by exp(m)
         i, f = K.exp(log_i - new_m), K.exp(log_f + m - new_m)
         c, n = f * c + i * K.tanh(z), f * n + i
