@@ -108,6 +108,7 @@ from odin.graph.ops.logic import (
     not_equal,
     where,
 )
+from odin.graph.ops.printing import debug_print
 from odin.graph.ops.products import einsum, matmul
 from odin.graph.ops.random import random_binomial, random_categorical, random_normal, random_uniform
 from odin.graph.ops.reductions import (
@@ -163,6 +164,7 @@ __all__ = [
     "cumprod",
     "cumsum",
     "custom_gradient",
+    "debug_print",
     "diag",
     "diagonal",
     "dimshuffle",

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from odin import config
+from odin.backend import blame
 from odin.backend.devices import choose_device
 from odin.backend.engines import load_engine
+from odin.backend.interpreter import as_written, if_printing
 from odin.backend.program import Program
 from odin.backend.shapes import resolve, size_inputs
 from odin.graph import roles, sizes, streams, walk
@@ -19,7 +21,7 @@ from odin.graph.arrays import as_array, frozen_copy
 from odin.graph.dtypes import FLOATS
 from odin.graph.ops.coerce import as_tensor
 from odin.graph.primitives.elementwise import failure, require
-from odin.graph.primitives.leaves import ARGUMENT, NOISE, PLACEHOLDER, draw
+from odin.graph.primitives.leaves import ARGUMENT, NOISE, PLACEHOLDER, VARIABLE, draw
 from odin.graph.requirements import Requirement
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
@@ -77,6 +79,7 @@ class Function:
         changes = _checked_updates(updates)
         self._updated = list(changes)
         results = walk.transform([*changes.values(), *returned], known=cuts)
+        self._results = results if settings.check_nan else []
         order = walk.toposort(results)
         if any(node.op is ARGUMENT for node in order):
             raise ValueError(
@@ -84,12 +87,12 @@ class Function:
                 "Return it from the step as an output to get its history."
             )
         nodes = list(walk.with_bodies(order))
-        self._requirements = list(dict.fromkeys(r for node in nodes for r in node.requirements))
+        self._requirements = walk.requirements(nodes)
         self._sizes = size_inputs(self._inputs, nodes)
         self._noise_keys = sorted({node.attrs["key"] for node in nodes if node.op is NOISE})
         self._stream = streams.kept()
         self._device = choose_device(nodes, settings, self._engine)
-        self._program = Program(
+        self._program = if_printing(self._inputs, results, nodes) or Program(
             self._inputs, results, settings, self._engine, self._device, self._any_size
         )
         self._refuse_missing_inputs()
@@ -133,17 +136,7 @@ class Function:
 
     def run(self, arrays: Sequence[Any]) -> list[np.ndarray]:
         """Run with the inputs in order, and return the outputs as a flat list."""
-        if len(arrays) != len(self._dtypes):
-            raise TypeError(
-                f"the function takes {len(self._dtypes)} input(s) ({', '.join(self._labels)}), "
-                f"but got {len(arrays)}"
-            )
-        arrays = [
-            x
-            if type(x) is np.ndarray and x.dtype is dtype and x.flags.aligned
-            else as_array(x, dtype.name, label)
-            for x, dtype, label in zip(arrays, self._dtypes, self._labels)  # noqa: B905
-        ]
+        arrays = self._converted(arrays)
         signature: tuple[Any, ...] = tuple([x.shape for x in arrays])
         if self._sizes:
             signature += tuple(arrays[i].tobytes() for i in self._sizes)
@@ -152,6 +145,19 @@ class Function:
             return self._execute(arrays, *bound)
         with self._lock:  # each call must see the updates of the one before
             return self._execute(arrays, *bound)
+
+    def _converted(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+        if len(arrays) != len(self._dtypes):
+            raise TypeError(
+                f"the function takes {len(self._dtypes)} input(s) ({', '.join(self._labels)}), "
+                f"but got {len(arrays)}"
+            )
+        return [
+            x
+            if type(x) is np.ndarray and x.dtype is dtype and x.flags.aligned
+            else as_array(x, dtype.name, label)
+            for x, dtype, label in zip(arrays, self._dtypes, self._labels)  # noqa: B905
+        ]
 
     def _bind(self, signature: tuple[Any, ...], arrays: Sequence[np.ndarray]) -> tuple[Any, ...]:
         size_of = resolve(self._inputs, self._labels, arrays, self._requirements, self._sizes)
@@ -174,6 +180,7 @@ class Function:
     ) -> list[np.ndarray]:
         fetch = self._engine.fetch
         drawn: Sequence[np.ndarray] = ()
+        key: tuple[int, ...] = ()
         if self._noise_keys:
             key = self._stream().advance()
             drawn = [draw(node, shape, (*key, rank)) for node, shape, rank in noises]
@@ -185,6 +192,8 @@ class Function:
             for error, failures in zip(errors, values[-len(errors) :], strict=True):
                 if fetch(failures).any():
                     raise failure(*error)
+        if self._results:
+            self._refuse_not_finite(values, arrays, key, stored)
         outputs = []
         for value, copy in zip(values[len(self._updated) :], self._copy_outputs):  # noqa: B905
             if type(value) is not np.ndarray:
@@ -196,6 +205,43 @@ class Function:
             stored += map(_storage, self._updated)  # freeing an old value could switch threads
             collections.deque(map(setattr, self._updated, itertools.repeat("storage"), new), 0)
         return outputs
+
+    def _refuse_not_finite(
+        self, values: Sequence[Any], arrays: Sequence[Any], key: tuple[int, ...], stored: list[Any]
+    ) -> None:
+        count = len(self._updated)
+        for i in [*range(count, len(self._results)), *range(count)]:
+            if not blame.is_finite(self._engine.fetch(values[i])):
+                what = f"output {i - count}" if i >= count else f"the update of {self._updated[i]}"
+                read = dict(zip(self._program.variables, stored, strict=True))
+                found = self._locate([self._results[i]], arrays, key, read)
+                raise FloatingPointError(f"{what} is not finite: {found or blame.NOT_FOUND}.")
+
+    def _locate(
+        self,
+        tensors: Sequence[Tensor],
+        arrays: Sequence[Any],
+        key: tuple[int, ...] | None = None,
+        read: Mapping[Tensor, Any] = {},
+    ) -> str | None:
+        """Replay a call, and say where the first of `tensors` that is not finite became so.
+
+        `tensors` are parts of this function's graph. By default the noise is that of the next
+        call, and variables are as they are now; `key` and `read` give those of an earlier call.
+        """
+        arrays, key = self._converted(arrays), self._stream().advance() if key is None else key
+        size_of = resolve(self._inputs, self._labels, arrays, self._requirements, self._sizes)
+        outputs, given = as_written(tensors), dict(zip(self._inputs, arrays, strict=True))
+        for x in walk.toposort(outputs):
+            if x.op is VARIABLE:
+                given[x] = self._engine.fetch(read.get(x, _storage(x)))
+            elif x.op is NOISE:
+                rank = self._noise_keys.index(x.attrs["key"])
+                given[x] = draw(x, tuple(map(size_of, x.dims)), (*key, rank))
+            elif x.op is PLACEHOLDER and x not in given:  # a constant condition discards it
+                given[x] = np.zeros([size or 0 for size in x.shape], x.dtype)
+        labels = dict(zip(self._inputs, self._labels, strict=True))
+        return blame.locate(outputs, given, labels, size_of)
 
 
 def _checked_inputs(inputs: Sequence[Tensor] | Tensor) -> list[Tensor]:

@@ -26,6 +26,7 @@ class Settings:
     seed: int | None  # None: drawn from the operating system
     fusion: bool
     threads: int
+    check_nan: bool = False
 
 
 KEYS = tuple(field.name for field in dataclasses.fields(Settings))
@@ -34,15 +35,19 @@ ENGINES = {"numpy": "numpy", "tensorflow": "tensorflow", "theano": "pytensor", "
 """The library behind each value of `backend`, whose module in `backend.engines` has that name."""
 _NICKNAMES = {"tf": "tensorflow", "pytensor": "theano"}
 
+_FLAGS = dict.fromkeys(("true", "on", "yes", "1"), True) | dict.fromkeys(
+    ("false", "off", "no", "0"), False
+)
+
 # For each key, the words that it takes and what they stand for.
 WORDS: dict[str, dict[str, Any]] = {
     "backend": {name: name for name in ENGINES} | _NICKNAMES,
     "device": {"cpu": "cpu", "gpu": "gpu"},
     "floatx": {"float32": "float32", "float64": "float64"},
     "seed": {"none": None, "unset": None},
-    "fusion": dict.fromkeys(("true", "on", "yes", "1"), True)
-    | dict.fromkeys(("false", "off", "no", "0"), False),
+    "fusion": _FLAGS,
     "threads": {},
+    "check_nan": _FLAGS,
 }
 _SMALLEST = {"seed": 0, "threads": 1}
 _VALID = {
@@ -55,6 +60,7 @@ _VALID = {
     "seed": "an integer from 0 up, or none",
     "fusion": "true, false",
     "threads": "an integer from 1 up",
+    "check_nan": "true, false",
 }
 
 
@@ -107,6 +113,7 @@ def defaults() -> dict[str, Any]:
         "seed": None,
         "fusion": True,
         "threads": min([usable_cores(), *_thread_limits()]),
+        "check_nan": False,
     }
 
 

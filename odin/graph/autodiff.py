@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from odin.graph import sizes, walk
+from odin.graph import origins, sizes, walk
 from odin.graph.context import current_step
 from odin.graph.dtypes import FLOATS
-from odin.graph.primitives.custom import CUSTOM_RESULT
+from odin.graph.primitives.custom import CUSTOM, CUSTOM_RESULT
 from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.elementwise import ADD, IDENTITY, STOP_GRADIENT
 from odin.graph.primitives.leaves import ARGUMENT
@@ -16,7 +16,7 @@ from odin.graph.primitives.movement import CONCAT, PAD, filled
 from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.sizes import Dim
 from odin.graph.stable import stable_form
-from odin.graph.tensor import Tensor
+from odin.graph.tensor import Tensor, next_serial
 from odin.utils import nest
 
 JOINT_GRADIENTS: dict[Primitive, Callable[..., Sequence[Tensor | None]]] = {}
@@ -46,7 +46,7 @@ def gradients(loss: Tensor, wrt: Any) -> Any:
     _refuse_values_of_steps(targets, set(order))
     found = backpropagate([(loss, filled(1, loss.dims, loss.dtype))], targets)
     # A gradient may leave out the nodes whose sizes had to match, so it carries their requirements.
-    stated = tuple(dict.fromkeys(r for node in walk.with_bodies(order) for r in node.requirements))
+    stated = tuple(walk.requirements(walk.with_bodies(order)))
     results = [
         IDENTITY(filled(0, x.dims, x.dtype) if g is None else g, requirements=stated)
         for x, g in zip(targets, found, strict=True)
@@ -80,23 +80,26 @@ def backpropagate(
     active = walk.dependents(filter(carries_gradient, order), targets)
     for_results: dict[Tensor, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
     totals: dict[Tensor, Tensor] = {}
-    for node in reversed(order):
-        wanted = [x in active for x in node.inputs]
-        passed: Sequence[Tensor | None] = ()
-        if node in for_results and any(wanted):
-            cotangents = {index: _add(parts) for index, parts in for_results[node].items()}
-            passed = JOINT_GRADIENTS[node.op](node, cotangents, wanted)
-        elif node in arriving and node in active:
-            g = totals[node] = _add(arriving[node])
-            if node in stand_ins:
-                arriving[stand_ins[node]].append(g)
-            elif node.op in (RESULT, CUSTOM_RESULT):
-                for_results[node.inputs[-1]][node.attrs["index"]].append(g)
-            elif (rule := node.op.gradient) is not None:
-                passed = [rule(node, g, i) if want else None for i, want in enumerate(wanted)]
-        for x, part in zip(node.inputs, passed, strict=False):
-            if part is not None:
-                arriving[x].append(part)
+    with origins.inheriting() as inherit:
+        for node in reversed(order):
+            if node in arriving or node in for_results:
+                inherit((node.origin or origins.UNKNOWN).backward(node.op.name))
+            wanted = [x in active for x in node.inputs]
+            passed: Sequence[Tensor | None] = ()
+            if node in for_results and any(wanted):
+                cotangents = {index: _add(parts) for index, parts in for_results[node].items()}
+                passed = _joint_gradient(node, cotangents, wanted)
+            elif node in arriving and node in active:
+                g = totals[node] = _add(arriving[node])
+                if node in stand_ins:
+                    arriving[stand_ins[node]].append(g)
+                elif node.op in (RESULT, CUSTOM_RESULT):
+                    for_results[node.inputs[-1]][node.attrs["index"]].append(g)
+                elif (rule := node.op.gradient) is not None:
+                    passed = [rule(node, g, i) if want else None for i, want in enumerate(wanted)]
+            for x, part in zip(node.inputs, passed, strict=False):
+                if part is not None:
+                    arriving[x].append(part)
     return [totals.get(target) for target in targets]
 
 
@@ -106,12 +109,28 @@ def _with_stable_forms(
     """`written` with the nodes of each stable form before the node that it stands in for."""
     order: dict[Tensor, None] = {}
     stand_ins = {}
-    for node in written:
-        if (form := stable_form(node, targets)) is not None:
-            stand_ins[node] = form
-            order |= dict.fromkeys(walk.toposort([form], order))
-        order[node] = None
+    with origins.inheriting() as inherit:
+        for node in written:
+            inherit(node.origin or origins.UNKNOWN)
+            if (form := stable_form(node, targets)) is not None:
+                stand_ins[node] = form
+                order |= dict.fromkeys(walk.toposort([form], order))
+            order[node] = None
     return list(order), stand_ins
+
+
+def _joint_gradient(
+    node: Tensor, cotangents: dict[int, Tensor], wanted: list[bool]
+) -> Sequence[Tensor | None]:
+    first = next_serial()
+    passed = JOINT_GRADIENTS[node.op](node, cotangents, wanted)
+    if node.op is CUSTOM:  # these are copies of the user's own `backward`, and keep its lines
+        for x in walk.toposort(
+            (g for g in passed if g is not None), {*node.inputs, *cotangents.values()}
+        ):
+            if x.serial > first and x.origin is not None:
+                x.origin = x.origin.backward(node.attrs["loop"].name)
+    return passed
 
 
 def _add(parts: Sequence[Tensor]) -> Tensor:

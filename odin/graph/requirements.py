@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from odin.graph import sizes
 from odin.graph.sizes import Dim, Dims, Symbol
 
 if TYPE_CHECKING:
+    from odin.graph.origins import Origin
     from odin.graph.tensor import Tensor
 
 
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 class Requirement:
     """`left == right`, or `left <= right` if not `exact`.
 
-    Each `{}` in `message` is filled from `shown`, which holds sizes and shapes.
+    Each `{}` in `message` is filled from `shown`, which holds sizes and shapes. `origin` is
+    that of the node which stated it, once it has been taken from that node.
     """
 
     left: Dim
@@ -26,6 +28,7 @@ class Requirement:
     message: str
     shown: tuple[Dim | Dims, ...] = ()
     is_index: bool = False
+    origin: Origin | None = field(default=None, compare=False, repr=False)
 
     def settled(self) -> bool:
         """True if it holds for all sizes, False if that depends on the call. Else it raises."""
@@ -36,6 +39,9 @@ class Requirement:
             text = self.message
             for item in self.shown:
                 text = text.replace("{}", str(item), 1)
+            if self.origin is not None and self.origin.code is not None:
+                step = "" if self.origin.step is None else f" in step {self.origin.step!r},"
+                text = f"{text.rstrip('.')}. It was written{step} at {self.origin.line()}."
             raise (IndexError if self.is_index else ValueError)(text)
         return False
 
@@ -48,7 +54,7 @@ class Requirement:
             return sizes.substitute(item, values)
 
         left, right, shown = put((self.left, self.right, self.shown))
-        return Requirement(left, right, self.exact, self.message, shown, self.is_index)
+        return replace(self, left=left, right=right, shown=shown)
 
 
 class Rule:

@@ -11,6 +11,7 @@ import numpy as np
 from odin.graph.sizes import Dims
 
 if TYPE_CHECKING:
+    from odin.graph.origins import Origin
     from odin.graph.primitives.definition import Primitive
     from odin.graph.requirements import Requirement
     from odin.graph.roles import Role
@@ -42,13 +43,14 @@ def _not_a_method(instead: str) -> Any:
 class Tensor:
     """A symbolic array. Tensors hash by identity, and have values only inside a function.
 
-    `op`, `inputs`, `attrs`, `dims` and `dtype` never change. `name`, `roles` and `tags` are
-    labels that compilation ignores.
+    `op`, `inputs`, `attrs`, `dims` and `dtype` never change. `name`, `roles`, `tags` and
+    `origin` are labels that compilation ignores.
     """
 
     # Makes `array + tensor` come here. With no __array_ufunc__, `np.tanh(tensor)` meets __array__.
     __array_priority__ = 1000
     evaluator: ClassVar[Callable[..., Any]]  # set by odin.backend, which knows the engines
+    origin: Origin | None = None  # where it was written; a pickle does not keep it
 
     def __init__(
         self,
@@ -69,6 +71,7 @@ class Tensor:
         self.name: str | None = None
         self.roles: tuple[Role, ...] = ()
         self.tags: dict[str, Any] = {}
+        self.origin = None
 
     @property
     def shape(self) -> tuple[int | None, ...]:

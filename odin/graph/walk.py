@@ -4,9 +4,10 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from dataclasses import replace
 from typing import Any
 
-from odin.graph import sizes
+from odin.graph import origins, sizes
 from odin.graph.primitives.leaves import PLACEHOLDER
 from odin.graph.primitives.scan import Loop
+from odin.graph.requirements import Requirement
 from odin.graph.sizes import Size
 from odin.graph.tensor import Tensor
 
@@ -42,6 +43,15 @@ def with_bodies(nodes: Iterable[Tensor]) -> Iterator[Tensor]:
         if "loop" in node.attrs:
             yield from with_bodies(body(node.attrs["loop"]))
         yield node
+
+
+def requirements(nodes: Iterable[Tensor]) -> list[Requirement]:
+    """What `nodes` require of sizes: each requirement once, with its first origin."""
+    first: dict[Requirement, Tensor] = {}
+    for node in nodes:
+        for requirement in node.requirements:
+            first.setdefault(requirement, node)
+    return [r if r.origin else replace(r, origin=node.origin) for r, node in first.items()]
 
 
 def dependents(order: Iterable[Tensor], sources: Iterable[Tensor]) -> set[Tensor]:
@@ -92,8 +102,11 @@ def placeholders(outputs: Iterable[Tensor]) -> list[Tensor]:
 
 def remake(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     """`node` on other inputs; `node` itself if they are the same."""
-    same = all(new is old for new, old in zip(inputs, node.inputs, strict=True))
-    return node if same else node.op(*inputs, **node.attrs)
+    if all(new is old for new, old in zip(inputs, node.inputs, strict=True)):
+        return node
+    copy = node.op(*inputs, **node.attrs)
+    copy.origin = node.origin
+    return copy
 
 
 def transform(
@@ -104,11 +117,14 @@ def transform(
     """Copy a graph from the leaves up: `visit(node, its new inputs)` gives each new node.
 
     `known` holds replacements that are already decided, and gains an entry for each node.
+    Whatever `visit` makes has the origin of the node that it visits.
     """
     known = {} if known is None else known
-    for node in toposort(outputs, stop=known):
-        if node not in known:
-            known[node] = visit(node, [known[x] for x in node.inputs])
+    with origins.inheriting() as inherit:
+        for node in toposort(outputs, stop=known):
+            if node not in known:
+                inherit(node.origin or origins.UNKNOWN)
+                known[node] = visit(node, [known[x] for x in node.inputs])
     return [known[node] for node in outputs]
 
 

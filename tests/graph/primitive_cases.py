@@ -154,6 +154,11 @@ def _(primitive, dtype):
     yield op, np.copy, [plain(dtype)], 0
 
 
+@cases("debug_print")
+def _(primitive, dtype):
+    yield lambda x: primitive(x, x, label="x"), np.copy, [plain(dtype, 2, 3)], 2
+
+
 @cases("stop_gradient")
 def _(stop, dtype):
     yield stop, np.copy, [edges(dtype)], 0

@@ -34,6 +34,8 @@ def test_the_table_covers_the_primitive_in_all_of_its_dtypes(name):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_values_and_derivatives(engine, dtype):
     names = [name for name, (dtypes, _) in TABLE.items() if dtype in dtypes]
+    names.remove("debug_print")  # it would take the whole function away from the engine
+    check_all(cases_of("debug_print", dtype))
     cases = [case for name in names for case in cases_of(name, dtype)]
     if dtype == "float32" and engine != "numpy":
         # Second derivatives are slow to compile, and hold only primitives that are checked here.

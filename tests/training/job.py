@@ -60,6 +60,21 @@ def resumed_runs(folder):
     return np.stack([np.concatenate(results[0::2]), np.concatenate(results[1::2])])
 
 
+def located(folder):
+    """The errors of batches whose last row is NaN. With one row, one rank has none."""
+    messages = []
+    for rows, check_nan in [(4, False), (4, True), (1, False)]:
+        x, y = table(rows)
+        x[-1, 1] = np.nan
+        trainer = T.Trainer(N.Dense(2), N.losses.cross_entropy, T.SGD(0.1))
+        try:
+            with config.override(check_nan=check_nan):
+                trainer.fit(x, y, batch_size=4, shuffle=False)
+        except FloatingPointError as error:
+            messages.append(str(error))
+    return np.array(messages)
+
+
 def on_rank_1(act):
     return lambda folder: long_run(folder, At(3, lambda run: run.rank == 1 and act()))
 
@@ -69,6 +84,7 @@ JOBS = {
     "held": lambda folder: long_run(folder, At(7, lambda run: input("holding\n"))),
     "shared": shared_runs,
     "resumed": resumed_runs,
+    "located": located,
     "raises": on_rank_1(lambda: 1 / 0),
     "raises early": lambda folder: 1 / int(os.environ["PMI_RANK"]) and long_run(folder),
     "exits": on_rank_1(sys.exit),

@@ -76,6 +76,12 @@ def test_ranks_start_alike_stop_together_and_resume_to_the_same_bits(tmp_path):
     assert whole.tobytes() == resumed.tobytes()
 
 
+def test_every_rank_learns_where_one_met_a_nan(tmp_path):
+    plain, checked, single = results("located", tmp_path)
+    assert plain == checked and "on rank 1, input 'x' holds NaN at index (1, 1)" in plain
+    assert "input 'x' holds NaN at index (0, 1)" in single
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [

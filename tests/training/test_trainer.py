@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from odin import backend as K, nnet as N, training as T
+from odin import backend as K, config, nnet as N, training as T
 from tests.training.models import Scale, classifier, mean_output, sequences, table, tagger, weights
 
 
@@ -41,7 +41,7 @@ def test_it_learns_and_validates_outside_training():
 
 def test_a_bad_loss_stops_before_the_update(mode):
     trainer = T.Trainer(Scale(), mean_output, T.SGD(0.1))
-    with pytest.raises(FloatingPointError, match="loss is not finite at step 2,"):
+    with pytest.raises(FloatingPointError, match="loss is not finite at step 2,.* 'x' holds NaN"):
         trainer.fit(np.array([1, np.nan, 1]), np.zeros(3), batch_size=1, shuffle=False)
     assert trainer.model.w.get_value() == np.float32(0.9)
     assert trainer.optimizer.step.get_value() == 1
@@ -49,9 +49,27 @@ def test_a_bad_loss_stops_before_the_update(mode):
 
 def test_a_bad_gradient_of_a_finite_loss_stops_too(mode):
     trainer = T.Trainer(Scale(), lambda output, _: K.mean(K.sqrt(output)), T.SGD(0.2))
-    with pytest.raises(FloatingPointError, match="a gradient is not finite at step 2,"):
+    message = "a gradient is not finite at step 2,.*gradient of sqrt made inf.*test_trainer.py:"
+    with pytest.raises(FloatingPointError, match=message):
         trainer.fit(np.array([1.0, 0, 1]), np.zeros(3), batch_size=1, shuffle=False)
     assert trainer.model.w.get_value() == np.float32(0.9)
+
+
+def test_a_bad_loss_is_located_with_the_noise_of_its_step(capsys):
+    def loss(output, _):
+        return K.mean(output * K.log(K.debug_print("noise", K.random_normal(()))))
+
+    with pytest.raises(FloatingPointError, match="log made NaN from") as caught:
+        T.Trainer(Scale(), loss, T.SGD(0.1)).fit(np.ones(30), np.zeros(30), batch_size=1)
+    assert f"from {np.float32(capsys.readouterr().out.split()[-1]):.6g} in" in str(caught.value)
+
+
+def test_check_nan_also_stops_an_update_that_overflows():
+    config.update(check_nan=True)
+    trainer = T.Trainer(Scale(), mean_output, T.SGD(1e30))
+    with pytest.raises(FloatingPointError, match=r"update of .* at step 1,.*multiply made inf"):
+        trainer.fit(np.array([1e30]), np.zeros(1))
+    assert trainer.model.w.get_value() == 1
 
 
 def test_padding_changes_no_prediction_and_no_figure(engine):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from odin.graph.origins import here
 from odin.graph.requirements import Rule
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
@@ -87,7 +88,9 @@ class Primitive:
     def __call__(self, *inputs: Tensor, **attributes: Any) -> Tensor:
         rule = Rule(self.name, inputs)
         dims, dtype = self.infer(rule, *inputs, **attributes)
-        return Tensor(self, inputs, attributes, dims, dtype, tuple(rule.requirements))
+        node = Tensor(self, inputs, attributes, dims, dtype, tuple(rule.requirements))
+        node.origin = here()
+        return node
 
     def __repr__(self) -> str:
         return self.name

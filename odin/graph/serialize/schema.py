@@ -8,7 +8,7 @@ OPS = frozenset(
     arctan2 cholesky cumprod identity iota less lu solve
     less_equal log log1p matmul max maximum minimum mod multiply negative noise not or pad power
     prod reshape result round scan scatter_add sigmoid sign sin size slice sqrt stop_gradient
-    subtract sum tanh transpose variable where xor
+    subtract sum tanh transpose variable where xor debug_print
     """.split()  # noqa: SIM905
 )
 # An attribute's name decides its type, whatever the op.
@@ -16,7 +16,7 @@ ATTRIBUTES = {
     **dict.fromkeys(("axis", "batch", "index", "step"), "integer"),
     **dict.fromkeys(("axes", "order"), "integers"),
     **dict.fromkeys(("length", "size", "start"), "size"),
-    **dict.fromkeys(("dtype", "kind", "message"), "text"),
+    **dict.fromkeys(("dtype", "kind", "label", "message"), "text"),
     "device": "device",
     "dims": "shape",
     "each_step": "flag",

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from odin import backend as K
+from odin import backend as K, config
 from odin.graph.primitives.elementwise import CHECK
 from odin.graph.tensor import Tensor
 from odin.training.data.batches import Signature
@@ -56,6 +56,7 @@ class Training:
         scores, parameters, gradients, statistics, ends = descent
         inputs, (loss, *metrics), weight, self._review = scores
         self.parameters, self._figures = parameters, 1 + len(metrics)
+        self._watched = [loss, *gradients]
         self.function = K.function(
             inputs,
             [_guarded(loss, gradients), *metrics, weight, *ends],
@@ -69,6 +70,10 @@ class Training:
             list(map(float, results[:count])), float(results[count]), results[count + 1 :]
         )
 
+    def locate(self, arrays: Sequence[np.ndarray]) -> str | None:
+        """Where the loss or a gradient of this batch became not finite, if one did."""
+        return self.function._locate(self._watched, arrays)
+
 
 class SharedTraining:
     """One update from a batch that a group shares: compute, take the weighted mean, then apply."""
@@ -81,7 +86,9 @@ class SharedTraining:
         flat = [K.reshape(K.cast(x, dtype), (-1,)) for x in [*parts, K.ones(())]]
         # The weight multiplies everything, the final 1 too, so one sum gives both sides of a mean.
         weighted = K.where(weight > 0, K.concatenate(flat) * K.cast(weight, dtype), 0)
-        self.function = K.function(inputs, [weighted, *ends])
+        self._watched = [K.where(weight > 0, x, 0) for x in [figures[0], *parts]]
+        with config.override(check_nan=False):  # ranks must fail together, after their sum
+            self.function = K.function(inputs, [weighted, *ends])
 
         shapes = [x.dims for x in [*parameters, *(old for old, _ in statistics), *figures]]
         edges = np.cumsum([0, *map(math.prod, shapes)]).tolist()
@@ -107,6 +114,12 @@ class SharedTraining:
         own, *ends = self.function.run(arrays) if len(arrays[0]) else [self._nothing]
         total = self._group.sum("a training step", own)
         return Outcome(list(map(float, self._apply.run([total]))), float(total[-1]), ends)
+
+    def locate(self, arrays: Sequence[np.ndarray]) -> str | None:
+        """As for `Training`, by the first rank that finds a place. Every rank must ask."""
+        own = self.function._locate(self._watched, arrays) if len(arrays[0]) else None
+        places = enumerate(self._group.each("the place of a value that is not finite", own))
+        return next((f"on rank {rank}, {place}" for rank, place in places if place), None)
 
 
 class Programs(Generic[Program]):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from odin.backend.blame import NOT_FOUND
 from odin.graph import streams
 from odin.training.data.batches import Dataset, Piece, Source
 from odin.training.graphs.compiled import SharedTraining, Training
@@ -103,14 +104,17 @@ class Fitting:
         state, run = self.state, self._run
         arrays = piece.arrays(self.group.rank, self.group.size)
         step = self.step_for(piece.data, piece.start)
+        arrays = arrays + state.carried if piece.start else arrays
         try:
             with streams.using(self._stream(_NOISE)):
-                figures, weight, ends = step(arrays + state.carried if piece.start else arrays)
+                figures, weight, ends = step(arrays)
         except FloatingPointError as error:
+            what, _, place = str(error).partition(": ")  # check_nan has found its own place
+            with streams.using(self._stream(_NOISE)):
+                place = step.locate(arrays) or place.removesuffix(".") or NOT_FOUND
             raise FloatingPointError(
-                f"{error} at step {run.step + 1}, in epoch {run.epoch + 1}, so training stopped "
-                "before that update. Look for NaN or infinity in the data, lower the learning "
-                "rate, or set clip_norm."
+                f"{what} at step {run.step + 1}, in epoch {run.epoch + 1}, so training stopped "
+                f"before that update: {place}."
             ) from None
         except (ValueError, IndexError, TypeError) as error:
             error.add_note(f"At step {run.step + 1}, in epoch {run.epoch + 1}; no update was made.")

@@ -52,6 +52,7 @@ def written(name, function, *inputs, order=1):
     custom(name, *pair, *inputs, order=order)
 
 
+custom("debug_print", lambda x: K.debug_print("x", x), np.copy, X, order=2)
 for name in ("exp", "expm1", "sin", "cos", "tanh", "erf", "sigmoid", "softplus", "relu"):
     same(name, X, order=2)
     same(name, ODD, order=0)
