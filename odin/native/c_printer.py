@@ -34,14 +34,16 @@ _FUNCTIONS = {
     *("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf"),
     *("floor", "ceil", "round", "arctan2"),
 }
-OPS = {*_OPERATORS, *_FUNCTIONS, "cast"}
+OPS = {*_OPERATORS, *_FUNCTIONS, "cast"}  # besides which a plan may ask for "fma"
 
 
 def source(plan: ir.Plan) -> str:
     """C that defines a `task_function` for each part between barriers: `odin_part0` and so on."""
     widths = sorted(np.dtype(dtype).itemsize for dtype in plan.floats)
     members = fields(plan.interface)
-    lines = [c_text("base.h"), f"#define REAL_BYTES {max(widths, default=8)}", c_text("vector.h")]
+    real = max(widths, default=8)
+    lines = [f"#define MOST_BYTES {plan.lanes * real}", c_text("base.h")]
+    lines += [f"#define REAL_BYTES {real}", c_text("vector.h")]
     lines += [f"#define MATH_BYTES {width}\n{c_text('math.h')}" for width in widths]
     lines.append(struct("call", members))
     head = ["const struct call *const call = job;"]
@@ -111,10 +113,12 @@ def _statements(body: Sequence[ir.Statement]) -> list[str]:
 
 def _statement(statement: ir.Statement) -> list[str]:
     match statement:
-        case ir.Loop(_, variable, start, stop, step, body):
+        case ir.Loop(_, variable, start, stop, step, body, unroll):
             i = text(variable)
             header = f"for (i64 {i} = {text(start)}; {i} < {text(stop)}; {i} += {text(step)})"
-            return _braces(header, _statements(body))
+            return [f"#pragma GCC unroll {unroll}"] * bool(unroll) + _braces(
+                header, _statements(body)
+            )
         case ir.If(test, body, otherwise):
             other = _braces("else", _statements(otherwise)) if otherwise else []
             return _braces(f"if ({text(test)})", _statements(body)) + other

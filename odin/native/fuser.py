@@ -26,6 +26,7 @@ class Write(NamedTuple):
         clears: fill the target first, with zero or the identity of the reduction.
         flat: ignore the target's shape, and write in C order.
         origin: where to read `source`, if not in its own place.
+        last: write it after the rest of its nest, which may read what it replaces.
     """
 
     source: Tensor
@@ -36,6 +37,7 @@ class Write(NamedTuple):
     clears: bool = False
     flat: bool = False
     origin: Hashable = None
+    last: bool = False
 
 
 class Nest(NamedTuple):
@@ -89,6 +91,10 @@ class Fuser(ABC):
     def writes(self, node: Tensor) -> list[Write] | None:
         """How a node that is not lazy is made; None if it is a stage of its own."""
 
+    def may_repeat(self, node: Tensor) -> bool:
+        """Whether a lazy node is cheaper to compute again than to store."""
+        return node.op.view
+
     def may_join(self, position: tuple[int, int], nest: Nest, loads: Iterable[Tensor]) -> bool:
         """Whether a write of the right shape, which reads `loads`, should share `nest`."""
         return True
@@ -115,7 +121,7 @@ class Fuser(ABC):
                     homes[x].add(None if alone else home(self._phase[node], x))
                 continue
             repeated = len(homes[node]) > 1 or None in homes[node]
-            if (repeated and not node.op.view) or height[node] > _LONGEST_EXPRESSION:
+            if (repeated and not self.may_repeat(node)) or height[node] > _LONGEST_EXPRESSION:
                 self.stored.add(node)
             own = {home(self._phase[node], node)} if node in self.stored else homes[node]
             for x in node.inputs:

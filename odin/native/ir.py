@@ -185,6 +185,7 @@ class Loop(NamedTuple):
     stop: Dim
     step: Dim
     body: Sequence[Statement]
+    unroll: int = 0
 
 
 class If(NamedTuple):
@@ -240,11 +241,12 @@ class Interface(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A kernel. Each of its tasks runs `body`. It computes in the dtypes `floats`."""
+    """A kernel. Each of its tasks runs `body`. It computes in `floats`, on at most `lanes`."""
 
     interface: Interface
     floats: Sequence[str]
     body: Sequence[Statement]
+    lanes: int = MOST_LANES
 
 
 def stride(offset: Dim, index: Size) -> Dim:

@@ -1,7 +1,7 @@
 """Lower the work on one row to the IR. This decides loop order, the lanes' axis, and tails."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,8 +18,9 @@ from odin.native import ir
 from odin.native.fuser import Write
 from odin.native.ir import LANES, Address, Apply, Buffer, Expression, Statement, variable
 
-COMBINE = {SUM: "add", PROD: "multiply", MAX: "maximum"}
+COMBINE: dict[Primitive | None, str] = {SUM: "add", PROD: "multiply", MAX: "maximum"}
 LANE_SUM = 8 * SHORT_SUM  # as many terms as the lanes of a vector may add in float32
+_UNROLLED, _SHORT_BODY = 4, 48  # vectors at a time, in a short inner loop of so many statements
 
 
 def identity(reduction: Primitive | None, dtype: str) -> Any:
@@ -63,6 +64,7 @@ class _Output(NamedTuple):
     address: Address
     value: Expression
     reduction: Primitive | None
+    total: ir.Value  # the register that a reduction across lanes uses
 
 
 def cast(x: Expression, dtype: str) -> Expression:
@@ -88,12 +90,15 @@ class Elements:
     def __init__(self, storage: Storage, label: str = "") -> None:
         self._storage, self._label = storage, label
         self._items: list[ir.Define | ir.Prefetch | _Output] = []
+        self._factors: dict[Expression, Sequence[Expression]] = {}
         self._values: dict[tuple[Tensor, Dims], Expression] = {}
 
     def define(self, name: str, x: Expression) -> ir.Value:
         """`x` under a new name."""
         value = ir.Value(f"{name}_{self._label}{len(self._items)}", x.dtype)
         self._items.append(ir.Define(value, x))
+        if isinstance(x, Apply) and x.op == "multiply":
+            self._factors[value] = x.operands
         return value
 
     def load(self, place: Place, index: Sequence[Dim]) -> ir.Value:
@@ -107,7 +112,8 @@ class Elements:
         self, place: Place, index: Sequence[Dim], x: Expression, reduction: Primitive | None = None
     ) -> None:
         """Put `x` in memory, or combine it with what is there."""
-        self._items.append(_Output(place.at(index), x, reduction))
+        total = ir.Value(f"reduced_{self._label}{len(self._items)}", x.dtype)
+        self._items.append(_Output(place.at(index), x, reduction, total))
 
     def value(self, node: Tensor, index: Dims, computed: bool = False) -> Expression:
         """An element of `node`: from its place if it has one, unless it is being `computed`."""
@@ -157,50 +163,41 @@ class Elements:
             reversed(axes), key=lambda i: sum(ir.stride(x, i) not in (0, 1) for x in offsets)
         )
         size = axes.pop(lane)
-        has_tail = any(factor % ir.MOST_LANES for factor in sizes.terms_of(size).values())
-        widens = any(
-            x.value.dtype != x.address.buffer.dtype and ir.stride(x.address.offset, lane) == 0
-            for x in outputs
-        )
-        if not widens or (isinstance(size, int) and size <= LANE_SUM):
-            return loops([*axes], [*axes.values()], self._along(lane, 0, size, has_tail))
-        start = variable("run")  # a long sum goes to its float64 place one run at a time
-        run = self._along(lane, start, sizes.minimum(start + LANE_SUM, size), has_tail)
-        return loops([*axes], [*axes.values()], [ir.Loop("axis", start, 0, size, LANE_SUM, run)])
+        folded = [x for x in outputs if x.reduction and ir.stride(x.address.offset, lane) == 0]
+        widens = any(x.value.dtype != x.address.buffer.dtype for x in folded)
+        runs = widens and not (isinstance(size, int) and size <= LANE_SUM)
+        start = variable("run") if runs else 0  # a long sum goes to float64 one run at a time
+        stop = sizes.minimum(start + LANE_SUM, size) if runs else size
+        unroll = _UNROLLED * (bool(axes) and len(self._items) <= _SHORT_BODY and size in range(65))
+        body = along(lane, start, stop, lambda used: self.for_lanes(lane, used)[1], size, unroll)
+        body, terms = [*self.for_lanes(lane, LANES)[0], *body], size
+        outer = [ir.Loop("axis", i, 0, n, 1, ()) for i, n in axes.items()]
+        outer += [ir.Loop("axis", variable("run"), 0, size, LANE_SUM, ())] * runs
+        # A reduction stays in a register through each loop that does not move its target.
+        for loop in reversed(outer):
+            terms = terms * loop.stop
+            is_short = isinstance(terms, int) and terms <= 2 * LANE_SUM
+            ending = [
+                x for x in folded if not is_short or ir.stride(x.address.offset, loop.variable) != 0
+            ]
+            folded = [x for x in folded if x not in ending]
+            body = [loop._replace(body=self._folding(ending, body))]
+        return [ir.Block("", self._folding(folded, body))] if folded or not outer else body
 
     def once(self) -> list[Statement]:
         """The work for a single element."""
-        uniform, own, _ = self._for_lanes(None, 1)
+        uniform, own = self.for_lanes(None, 1)
         return uniform + own
 
-    def _along(self, lane: Size, start: Dim, stop: Dim, has_tail: bool) -> list[Statement]:
-        before, whole, after = self._for_lanes(lane, LANES)
-        end, rest = variable("whole"), variable("rest")
-        if not has_tail:
-            return [*before, ir.Loop("lanes", lane, start, stop, LANES, whole), *after]
-        tail = [ir.Let(lane, end), *self._for_lanes(lane, rest)[1]]
-        counts = [ir.Let(end, stop // LANES * LANES), ir.Let(rest, stop - end)]
-        return [
-            *before,
-            *counts,
-            ir.Loop("lanes", lane, start, end, LANES, whole),
-            ir.If(rest, tail),
-            *after,
-        ]
-
-    def _for_lanes(self, lane: Size | None, used: Dim) -> tuple[list[Statement], ...]:
-        """The statements that go before the loop over lanes, inside it, and after it."""
-        before, inside, after = parts = tuple[list[Statement], ...]([] for _ in range(3))
+    def for_lanes(self, lane: Size | None, used: Dim) -> tuple[list[Statement], list[Statement]]:
+        """The statements that are the same for all lanes, and the others."""
+        before, inside = list[Statement](), list[Statement]()
         uniform: set[Expression] = set()
 
         def strided(address: Address) -> Address:
-            return (
-                address
-                if lane is None
-                else address._replace(stride=ir.stride(address.offset, lane))
-            )
+            return address._replace(stride=0 if lane is None else ir.stride(address.offset, lane))
 
-        for number, item in enumerate(self._items):
+        for item in self._items:
             if isinstance(item, ir.Prefetch):
                 inside.append(item)
             elif isinstance(item, ir.Define):
@@ -214,29 +211,69 @@ class Elements:
                 )
                 (before if same else inside).append(ir.Define(value, x))
                 uniform.update([value] * same)
+            elif item.reduction and lane is not None and strided(item.address).stride == 0:
+                new = self._combined(item, item.total)
+                new = (
+                    new
+                    if used == LANES
+                    else Apply("where", [ir.FirstLanes(used), new, item.total], new.dtype)
+                )
+                inside.append(ir.Assign(item.total, new))
             else:
-                address, x, reduction = strided(item.address), item.value, item.reduction
-                dtype, target = address.buffer.dtype, inside
-                if reduction is not None and lane is not None and address.stride == 0:
-                    total, start = (
-                        ir.Value(f"reduced_{number}", x.dtype),
-                        ir.Number(identity(reduction, x.dtype), x.dtype),
-                    )
-                    term = (
-                        x
-                        if used == LANES
-                        else Apply("where", [ir.FirstLanes(used), x, start], x.dtype)
-                    )
-                    before.append(ir.Define(total, start))
-                    inside.append(
-                        ir.Assign(total, Apply(COMBINE[reduction], [total, term], x.dtype))
-                    )
-                    x, target = ir.Reduce(COMBINE[reduction], total, x.dtype), after
-                x = cast(x, dtype)
-                if reduction is not None:
-                    x = Apply(COMBINE[reduction], [ir.Load(address, used, dtype), x], dtype)
-                target.append(ir.Store(address, used, x))
-        return parts
+                address, dtype = strided(item.address), item.address.buffer.dtype
+                new = (
+                    self._combined(item, ir.Load(address, used, dtype))
+                    if item.reduction
+                    else cast(item.value, dtype)
+                )
+                inside.append(ir.Store(address, used, new))
+        return before, inside
+
+    def _combined(self, output: _Output, old: Expression) -> Expression:
+        """`old` with the value of a reduction. A sum of products takes fused multiply-adds."""
+        x = output.value
+        if (
+            output.reduction is SUM
+            and isinstance(x, ir.Value)
+            and x in self._factors
+            and x.dtype == old.dtype in FLOATS
+        ):
+            return Apply("fma", [*self._factors[x], old], old.dtype)
+        return Apply(COMBINE[output.reduction], [old, cast(x, old.dtype)], old.dtype)
+
+    def _folding(self, outputs: Sequence[_Output], body: list[Statement]) -> list[Statement]:
+        """`body`, with the registers of `outputs` started before it and folded to memory after."""
+        starts = [
+            ir.Define(x.total, ir.Number(identity(x.reduction, x.total.dtype), x.total.dtype))
+            for x in outputs
+        ]
+        ends = []
+        for x in outputs:
+            name, dtype = COMBINE[x.reduction], x.address.buffer.dtype
+            parts = [
+                ir.Load(x.address, 1, dtype),
+                cast(ir.Reduce(name, x.total, x.total.dtype), dtype),
+            ]
+            ends.append(ir.Store(x.address, 1, Apply(name, parts, dtype)))
+        return [*starts, *body, *ends]
+
+
+def along(
+    lane: Size,
+    start: Dim,
+    stop: Dim,
+    body: Callable[[Dim], list[Statement]],
+    size: Dim | None = None,
+    unroll: int = 0,
+) -> list[Statement]:
+    """`body(lanes in use)` for each whole vector, and for the tail if an axis of `size` has one."""
+    factors = sizes.terms_of(stop if size is None else size).values()
+    if not any(factor % ir.MOST_LANES for factor in factors):
+        return [ir.Loop("lanes", lane, start, stop, LANES, body(LANES), unroll)]
+    end, rest = variable("whole"), variable("rest")
+    counts = [ir.Let(end, stop // LANES * LANES), ir.Let(rest, stop - end)]
+    whole = ir.Loop("lanes", lane, start, end, LANES, body(LANES), unroll)
+    return [*counts, whole, ir.If(rest, [ir.Let(lane, end), *body(rest)])]
 
 
 def cleared(place: Place, reduction: Primitive | None = None) -> ir.Fill:
@@ -248,6 +285,7 @@ def cleared(place: Place, reduction: Primitive | None = None) -> ir.Fill:
 def lower_nest(storage: Storage, writes: Sequence[Write]) -> list[Statement]:
     """The loops of writes that have one shape."""
     work, places = Elements(storage), storage.places
+    found = []
     for write in writes:
         place, dims = places[write.target], storage.dims(write.source)
         index = indices(dims)
@@ -260,6 +298,11 @@ def lower_nest(storage: Storage, writes: Sequence[Write]) -> list[Statement]:
             axis, first, step = write.window
             where = resized(where, axis, storage.size(first) + where[axis] * step)
         place = place._replace(strides=dense_strides(dims)) if write.flat else place
-        work.write(place, where, value, write.reduction)
+        if write.last:
+            found.append((place, where, value))
+        else:
+            work.write(place, where, value, write.reduction)
+    for place, where, value in found:
+        work.write(place, where, value)
     fills = [cleared(places[write.target], write.reduction) for write in writes if write.clears]
     return [*fills, *work.over(index, dims)]

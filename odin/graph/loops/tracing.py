@@ -14,6 +14,7 @@ from odin.graph.context import inside_step
 from odin.graph.dtypes import FLOATS, KINDS
 from odin.graph.loops.closure import MadeBefore, close
 from odin.graph.loops.guard import guard
+from odin.graph.loops.heads import by_head
 from odin.graph.loops.unrolling import unrolled
 from odin.graph.ops.coerce import as_size, as_tensor
 from odin.graph.primitives.elementwise import AND, cast, require, select
@@ -112,7 +113,9 @@ def trace(
         limit=limit,
         recompute=_checked_interval(name, recompute),
     )
-    loop, inputs = close(unrolled(loop, outer), [*initial, *sequences, *masks], length, outer)
+    loop, inputs = close(
+        by_head(unrolled(loop, outer), outer), [*initial, *sequences, *masks], length, outer
+    )
     loop = loop.with_results(stabilise(loop.results))
     per_row = [x for x in (*carries, *elements, *flags) if x.ndim]
     if limit is not None and limit.ndim:

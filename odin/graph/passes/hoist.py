@@ -63,7 +63,10 @@ def _move_out(
     late = [x for x in known.order if phase.get(x) == AFTER]
     # What the late part reads: stacked by the loop, unless it can be had without the loop.
     read = [x for node in late for x in node.inputs] + list(loop.outputs)
-    kept = tuple(dict.fromkeys(x for x in read if x in known.stepwise and phase.get(x) != AFTER))
+    inside = known.stepwise | walk.dependents(
+        known.order, (x for x in known.order if x.op.product and x not in phase)
+    )
+    kept = tuple(dict.fromkeys(x for x in read if x in inside and phase.get(x) != AFTER))
     of_stack = (y for y in loop.totals if y in phase and y.op is SUM and y.inputs[0] in kept)
     moved = {*late, *of_stack}
     totals = tuple(dict.fromkeys(y for y in loop.totals if y not in moved))

@@ -23,6 +23,7 @@ from odin.graph.tensor import Tensor
 # Left to itself, the compiler does so when a row saves this many elements at each step and the
 # steps hold no product with weights. Then reading the states back costs more than making them.
 _LARGE_STATE, _CACHED_STEPS = 4096, 8
+_UNASKED = -_CACHED_STEPS  # marks such a loop, whose small values are still saved
 
 
 def recomputed(outputs: Sequence[Tensor], for_kernels: bool) -> list[Tensor]:
@@ -36,12 +37,15 @@ def recomputed(outputs: Sequence[Tensor], for_kernels: bool) -> list[Tensor]:
     def prepared(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
         prepare = without_products if scan in lean else for_kernel
         if scan in chosen:
-            loop = replace(scan.attrs["loop"], recompute=_CACHED_STEPS)
+            loop = replace(scan.attrs["loop"], recompute=_UNASKED)
             scan = SCAN(*inputs, **scan.attrs | {"loop": loop})
         return prepare(scan, inputs)
 
     outputs = prune(simplify(map_loops(outputs, prepared)))
     saved = {scan: stacks for scan, stacks in _saved(outputs).items() if _interval(scan)}
+    for scan, stacks in saved.items():
+        if scan.attrs["loop"].recompute == _UNASKED:
+            stacks[:] = filter(_is_large, stacks)
     return prune(simplify(_in_chunks(outputs, saved)))
 
 
@@ -72,10 +76,13 @@ def _saved(outputs: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
     return found
 
 
+def _is_large(stack: Tensor) -> bool:
+    return sizes.estimate(stack.dims[2:]) >= _LARGE_STATE
+
+
 def _gains(scan: Tensor, stacks: Sequence[Tensor]) -> bool:
     loop = scan.attrs["loop"]
-    largest = max(sizes.estimate(x.dims[2:]) for x in stacks)
-    if loop.recompute is not None or largest < _LARGE_STATE:
+    if loop.recompute is not None or not any(map(_is_large, stacks)):
         return False
     known = Analysis(loop)
     steps = (x for x in walk.with_bodies(known.order) if known.phase.get(x, STEP) == STEP)
@@ -85,7 +92,7 @@ def _gains(scan: Tensor, stacks: Sequence[Tensor]) -> bool:
 def _interval(scan: Tensor) -> Dim:
     """The steps in a chunk; 0 if there is nothing to gain."""
     wanted, length = scan.attrs["loop"].recompute, scan.attrs["length"]
-    interval = sizes.root(length, 1) if wanted is True else wanted or 0
+    interval = sizes.root(length, 1) if wanted is True else abs(wanted or 0)
     return 0 if interval == 1 or sizes.is_nonnegative(interval - length) else interval
 
 

@@ -68,6 +68,7 @@ class Primitive:
             operands that have time on a new axis 0. None if there is no such form.
         weights: `(node)` is the input, if any, that needs no time axis when the other has one.
         adds_steps: `(node)` is whether it gives the sum over time when its inputs have that axis.
+        listed: false for one that only the body of a kernel holds, which no engine or file sees.
     """
 
     name: str
@@ -81,9 +82,11 @@ class Primitive:
     over_time: Callable[[Tensor, Sequence[Tensor], Dim], Tensor] | None = with_time_axis
     weights: Callable[[Tensor], Tensor | None] = lambda node: None
     adds_steps: Callable[[Tensor], bool] = lambda node: False
+    listed: bool = True
 
     def __post_init__(self) -> None:
-        PRIMITIVES[self.name] = self
+        if self.listed:
+            PRIMITIVES[self.name] = self
 
     def __call__(self, *inputs: Tensor, **attributes: Any) -> Tensor:
         rule = Rule(self.name, inputs)

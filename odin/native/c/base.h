@@ -1,9 +1,12 @@
 /* What the runtime and every generated kernel agree on. */
 #include <stdint.h>
 
-#if defined(__AVX512F__) && defined(__AVX512BW__)
+#ifndef MOST_BYTES
+#define MOST_BYTES 64
+#endif
+#if defined(__AVX512F__) && defined(__AVX512BW__) && MOST_BYTES >= 64
 #define VECTOR_BYTES 64
-#elif defined(__AVX2__)
+#elif defined(__AVX2__) && MOST_BYTES >= 32
 #define VECTOR_BYTES 32
 #else
 #define VECTOR_BYTES 16

@@ -29,7 +29,11 @@
 #define LN2_HIGH 0x1.62e42feep-1
 #define LN2_LOW 0x1.a39ef35793c76p-33
 #endif
-#define ONE_REGISTER (VECTOR_BYTES >= 32 && MATH_BYTES == REAL_BYTES)
+#ifdef __AVX2__
+#define ONE_REGISTER (MATH_BYTES == REAL_BYTES)
+#else
+#define ONE_REGISTER 0
+#endif
 #define CHOOSE(condition, a, b) F(where)(truth(condition), a, b)
 #define ALL(x) F(splat)((T)(x))
 /* Adding this rounds a small float to an integer, which then stands in the low bits. */

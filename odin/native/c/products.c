@@ -15,21 +15,21 @@
 typedef real vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
 
 struct tile {
-    i64 depth, a_row, a_column, c_row, add, stride_ahead;
+    i64 depth, a_row, a_column, b_row, c_row, add, stride_ahead;
     const real *panel;
     const char *ahead; /* memory to fetch meanwhile, for the next panel */
 };
 
 INLINE void tile(const int rows, const int vectors, struct tile *job, const real *a, real *c) {
     const i64 a_row = job->a_row, a_column = job->a_column, c_row = job->c_row;
-    const i64 stride_ahead = job->stride_ahead;
+    const i64 b_row = job->b_row, stride_ahead = job->stride_ahead;
     const char *ahead = job->ahead;
     vec sum[6][VECTORS];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) {
         sum[r][v] = (vec){0};
         __builtin_prefetch(c + r * c_row + v * LANES, 1);
     }
-    for (const real *b = job->panel, *end = b + job->depth * WIDTH; b < end; b += WIDTH) {
+    for (const real *b = job->panel, *end = b + job->depth * b_row; b < end; b += b_row) {
         __builtin_prefetch(ahead, 0, 2);
         ahead += stride_ahead;
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
@@ -110,7 +110,7 @@ void odin_multiply(i64 m, i64 n, i64 k, const void *a, i64 a_row, const void *pa
         for (i64 l = 0; l == 0 || l < k; l += PACKED_DEPTH) {
             const i64 depth = min(k - l, PACKED_DEPTH);
             const real *next = turn && l + depth == k && j ? panel - WIDTH * k : panel + (l + depth) * WIDTH;
-            struct tile job = {depth, a_row, 1, c_row, l > 0, stride_ahead, panel + l * WIDTH, (const char *)next};
+            struct tile job = {depth, a_row, 1, WIDTH, c_row, l > 0, stride_ahead, panel + l * WIDTH, (const char *)next};
             strip(m, n - j, c_row - j, job, (const real *)a + l, (real *)c + j);
         }
     }
@@ -128,10 +128,15 @@ static void product(struct product p) {
     const i64 height = p.m ? (p.m - 1) / ((p.m - 1) / LOCAL_ROWS + 1) + 1 : 1;
     for (i64 l = 0; l == 0 || l < p.k; l += LOCAL_DEPTH) {
         const i64 depth = min(p.k - l, LOCAL_DEPTH);
-        struct tile job = {depth, p.a_row, p.a_column, p.c_row, p.add || l, 0, panel, (const char *)panel};
+        struct tile job = {depth, p.a_row, p.a_column, WIDTH, p.c_row, p.add || l, 0, panel, (const char *)panel};
         for (i64 i = 0; i < p.m; i += height)
             for (i64 j = 0; j < p.n; j += WIDTH) {
-                pack_panel(depth, p.n - j, p.b + l * p.b_row + j * p.b_column, p.b_row, p.b_column, panel);
+                const real *b = p.b + l * p.b_row + j * p.b_column;
+                /* Whole vectors that lie close together, or that few rows will read, need no copy. */
+                const int as_it_is = p.b_column == 1 && p.b_row > 0 && (p.n - j >= WIDTH || p.n % LANES == 0)
+                                     && (p.b_row <= 3 * WIDTH || height <= 32);
+                job.panel = as_it_is ? b : panel, job.b_row = as_it_is ? p.b_row : WIDTH;
+                if (!as_it_is) pack_panel(depth, p.n - j, b, p.b_row, p.b_column, panel);
                 strip(min(p.m - i, height), p.n - j, p.room - j, job,
                       p.a + i * p.a_row + l * p.a_column, p.c + i * p.c_row + j);
             }

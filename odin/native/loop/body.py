@@ -1,7 +1,9 @@
 """Rewrite the body of a loop into what a kernel runs, and analyse it."""
 
+import functools
 from collections.abc import Container, Iterable
 from dataclasses import replace
+from functools import cached_property
 
 from odin.graph import sizes, walk
 from odin.graph.loops.analysis import AFTER, STEP, Analysis
@@ -9,13 +11,17 @@ from odin.graph.primitives.definition import resized
 from odin.graph.primitives.elementwise import IDENTITY, MULTIPLY
 from odin.graph.primitives.indexing import SCATTER_ADD
 from odin.graph.primitives.leaves import ARGUMENT, argument
-from odin.graph.primitives.movement import RESHAPE, broadcast, reshape, transpose
+from odin.graph.primitives.movement import RESHAPE, TRANSPOSE, broadcast, reshape, transpose
 from odin.graph.primitives.products import letter_sizes, product_of
 from odin.graph.primitives.reductions import SHORT_SUM, SUM, accumulator
 from odin.graph.primitives.scan import RESULT, SCAN, Loop
-from odin.graph.sizes import Dims
+from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
+from odin.native.loop.in_place import in_place
 from odin.native.nests import LANE_SUM
+from odin.native.row_products import is_tiled
+
+_NARROW = 16
 
 
 class Body(Analysis):
@@ -48,6 +54,19 @@ class Body(Analysis):
         """The shape of one row of `node`: its batch axis has only that row's span."""
         return resized(node.dims, *self.rows[node]) if node in self.rows else node.dims
 
+    @cached_property
+    def width(self) -> Dim:
+        """The longest last axis of a row's values, here or in an inner loop."""
+        values = (x for x in self.order if x.op is not ARGUMENT or "plain" in self.uses(x))
+        lasts = [next((n for n in self.local(x)[::-1] if n != 1), 1) for x in values]
+        return functools.reduce(sizes.maximum, {*lasts, *(x.width for x in self.inner.values())}, 1)
+
+    @cached_property
+    def is_narrow(self) -> bool:
+        """Whether a step of one row is so little work that it mostly waits for the one before."""
+        counts = [sizes.product(self.local(x)) for x in self.order]
+        return not self.inner and all(n in range(_NARROW + 1) for n in counts)
+
     def uses(self, x: Tensor) -> set[str]:
         """Whether the argument `x` is needed "packed", "plain", or both."""
         found = {"plain"} if x in self.loop.carries or x in self.loop.results else set()
@@ -73,7 +92,7 @@ def _results_in(scan: Tensor, nodes: Iterable[Tensor]) -> list[Tensor]:
 
 def _rewritten(loop: Loop, packable: Container[Tensor], shared: Container[Tensor]) -> Loop:
     """The loop for a kernel, which can pack the arguments `packable` and share `shared` totals."""
-    loop = _with_plain_products(Analysis(loop), packable, shared)
+    loop = _with_plain_products(Analysis(in_place(loop)), packable, shared)
     return _with_copies(Analysis(loop))
 
 
@@ -116,7 +135,11 @@ def _with_plain_products(
         product, weights = product_of(node), known.weights(node)
         packs = product.is_against_matrix and weights in packable and 1 not in inputs[1].dims
         adds = product.is_sum_of_outer and node in sums and 1 not in node.dims
-        return walk.remake(node, inputs) if packs or adds else _multiplied_out(node, inputs)
+        return (
+            walk.remake(node, inputs)
+            if packs or adds or is_tiled(node)
+            else _multiplied_out(node, inputs)
+        )
 
     new = loop.with_results(walk.transform(loop.results, visit))
     # A total must be a sum itself to run over rows. It gets its shape back after the call.
@@ -128,7 +151,15 @@ def _with_plain_products(
 
 def _multiplied_out(node: Tensor, operands: list[Tensor]) -> Tensor:
     product, size = product_of(node), letter_sizes(node)
-    letters = "".join(dict.fromkeys(product.left + product.right))
+    letters = product.left + product.right
+    if not node.op.adds_steps(node) and any(size[c] != 1 for c in product.inner):
+        # The loops follow the memory of the larger operand, so that its lanes are adjacent.
+        x, own = max(
+            zip(operands, product, strict=False), key=lambda pair: sizes.estimate(pair[0].dims)
+        )
+        if x.op is TRANSPOSE:
+            letters = "".join(own[x.attrs["order"].index(axis)] for axis in range(x.ndim)) + letters
+    letters = "".join(dict.fromkeys(letters))
 
     def spread(x: Tensor, own: str) -> Tensor:
         x = transpose(x, [own.index(c) for c in letters if c in own])
@@ -138,7 +169,7 @@ def _multiplied_out(node: Tensor, operands: list[Tensor]) -> Tensor:
 
     terms = MULTIPLY(*map(spread, operands, product))
     if node.op.adds_steps(node) or any(size[c] != 1 for c in product.inner):
-        terms = SUM(terms, axes=tuple(map(letters.index, product.inner)))
+        terms = SUM(terms, axes=tuple(sorted(map(letters.index, product.inner))))
     kept = [c for c in letters if c in product.result]
     return transpose(
         reshape(terms, tuple(size[c] for c in kept)), [*map(kept.index, product.result)]

@@ -20,6 +20,8 @@ from odin.native.runtime import ELEMENT_WORK, Kernel, Resources, packed_size
 
 SizeOf = Callable[[Dim], int]
 _BLOCK_ROWS = 48  # rows that go through time together; enough to pay for reading the weights
+_NARROW_ROWS = 8  # enough for the processor to overlap their steps
+_STAGGER = 10  # cache lines
 _CHUNK_ROWS = 256  # rows times steps in the products before and after the steps
 _CHUNK_BYTES = 1 << 22
 _STEP_WORK = 256  # that even the smallest step takes
@@ -89,8 +91,9 @@ class LoopKernel(Kernel):
         row_bytes = {
             x: size_of(x.elements) * np.dtype(x.buffer.dtype).itemsize for x in storage.scratch
         }
-        # Without products, rows gain nothing from going together, and one alone fits the cache.
-        block = -(-share // -(-share // (_BLOCK_ROWS if self._body.together else 1)))
+        # Without products a wide row goes alone, and so fits the cache.
+        most = _BLOCK_ROWS if self._body.together else _NARROW_ROWS if self._body.is_narrow else 1
+        block = -(-share // -(-share // most))
         integers = {"tasks": tasks, "batch": batch, "length": length, "block": block}
         copies = {"task": 1, "row": block}
         for level in storage.levels:
@@ -115,7 +118,9 @@ class LoopKernel(Kernel):
         for x, n in row_bytes.items():
             integers[f"{x.buffer.name}_offset"] = offset
             # With room for a whole last vector of float64.
-            offset += -(-n * copies[x.per] // (2 * LINE)) * 2 * LINE
+            lines = -(-n * copies[x.per] // (2 * LINE)) * 2
+            # A processor mistakes addresses that are whole pages apart for each other.
+            offset += (lines + _STAGGER * (lines >= 32)) * LINE
         return integers | {"workspace_bytes": offset}
 
 

@@ -39,7 +39,10 @@ def plan_loop(storage: CallStorage) -> ir.Plan:
     arrays = [*storage.arrays, ir.Array(WORKSPACE, alignment=LINE)]
     products = {x.dtype for level in storage.levels for x in level.body.products}
     floats = {x.dtype for x in walk.with_bodies(top.body.order)}.intersection(FLOATS)
-    return ir.Plan(ir.Interface(integers, arrays, sorted(products)), sorted(floats), statements)
+    lanes = next((n for n in (4, 8) if top.body.width in range(n + 1)), ir.MOST_LANES)
+    return ir.Plan(
+        ir.Interface(integers, arrays, sorted(products)), sorted(floats), statements, lanes
+    )
 
 
 def _carve(buffer: ir.Buffer, task: Dim) -> ir.Carve:

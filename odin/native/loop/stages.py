@@ -1,15 +1,22 @@
 """The stages of a loop's body, as the fuser finds them for one row."""
 
+import math
+
+from odin.graph import sizes
 from odin.graph.loops.analysis import AFTER, STEP
+from odin.graph.primitives.elementwise import MULTIPLY
 from odin.graph.primitives.leaves import ARGUMENT
-from odin.graph.primitives.movement import CONCAT, PAD, RESHAPE, offsets
+from odin.graph.primitives.movement import BROADCAST, CONCAT, PAD, RESHAPE, TRANSPOSE, offsets
 from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import SCAN
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 from odin.native.fuser import Fuser, Nest, Stage, Write
 from odin.native.loop.body import Body, is_shared_product
+from odin.native.loop.in_place import COMMIT
 from odin.native.nests import COMBINE
+
+_LARGE = 4096  # elements
 
 
 class Stages(Fuser):
@@ -17,7 +24,11 @@ class Stages(Fuser):
 
     def __init__(self, body: Body) -> None:
         self.body, loop, phase = body, body.loop, body.phase
-        roots = [(STEP, Write(y, ("next", i))) for i, y in enumerate(loop.nexts)]
+        roots = [
+            (STEP, Write(y, ("next", i), last=True))
+            for i, y in enumerate(loop.nexts)
+            if y.op is not COMMIT
+        ]
         roots += [
             (max(phase[y], STEP), Write(y, ("output", i))) for i, y in enumerate(loop.outputs)
         ]
@@ -31,6 +42,8 @@ class Stages(Fuser):
         nodes = [x for x in body.order if x.inputs and not (x.op is SUM and x in body.sunk)]
         whole = (*body.products, *body.inner)
         in_memory = [x for node in whole for x in node.inputs if x.op is not ARGUMENT]
+        # The lanes of a row's own product run along the rows of its right operand.
+        in_memory += [x.inputs[1] for x in nodes if x.op.product and x.inputs[1].op is TRANSPOSE]
         # By the time of `AFTER`, the states that these came from are gone.
         late = (x for node in body.order if phase[node] == AFTER for x in node.inputs)
         super().__init__(
@@ -42,6 +55,27 @@ class Stages(Fuser):
         if isinstance(stage, Nest):
             return False
         return self.body.inner[stage].together if stage.op is SCAN else is_shared_product(stage)
+
+    def overwrites(self, i: int) -> bool:
+        """Whether state `i` can be written over itself: nothing reads an element once it is."""
+        old, new = self.body.loop.carries[i], self.body.loop.nexts[i]
+        if new.op is COMMIT:
+            return True
+        (here,) = self.written["next", i]
+        nest = self.stages[STEP][here[1]]
+        assert isinstance(nest, Nest)
+        aligned = (self.loads(x.source, x.target is x.source).get(old, True) for x in nest.writes)
+        return max(self.read_at[old], default=here) <= here and all(aligned)
+
+    def may_repeat(self, node: Tensor) -> bool:
+        """So is a large argument times a few numbers: memory is slower than a multiplication."""
+        large = [x for x in node.inputs if x.op is not BROADCAST]
+        scales = node.op is MULTIPLY and len(large) == 1 and large[0].op is ARGUMENT
+        return node.op.view or (scales and sizes.estimate(self.shape(node)) >= _LARGE)
+
+    def rank(self, item: Write | Tensor) -> float:
+        """A state changes in place only after all else has read it."""
+        return math.inf if isinstance(item, Tensor) and item.op is COMMIT else super().rank(item)
 
     def shape(self, node: Tensor) -> Dims:
         return tuple(size for size in self.body.local(node) if size != 1)

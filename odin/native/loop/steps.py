@@ -10,15 +10,18 @@ from collections.abc import Sequence
 
 from odin.graph import sizes
 from odin.graph.loops.analysis import AFTER, BEFORE, STEP
+from odin.graph.primitives.definition import resized
 from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 from odin.native import ir
 from odin.native.fuser import Nest, Stage, Write
 from odin.native.ir import Address, Statement, variable
+from odin.native.loop.in_place import COMMIT
 from odin.native.loop.storage import ROW, ROWS, Level, R
-from odin.native.nests import Elements, cleared, indices, loops, lower_nest
+from odin.native.nests import Elements, Storage, cleared, indices, loops, lower_nest
 from odin.native.row_ops import ROW_OPS
+from odin.native.row_products import tiled
 
 FIRST = variable("first")  # the first row of a block
 
@@ -31,6 +34,19 @@ def remainder(a: Dim, b: Dim) -> Dim:
 def each_row(body: Sequence[Statement]) -> list[Statement]:
     """`body` for each row of the block."""
     return [ir.Loop("rows", R, 0, ROWS, 1, [ir.Let(ROW, FIRST + R), *body])] if body else []
+
+
+def _commit(storage: Storage, node: Tensor) -> list[Statement]:
+    (_, positions, values), axis, at = node.inputs, node.attrs["axis"], variable("at")
+    dims, lookup, move = storage.dims(values), Elements(storage, "at"), Elements(storage)
+    index, varies = indices(dims), [n != 1 for n in storage.dims(positions)]
+    outer, inner = (
+        tuple(i if flag == wanted else 0 for i, flag in zip(index, varies, strict=True))
+        for wanted in (True, False)
+    )
+    position = ir.Position(at, lookup.value(positions, outer), storage.dims(node)[axis])
+    move.write(storage.places[node], resized(index, axis, at), move.value(values, index))
+    return loops(outer, dims, [*lookup.once(), position, *move.over(inner, dims)])
 
 
 class Steps:
@@ -121,7 +137,8 @@ class Steps:
             return self._inner_loop(stage) if stage.op is SCAN else []
         if self.level.stages.takes_all_rows(stage):
             return [self._product(stage, phase)]
-        return ROW_OPS[stage.op](self.level, stage)
+        lower = tiled if stage.op.product else _commit if stage.op is COMMIT else ROW_OPS[stage.op]
+        return lower(self.level, stage)
 
     def _inner_loop(self, scan: Tensor) -> list[Statement]:
         body, loop, level = self.level.body, scan.attrs["loop"], self.level.inner[scan]

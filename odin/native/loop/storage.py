@@ -14,6 +14,7 @@ from odin.graph.sizes import Dim, Dims, Size
 from odin.graph.tensor import Tensor
 from odin.native.ir import Array, Buffer, variable
 from odin.native.loop.body import Body, kept_as
+from odin.native.loop.in_place import COMMIT
 from odin.native.loop.stages import Stages
 from odin.native.nests import Place, dense_strides
 
@@ -80,12 +81,15 @@ class Level:
     def lay_out(self, per: str) -> None:
         """Place the states, each `per` row or task, and all that the steps compute."""
         for i, x in enumerate(self.body.loop.carries):
-            state = self.scratch("state", x.dtype, x, per, copies=2)
-            half = state.elements * (BLOCK if per == "row" else 1)
+            copies = 1 if self.stages.overwrites(i) else 2
+            state = self.scratch("state", x.dtype, x, per, copies)
+            half = state.elements * (BLOCK if per == "row" else 1) * (copies - 1)
             for key, copy in (x, self.now), (("next", i), 1 - self.now):
                 self.places[key] = state._replace(offset=state.offset + copy * half)
         for node in self.body.order:
-            if node in self.stages.stored and node not in self.body.sunk and node.op is not SCAN:
+            if node.op is COMMIT:
+                self.places[node] = self.places[node.inputs[0]]
+            elif node in self.stages.stored and node not in self.body.sunk and node.op is not SCAN:
                 self.places[node] = self.scratch(
                     node.op.name, self.dtype(node), node, self._lifetime(node)
                 )
