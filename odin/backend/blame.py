@@ -130,8 +130,8 @@ class _Tracer(Interpreter):
         else:
             operands = " and ".join(f"{a[i]:.6g}" for a in events.operands)
             parts = [f"{name} made {value}{operands and ' from '}{operands} in the forward pass"]
-        if events.path:
-            parts.append(f"in {describe(events.path)}")
+        if events.path or origin.unrolled:
+            parts.append(f"in {describe(events.path, origin.unrolled)}")
         if (row := self._row(node, events.path, index)) is not None:
             parts.append(f"row {row}")
         if index:

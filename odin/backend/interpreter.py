@@ -48,7 +48,7 @@ def as_written(outputs: Sequence[Tensor]) -> list[Tensor]:
     return prune(plain(stabilise(outputs)))
 
 
-def describe(path: Path) -> str:
+def describe(path: Path, unrolled: Sequence[tuple[str, int]] = ()) -> str:
     """As in "loop 'cell' at time step 3". The gradient of a loop goes by that loop's name."""
     places: list[tuple[str, int]] = []
     for loop, time, length in path:
@@ -56,7 +56,7 @@ def describe(path: Path) -> str:
         if places and places[-1][0] == name and loop.limit is not None:
             time += places.pop()[1] * length  # a long while_loop is loops inside loops
         places.append((name, time))
-    return ", ".join(f"loop {name!r} at time step {time}" for name, time in places)
+    return ", ".join(f"loop {name!r} at time step {time}" for name, time in (*places, *unrolled))
 
 
 def _is_repeated(path: Path) -> bool:

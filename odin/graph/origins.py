@@ -23,6 +23,7 @@ class Origin(NamedTuple):
         within: the function of ODIN's that wrote the op for the user, such as a layer's `call`.
         step: the step that was being traced.
         gradient_of: for a node of a gradient, the primitive whose rule made it.
+        unrolled: the name and time of each short loop that it was copied out of, outermost first.
     """
 
     code: CodeType | None = None
@@ -30,10 +31,11 @@ class Origin(NamedTuple):
     within: CodeType | None = None
     step: str | None = None
     gradient_of: str | None = None
+    unrolled: tuple[tuple[str, int], ...] = ()
 
     def backward(self, name: str) -> "Origin":
         """The origin of the gradient of a node that has this one, and is the primitive `name`."""
-        return Origin(self.code, self.offset, self.within, self.step, self.gradient_of or name)
+        return Origin(*self[:4], self.gradient_of or name, self.unrolled)
 
     def line(self) -> str:
         """The file, the line and, if Python has it, its text."""
@@ -67,7 +69,7 @@ def here() -> Origin:
         if depth == 1 and within is None:
             within = frame.f_code
         frame = caller
-    return tuple.__new__(Origin, (frame.f_code, frame.f_lasti, within, current_step(), None))
+    return tuple.__new__(Origin, (frame.f_code, frame.f_lasti, within, current_step(), None, ()))
 
 
 @contextmanager

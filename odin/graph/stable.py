@@ -24,6 +24,7 @@ from odin.graph.primitives.elementwise import (
 from odin.graph.primitives.indexing import GATHER
 from odin.graph.primitives.leaves import CONSTANT, SIZE
 from odin.graph.primitives.movement import CONCAT, reshape, unbroadcast
+from odin.graph.primitives.printing import DEBUG_PRINT
 from odin.graph.primitives.reductions import SUM
 from odin.graph.tensor import Tensor
 
@@ -59,7 +60,7 @@ class _Forms:
     def source(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The node whose elements `x` selects or moves, and the nodes from `x` back to it."""
         chain = []
-        while (x.op.view or x.op in (IDENTITY, GATHER)) and x not in self.keep:
+        while (x.op.view or x.op in (IDENTITY, GATHER, DEBUG_PRINT)) and x not in self.keep:
             chain.append(x)
             x = x.inputs[0]
         return x, chain

@@ -66,14 +66,15 @@ def test_a_step_is_located_forward_and_backward(mode, checked, backwards):
             f(data, *flags)
 
 
-def test_nested_loops_give_both_times(mode, checked):
+@pytest.mark.parametrize("length", [4, None])
+def test_nested_loops_give_both_times(mode, checked, length):
     def inner(h, _):
         return h - 1, K.sqrt(h)
 
     def outer(total, x):
         return total + K.sum(K.scan(inner, x, length=K.shape(xs)[0])[1], 0), None
 
-    xs = K.placeholder((None, None, 2))
+    xs = K.placeholder((length, None, 2))
     total, _ = K.scan(outer, K.zeros_like(xs[0]), xs)
     place = "in loop 'outer' at time step 1, loop 'inner' at time step 3, row 2, index (2, 0), "
     for y, start, what in [(total, 2, "forward"), (K.gradients(K.sum(total), xs), 3, "backward")]:
@@ -232,7 +233,8 @@ def test_debug_print_shows_each_step_once_and_changes_no_result(mode, capsys):
         assert_same(actual, expected, 1e-5)
 
 
-def test_an_inner_loop_prints_once_and_a_backward_prints_too(capsys):
+@pytest.mark.parametrize("length", [2, None])
+def test_an_inner_loop_prints_once_and_a_backward_prints_too(capsys, length):
     @K.custom_gradient
     def watched(x):
         return x, lambda dy: K.debug_print("dh", dy)
@@ -241,7 +243,7 @@ def test_an_inner_loop_prints_once_and_a_backward_prints_too(capsys):
         return K.debug_print("h", h * h), None
 
     def outer(h, _):
-        return K.scan(inner, watched(h), length=n)[0], None
+        return K.scan(inner, watched(h), length=length or n)[0], None
 
     x, n = K.placeholder(()), K.placeholder((), "int64")
     y, _ = K.scan(outer, x, length=n)
@@ -268,6 +270,14 @@ def test_only_the_steps_that_are_taken_print_and_recomputing_adds_none(capsys):
     for y in (stopped, whole):
         K.function([x], [y, K.gradients(y, x)])(1)
         assert re.findall(r"time step (\d+):", capsys.readouterr().out) == [*"012"]
+
+
+def test_a_print_does_not_hide_a_stable_form(capsys):
+    x = K.placeholder((2,))
+    y = -K.log(K.debug_print("p", K.softmax(x)))[0]
+    value, gradient = K.function([x], [y, K.gradients(y, x)])([0, 200])
+    assert value == 200 and gradient.tolist() == [-1, 1]
+    assert capsys.readouterr().out == "p: [0. 1.]\n"
 
 
 def test_debug_print_on_arrays_and_its_errors(capsys):

@@ -8,6 +8,7 @@ from odin.graph.ops.coerce import stacked
 from odin.graph.passes.prune import map_loops
 from odin.graph.primitives.elementwise import ADD
 from odin.graph.primitives.movement import narrow, reshape
+from odin.graph.primitives.printing import DEBUG_PRINT
 from odin.graph.primitives.scan import SCAN, Loop, Results, run_loop
 from odin.graph.tensor import Tensor
 
@@ -24,17 +25,32 @@ def unrolled(loop: Loop, outer: MadeBefore) -> Loop:
     )
 
 
+def _copy_at(moment: tuple[str, int], node: Tensor, inputs: list[Tensor]) -> Tensor:
+    """`node` in one step of a loop, whose name and time it keeps for errors."""
+    copy = walk.remake(node, inputs)
+    if copy is not node and node.origin is not None:
+        copy.origin = node.origin._replace(unrolled=(moment, *node.origin.unrolled))
+    return copy
+
+
 def _written_out(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
     loop, length = scan.attrs["loop"], scan.attrs["length"]
     is_short = isinstance(length, int) and 0 < length <= _MOST_STEPS
-    if loop.limit is not None or not is_short or length * len(walk.body(loop)) > _MOST_NODES:
+    prints = any(x.op is DEBUG_PRINT for x in walk.with_bodies(walk.body(loop)))
+    if (
+        prints
+        or loop.limit is not None
+        or not is_short
+        or length * len(walk.body(loop)) > _MOST_NODES
+    ):
         return run_loop(loop, inputs, length)
     states, sequences, invariants = loop.named_inputs(inputs)
     steps = {}
     for t in range(length)[:: -1 if loop.reverse else 1]:
         elements = [reshape(narrow(x, 0, t, 1), x.dims[1:]) for x in sequences]
         known = dict(zip(loop.arguments, states + elements + invariants, strict=True))
-        steps[t] = loop.named_results(walk.transform(loop.results, known=known))
+        copy = functools.partial(_copy_at, (loop.name, t))
+        steps[t] = loop.named_results(walk.transform(loop.results, copy, known))
         states = steps[t].finals
     stacks, totals = (zip(*(steps[t][part] for t in range(length)), strict=True) for part in (1, 2))
     return Results(
