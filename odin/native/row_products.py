@@ -46,7 +46,7 @@ def tiled(storage: Storage, node: Tensor) -> list[Statement]:
             Apply("fma", [work.value(a, (*batch, top + r, k)), right, total], dtype)
             for r, total in enumerate(sums)
         ]
-        uniform, varying, _ = work.for_lanes(j, used)
+        uniform, varying = work.for_lanes(j, used)
         places = (storage.places[node].at((*batch, top + r, j)) for r in range(rows))
         return [
             *(ir.Define(total, ir.Number(0, dtype)) for total in sums),

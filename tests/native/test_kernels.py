@@ -8,7 +8,8 @@ import pytest
 
 from odin import backend as K, config, nnet as N
 from odin.backend import host_kernels
-from odin.native import compiler
+from odin.backend.lowering import lower
+from odin.native import compiler, ir
 from odin.native.runtime import Resources
 from tests.graph.loops.programs import Program, check
 from tests.helpers import normal
@@ -122,3 +123,59 @@ def test_a_state_decays_to_zero_and_not_through_subnormals(target):
 def test_the_compiler_is_asked_to_keep_wide_vectors_whole():
     command = compiler._command(compiler.Compiler(("clang", "-march=icelake-server")))
     assert command[-2:] == ["-mprefer-vector-width=512", "-march=icelake-server"]
+
+
+def stack_machine(slots, masked):
+    """The loss and gradients of a step that reads one slot of a large state and writes another."""
+    W, x = K.variable(normal(4, 4), "float64"), K.variable(normal(2, 6, 4), "float64")
+    places = np.random.default_rng(0).integers(0, 3, (2, 6))
+
+    @N.rnn_decorator(sequences=["x", "at"], states=["tape", "y"])
+    def step(x, at, tape):
+        rows = K.arange(K.shape(tape)[0])
+        y = K.tanh(tape[rows, at] @ W + x)
+        return K.scatter(tape, (rows, 2 - at), y), y
+
+    y = step(
+        x, places, K.zeros((2, slots, 4), "float64"), mask=np.tri(2, 6, 3) if masked else None
+    )[1]
+    return [y, *K.gradients(K.sum(y * y), [W, x])]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_write_into_a_state_touches_only_what_it_writes(masked):
+    outputs = stack_machine(1000, masked)
+    for kernel in lower(outputs, None).kernels.values():
+        steps = ir.dump(kernel.plan).partition("The work in the steps")[2].partition("The final")[0]
+        assert "Position" in steps and "1000, 1" not in steps and kernel.splits_rows
+    with config.override(fusion=False):
+        expected = K.eval(stack_machine(3, masked))
+    for result, wanted in zip(K.eval(outputs), expected, strict=True):
+        np.testing.assert_allclose(result, wanted, 1e-12, 1e-14)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_inner_loops_heads_tiles_and_a_tape(target, dtype):
+    ops = [(name, 0, 0, 5) for name in ("heads", "tiled", "dot", "while", "inner", "custom", "set")]
+    program = Program(5, 4, 3, [4], ops, dtype, True, True, False, False, 2, False, 255, tape=True)
+    check(program, {"backend": "numpy", "fusion": True})
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda h, R: K.einsum("bhd,hde->bhe", h, R),
+        lambda h, R: (h[:, :, None] @ R)[:, :, 0],
+        lambda h, R: (R.mT @ h[..., None])[..., 0],
+    ],
+)
+def test_weights_by_head_are_packed_however_they_are_spelt(product):
+    R, x = K.variable(normal(3, 8, 8) / 3, "float64"), K.variable(normal(4, 5, 3, 8), "float64")
+    h = start = K.zeros((5, 3, 8), "float64")
+    for v in x:
+        h = K.tanh(product(h, R) + v)
+    final, _ = K.scan(lambda h, v: (K.tanh(product(h, R) + v), None), start, x)
+    ours, plain = (K.gradients(K.sum(y), R) for y in (final, h))
+    kernels = lower([ours], None).kernels.values()
+    assert [(len(kernel.packed), kernel.splits_rows) for kernel in kernels] == [(3, True)] * 2
+    np.testing.assert_allclose(ours.eval(), plain.eval(), 1e-11)

@@ -92,7 +92,9 @@ def _results_in(scan: Tensor, nodes: Iterable[Tensor]) -> list[Tensor]:
 
 def _rewritten(loop: Loop, packable: Container[Tensor], shared: Container[Tensor]) -> Loop:
     """The loop for a kernel, which can pack the arguments `packable` and share `shared` totals."""
-    loop = _with_plain_products(Analysis(in_place(loop)), packable, shared)
+    sparse = in_place(loop)
+    shared = [new for old, new in zip(loop.totals, sparse.totals, strict=True) if old in shared]
+    loop = _with_plain_products(Analysis(sparse), packable, shared)
     return _with_copies(Analysis(loop))
 
 

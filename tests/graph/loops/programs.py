@@ -1,5 +1,6 @@
 """Random step functions, and their comparison with the same step unrolled in float64."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,7 +50,13 @@ BINARY = {
 OTHERS = ["dot", "dot", "dot", "tied", "joined", "concatenate", "split", "bias", "scalar"]
 OTHERS += ["embed", "pick", "choose", "attend", "matrix", "vector", "scatter"]
 OTHERS += ["max", "argmax", "relu", "merged", "merged", "singular"]
+OTHERS += ["while", "while", "custom", "heads", "tiled", "set", "inner"]
 WIDTHS = st.sampled_from([1, 2, 3, 4, 5, 7, 16, 17, 33, 70])
+
+
+@K.custom_gradient
+def steered(a, gain):
+    return K.sin(a) * gain, lambda dy: (K.tanh(dy) * K.cos(a) * gain, K.sum(dy * a, 0))
 
 
 @dataclass
@@ -69,6 +76,9 @@ class Program:
     threads: int
     second_order: bool
     seed: int
+    until: bool = False
+    recompute: bool | int | None = None
+    tape: bool = False
 
 
 @st.composite
@@ -91,13 +101,17 @@ def programs(draw):
         threads=draw(st.integers(1, 3)),
         second_order=draw(st.integers(0, 5)) == 5,
         seed=draw(st.integers(0, 1000)),
+        until=draw(st.integers(0, 4)) == 4,
+        recompute=draw(st.sampled_from([None, None, None, 2, 3, True])),
+        tape=draw(st.integers(0, 4)) == 4,
     )
 
 
 class Model:
     """The step of a program. Its first call makes the weights, so must be outside a loop."""
 
-    def __init__(self, program, dtype):
+    def __init__(self, program, dtype, plain):
+        self.plain = plain  # whether its inner loops are written out
         self.program, self.dtype, self.weights = program, dtype, {}
 
     def weight(self, key, *shape):
@@ -112,9 +126,42 @@ class Model:
 
     def singular(self, key, x):
         """Not finite on a row of zeros, so a mask must guard it, which needs independent rows."""
-        if self.program.masked and any(op[0] in MIXING for op in self.program.ops):
+        if (self.program.masked or self.program.until) and any(
+            op[0] in MIXING for op in self.program.ops
+        ):
             return x[:, :1]
         return K.tanh(K.log(K.sum(x * x, axis=1, keepdims=True)) * self.weight(key))
+
+    def repeated(self, key, a, counts):
+        """Each row goes through a layer its own number of times."""
+
+        def body(carry):
+            h, left = carry
+            return K.tanh(h @ self.weight(key, n, n) + self.weight(key, n) + a), left - 1
+
+        n = a.shape[1]
+        body(carry := (a, counts))
+        if not self.plain:
+            return K.while_loop(lambda c: c[1] > 0, body, carry, 3 + 200 * (key % 2))[0]
+        for done in range(3):
+            carry = K.where(counts[:, None] > done, body(carry)[0], carry[0]), counts
+        return carry[0]
+
+    def inner(self, key, a, b):
+        """A loop that is too long to be unrolled, with products before, in and after its steps."""
+        U, V, W = (self.weight((key, i), a.shape[1], a.shape[1]) for i in range(3))
+
+        def step(h, v):
+            return K.tanh(h @ U / 2 + v @ V), h @ W
+
+        xs, ys = K.stack([b * (i / 9) for i in range(9)]), []
+        if not self.plain:
+            h, ys = K.scan(step, a, xs)
+            return h + K.mean(ys, 0)
+        for v in xs:
+            a, y = step(a, v)
+            ys.append(y)
+        return a + K.mean(K.stack(ys), 0)
 
     def apply(self, key, name, a, b, width, x, ids, memory):
         n = a.shape[1]
@@ -125,7 +172,19 @@ class Model:
             return BINARY[name](a, b if broadcasts else self.fit(key, b, n))
         if name in ("max", "argmax", "relu") and self.program.dtype == "float32":
             name = "bias"  # rounding could put a value on the other side of a kink
+
+        def blocks(*shape):
+            return K.reshape(K.tanh(self.fit(key, a, math.prod(shape))), (-1, *shape))
+
         rules = {
+            "while": lambda: self.repeated(key, a, ids % 4),
+            "inner": lambda: self.inner(key, a, self.fit(key, b, n)),
+            "custom": lambda: steered(a, self.weight(key, n)),
+            "set": lambda: K.scatter(a, K.stack([ids, 2 * ids], 1) % n, b[:, :1] * [1, 2], axis=1),
+            "heads": lambda: K.reshape(
+                K.einsum("bhd,hde->bhe", blocks(3, 8), self.weight(key, 3, 8, 9)), (-1, 27)
+            ),
+            "tiled": lambda: K.reshape(blocks(9, 4) @ K.sin(blocks(9, 4)).mT, (-1, 81)) / 4,
             "merged": lambda: K.reshape(
                 K.tanh(K.reshape(K.stack([a, a * a], 1), (-1, n)) @ self.weight(key, n, width)),
                 (-1, 2 * width),
@@ -154,7 +213,10 @@ class Model:
         return rules[name]()
 
     def step(self, x, ids, states, memory):
+        states, tape = (states[:-1], states[-1]) if self.program.tape else (states, None)
         values = [*states, x]
+        if tape is not None:
+            values.append(K.take_along_axis(tape, 3 * ids[:, None, None], 1)[:, 0])
         for key, (name, i, j, width) in enumerate(self.program.ops):
             a, b = values[-1 - i % len(values)], values[j % len(values)]
             values.append(self.apply(key, name, a, b, width, x, ids, memory))
@@ -162,7 +224,13 @@ class Model:
             K.tanh(self.fit(("state", i), values[-1 - i], h.shape[1]) + 0.5 * states[i - 1][:, :1])
             for i, h in enumerate(states)
         ]
-        return new, values[len(values) * 2 // 3]
+        y = values[len(values) * 2 // 3]
+        if tape is not None:
+            write = K.scatter if self.program.seed % 2 else K.scatter_add
+            places = K.stack([ids * 3, 6 - ids][: 1 + self.program.seed % 3 // 2], 1)[..., None]
+            tape = write(tape, places, K.tanh(self.fit("tape", y, 3))[:, None], 1)
+            y = y + tape[K.arange(K.shape(tape)[0]), 2 * ids][:, :1]
+        return new + [tape] * self.program.tape, y
 
 
 def data(program):
@@ -176,6 +244,7 @@ def data(program):
     x[~mask], ids[~mask] = np.nan, 99
     reset = rng.random(size) < (0.3 if program.resets else -1)
     states = [normal(program.batch, width) for width in program.states]
+    states += [normal(program.batch, 17, 3)] * program.tape
     return [x, ids, mask, reset, normal(program.batch, 4, 3), *states]
 
 
@@ -183,14 +252,20 @@ def unrolled(model, x, ids, mask, reset, memory, *initial):
     program, states = model.program, list(initial)
     padding = 0 if any(op[0] in MIXING for op in program.ops) else 1  # only mixing can see it
     histories, pending = {}, K.zeros((K.shape(x)[0], 1), "bool")
+    stopped = pending
+
+    def choose(flags, a, b):
+        return K.where(flags[..., None] if a.ndim > 2 else flags, a, b)
+
     for t in range(program.time)[:: -1 if program.backwards else 1]:
-        valid, marked = mask[:, t, None], reset[:, t, None]
+        valid, marked = mask[:, t, None] & ~stopped, reset[:, t, None]
+        stopped |= valid & K.equal(ids[:, t, None], 4) & program.until
         restart = pending if program.backwards else marked & valid
         pending = K.where(valid, marked, pending)
-        begun = [K.where(restart, a, b) for a, b in zip(initial, states, strict=True)]
-        element, index = K.where(valid, x[:, t], padding), K.where(mask[:, t], ids[:, t], 0)
+        begun = [choose(restart, a, b) for a, b in zip(initial, states, strict=True)]
+        element, index = K.where(valid, x[:, t], padding), K.where(valid[:, 0], ids[:, t], 0)
         new, y = model.step(element, index, begun, memory)
-        states = [K.where(valid, a, b) for a, b in zip(new, states, strict=True)]
+        states = [choose(valid, a, b) for a, b in zip(new, states, strict=True)]
         histories[t] = [*states, K.where(valid, y, 0)]
     columns = zip(*[histories[t] for t in range(program.time)], strict=True)
     return [K.stack(column, axis=1) for column in columns] + states
@@ -200,18 +275,20 @@ def looped(model, x, ids, mask, reset, memory, *initial):
     program = model.program
     model.step(x[:, 0], ids[:, 0], initial, memory)
     step = N.rnn_decorator(
-        lambda x, ids, h, memory: model.step(x, ids, h, memory),
+        lambda x, ids, h, memory: (*model.step(x, ids, h, memory), ids),
         sequences=["x", "ids"],
-        states=["h", "y"],
+        states=["h", "y", "i"],
     )
     options = {"mask": mask if program.masked else None, "reset": reset if program.resets else None}
+    options["until"] = (lambda h, y, i: K.equal(i, 4)) if program.until else None
+    options["recompute"] = program.recompute
     result = step(x, ids, list(initial), memory, backwards=program.backwards, **options)
     return [*result[0], result[1], *result.final[0]]
 
 
 def graph(program, build, dtype, free):
     """The inputs, and the results of `build` followed by their gradients."""
-    model, inputs = Model(program, dtype), []
+    model, inputs = Model(program, dtype, build is unrolled), []
     for i, array in enumerate(data(program)):
         count = (2 if i < 5 else 1) * free
         shape = (None,) * count + array.shape[count:]
@@ -257,7 +334,7 @@ def check(program, *settings):
         with config.override(threads=program.threads, **setting):
             function = K.function(inputs, outputs)
         account = function.explain()
-        if setting["fusion"] and all(op[0] != "nested" for op in program.ops):
+        if setting["fusion"]:
             assert "engine loop" not in account
         for result, (wanted, allowed) in zip(function(*data(program)), expected, strict=True):
             assert result.dtype == program.dtype and result.shape == wanted.shape
