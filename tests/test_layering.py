@@ -34,6 +34,7 @@ IMPORTED_WHEN_NEEDED = {
     *ENGINE_USERS,
     *("scipy", "safetensors", "tqdm", "cloudpickle", "threadpoolctl", "platformdirs"),
     *("charset_normalizer", "tomlkit", "filelock", "pandas", "matplotlib", "mpi4py"),
+    "tensorboardX",
 }
 
 

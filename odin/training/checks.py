@@ -34,3 +34,8 @@ def accepts(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
     except TypeError:
         return False
     return True
+
+
+def takes(function: Callable[..., Any], name: str) -> bool:
+    """Whether `function` has a parameter of this name."""
+    return name in inspect.signature(function).parameters

@@ -11,9 +11,12 @@ import numpy as np
 
 from odin import config, nnet as N
 from odin.graph import streams
+from odin.graph.primitives.elementwise import OutOfRangeError
 from odin.training import checks
-from odin.training.data.batches import Dataset, Signature, Source, Stream, Table, is_stream
+from odin.training.data.batches import Dataset, Piece, Signature, Source, Stream, Table, is_stream
 from odin.training.graphs.compiled import Evaluation, Programs, SharedTraining, Training
+from odin.training.graphs.means import Means
+from odin.training.graphs.metrics import compute
 from odin.training.graphs.objective import Metrics, Objective, Score, Transform
 from odin.training.graphs.prediction import Predictor, join
 from odin.training.optimizers.base import Optimizer, Parameters
@@ -23,19 +26,20 @@ from odin.training.run.callbacks import Callback, Run
 from odin.training.run.fitting import Fitting
 from odin.training.run.history import History
 from odin.training.run.progress import wanted
-from odin.training.run.resuming import Means, State
+from odin.training.run.resuming import State
 
 
 class Trainer:
     """Trains `model` to lower `loss(output, target, mask)`. MPI ranks share each batch.
 
     Args:
-        metrics: functions like the loss, to report: a list, or a dict that names them.
+        metrics: functions like the loss, or `EpochMetric`s: a list, or a dict that names them.
         parameters: the variables and layers to train; by default every `PARAMETER` under the loss.
         transform: maps the training `ComputationGraph`, whose one output is the loss, to another.
 
     `x` is an array, in memory or on disk, a DataFrame, a list of sequences of unequal length, or a
     tuple or dict of those, and `y` likewise. Without `y`, `x` gives `(x, y)` or `(x, y, mask)`.
+    A loss or metric with a parameter `target_mask` takes targets of their own length.
     """
 
     def __init__(
@@ -89,16 +93,21 @@ class Trainer:
         checkpoint_seconds: float = 60,
         truncate: int | None = None,
         progress: bool | None = None,
+        weights: Any = None,
+        accumulate: int = 1,
     ) -> History:
         """Train, and return the figures of each epoch.
 
         Args:
-            validation: `(x, y)` or batches, evaluated after each epoch.
+            validation: `(x, y)`, `(x, y, weights)` or batches, evaluated after each epoch.
             checkpoint: a folder, saved to after each epoch, every `checkpoint_seconds`, and on
                 Ctrl-C or SIGTERM. If it holds a checkpoint the run goes on from there, and
                 `epochs` is the total.
             truncate: update after every so many time steps, carrying the loops' states on.
             progress: whether to show a bar; by default, on a terminal.
+            weights: one for each row or for each target. They multiply the mask of the loss and
+                the metrics, and hide nothing from the model.
+            accumulate: make one update from so many batches, as if they were one.
 
         Raises:
             FloatingPointError: before an update whose loss or gradient is not finite.
@@ -107,7 +116,13 @@ class Trainer:
         epochs, seconds = checks.count("epochs", epochs, 0), None
         truncate = None if truncate is None else checks.count("truncate", truncate)
         callbacks, shuffle = _as_callbacks(callbacks), bool(shuffle)
-        source = self._source("x", x, y, batch_size, truncate, remember=True)
+        accumulate = checks.count("accumulate", accumulate)
+        if truncate and self._objective.own_lengths:
+            raise ValueError(
+                "truncate needs a target for each step, but the loss or a metric takes targets of "
+                "their own length, as its parameter target_mask shows. Train on whole sequences."
+            )
+        source = self._source("x", x, y, batch_size, truncate, remember=True, weights=weights)
         held_out = None if validation is None else self._held_out(validation, batch_size)
         for stream in (source, held_out):
             if epochs > 1 and isinstance(stream, Stream):
@@ -121,7 +136,7 @@ class Trainer:
 
         def step_for(data: Dataset, start: int) -> Training | SharedTraining:
             key = settings, self._objective.frozen()
-            return self._steps.get(data.signature, key, truncate and start > 0)
+            return self._steps.get(data.signature, key, truncate and start > 0, accumulate > 1)
 
         with folder as path:
             saved = group.first("the checkpoint", checkpoints.read(path) if path else None)
@@ -132,10 +147,15 @@ class Trainer:
             if held_out is not None and isinstance(validation, tuple | list):
                 self._evaluations.get(held_out.sample(0).signature, settings)
             names = list(self._objective.scores)
-            reported = names + [f"val_{name}" for name in names if held_out is not None]
-            history = History({name: [] for name in reported})
-            run = Run(self.model, self.optimizer, history, group.rank, callbacks=callbacks)
+            modes = {f"val_{name}": m.mode for name, m in self._objective.epoch_metrics.items()}
+            validated = [] if held_out is None else [*(f"val_{name}" for name in names), *modes]
+            history = History({name: [] for name in names + validated})
+            run = Run(
+                self.model, self.optimizer, history, group.rank, callbacks=callbacks, modes=modes
+            )
             plan = {"truncate": truncate, "processes": group.size if truncate else None}
+            if accumulate > 1:
+                plan["accumulate"] = accumulate
             if isinstance(source, Table):
                 plan |= {
                     "rows": source.data.rows,
@@ -150,19 +170,23 @@ class Trainer:
                 group=group,
                 source=source,
                 step_for=step_for,
+                name_row=functools.partial(self._name_row, source),
                 validate=None if held_out is None else lambda: self._measure(held_out, group),
                 callbacks=callbacks,
                 epochs=epochs,
                 shuffle=shuffle,
+                accumulate=accumulate,
                 path=path,
                 save_seconds=seconds,
                 progress=group.rank == 0 and wanted(progress),
             ).run()
         return run.history
 
-    def evaluate(self, x: Any, y: Any = None, *, batch_size: int = 32) -> dict[str, float]:
+    def evaluate(
+        self, x: Any, y: Any = None, *, batch_size: int = 32, weights: Any = None
+    ) -> dict[str, float]:
         """The loss and each metric by name, outside training, as means over unmasked targets."""
-        return self._measure(self._source("x", x, y, batch_size), Group())
+        return self._measure(self._source("x", x, y, batch_size, weights=weights), Group())
 
     def predict(self, x: Any, *, batch_size: int = 32) -> Any:
         """The model's output for each row of `x`, in order, outside training.
@@ -212,16 +236,22 @@ class Trainer:
         truncate: int | None = None,
         targets: bool = True,
         remember: bool = False,
+        weights: Any = None,
     ) -> Source:
         batch_size = checks.count("batch_size", batch_size)
+        own_lengths = self._objective.own_lengths
+        if y is None and weights is not None:
+            raise TypeError(
+                "weights needs y. Give a batch of a stream its weights as (x, y, mask)."
+            )
         if y is None and (targets or is_stream(x)):
-            return Stream(name, x, truncate, targets)
+            return Stream(name, x, truncate, targets, own_lengths)
         if is_stream(x):
             raise TypeError(
                 f"with y, x must hold rows, but it is a {type(x).__name__}. Make it a list or an "
                 "array, or leave y out and let x give (x, y) batches."
             )
-        data = Dataset(x, y, truncate=truncate)
+        data = Dataset(x, y, truncate=truncate, weights=weights, own_lengths=own_lengths)
         labels = {c.name: c.labels for c in data.columns if c.labels is not None}
         self._labels = labels if remember else self._labels
         for key, given in labels.items():
@@ -230,43 +260,72 @@ class Trainer:
                     f"{key} has the columns {given}, but the model was fitted on {known}. "
                     "Select those, in that order."
                 )
-        return Table(data, batch_size)
+        return Table(data, batch_size, name)
 
     def _held_out(self, validation: Any, batch_size: int) -> Source:
-        if isinstance(validation, tuple) and len(validation) == 2:
+        if isinstance(validation, tuple) and len(validation) in (2, 3):
+            x, y, weights = (*validation, None)[:3]
             try:
-                return self._source("validation", *validation, batch_size)
+                return self._source("validation", x, y, batch_size, weights=weights)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"validation: {error}") from None
         if isinstance(validation, list) or is_stream(validation):
-            return Stream("validation", validation)
+            return self._source("validation", validation, None, batch_size)
         raise TypeError(
-            f"validation must be a tuple (x, y) or an iterable of batches, got {validation!r:.60}"
+            "validation must be a tuple (x, y) or (x, y, weights), or an iterable of batches; "
+            f"got {validation!r:.60}"
         )
 
     def _measure(self, source: Source, group: Group) -> dict[str, float]:
-        means, settings = Means(list(self._objective.scores)), config.current()
+        means, kept, settings = Means(self._objective.scores), [], config.current()
+        seen = 0
         for piece in source.pieces(0, by_length=True)[0]:
-            arrays = piece.arrays(group.rank, group.size)
-            if len(arrays[0]):
-                function = self._evaluations.get(piece.data.signature, settings)
-                *figures, weight = map(float, function.run(arrays))
-                means.add(figures, weight)
-        *sums, weight = group.sum("validation", np.array([*means.sums.values(), means.weight]))
-        if not weight:
+            # Each batch of a stream numbers its rows from 0.
+            rows = piece.indices() + (seen if isinstance(source, Stream) else 0)
+            seen, rows = seen + len(rows), rows[group.rank :: group.size]
+            if len(rows):
+                evaluation = self._evaluations.get(piece.data.signature, settings)
+                try:
+                    figures, arguments = evaluation(piece.arrays(group.rank, group.size), rows)
+                except OutOfRangeError as error:
+                    self._name_row(source, error, [piece])
+                    raise
+                means.add(figures)
+                kept.append(arguments)
+        shares = group.each("validation", (means, kept))
+        means, kept = Means(means.terms), [batch for _, own in shares for batch in own]
+        for share, _ in shares:
+            means.add(share)
+        if not means.weight:
             raise ValueError("there is nothing to evaluate: every target is masked")
-        return {name: float(total / weight) for name, total in zip(means.sums, sums, strict=True)}
+        return means.result() | {
+            name: compute(name, metric, [batch[name] for batch in kept])
+            for name, metric in self._objective.epoch_metrics.items()
+        }
+
+    def _name_row(self, source: Source, error: Exception, pieces: Sequence[Piece]) -> None:
+        """If a check on values failed, add to its message the first row that fails it alone."""
+        for piece in pieces if isinstance(error, OutOfRangeError) else ():
+            evaluation = self._evaluations.get(piece.data.signature, config.current())
+            for row in np.sort(piece.indices())[:, None]:
+                try:
+                    evaluation(piece._replace(rows=row).arrays(), row)
+                except OutOfRangeError as again:
+                    if again.args == error.args:
+                        place = "a batch of " * isinstance(source, Stream) + source.name
+                        error.args = (f"{str(error).rstrip('.')}. See row {row[0]} of {place}.",)
+                        return
 
     def _compile_step(
-        self, signature: Signature, continued: bool | None
+        self, signature: Signature, continued: bool | None, accumulating: bool
     ) -> Training | SharedTraining:
         descent = self._objective.descent(signature, self.optimizer, continued)
-        if self._group.size == 1:
+        if self._group.size == 1 and not accumulating:
             return Training(descent, self.optimizer)
         return SharedTraining(descent, self.optimizer, self._group)
 
     def _compile_evaluation(self, signature: Signature) -> Evaluation:
-        return Evaluation(self._objective.evaluation(signature))
+        return Evaluation(*self._objective.evaluation(signature))
 
 
 def _as_callbacks(callbacks: Any) -> list[Callback]:

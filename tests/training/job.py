@@ -43,12 +43,31 @@ def shared_runs(folder):
     return np.concatenate(results)
 
 
+def weighted_runs(folder):
+    """The same, with losses that divide by different things. A batch of one leaves a rank idle."""
+    from tests.training import tasks  # scikit-learn is slow to import
+
+    results = []
+    for name in tasks.NAMES:
+        trainer, data, given = tasks.make(name)
+        callbacks = [
+            T.ReduceLROnPlateau(patience=1, min_delta=9),
+            T.SaveBest(folder / name / "best"),
+            T.TensorBoard(folder / name),
+        ]
+        options = {"batch_size": 5, "accumulate": 1 + (name != "crf"), "callbacks": callbacks}
+        options |= {"truncate": 4} if name == "steps" else {}
+        history = trainer.fit(*data, 3, validation=(*data, given), weights=given, **options)
+        results += [weights(trainer), *history.values()]
+    return np.concatenate(results)
+
+
 def resumed_runs(folder):
     """The difference that a stop and a resume make, when each rank starts from its own seed."""
     results = []
     for make, data, options in [
         (classifier, table(), {"batch_size": 8}),
-        (tagger, sequences([9, 10, 10]), {"truncate": 2}),
+        (tagger, sequences([9, 10, 10]), {"truncate": 2, "batch_size": 2, "accumulate": 2}),
     ]:
         K.set_seed(make().rank)
         (whole := make()).fit(*data, epochs=3, **options)
@@ -83,6 +102,7 @@ JOBS = {
     "long": lambda folder: long_run(folder, Report()),
     "held": lambda folder: long_run(folder, At(7, lambda run: input("holding\n"))),
     "shared": shared_runs,
+    "weighted": weighted_runs,
     "resumed": resumed_runs,
     "located": located,
     "raises": on_rank_1(lambda: 1 / 0),

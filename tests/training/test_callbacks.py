@@ -113,8 +113,11 @@ def test_early_stopping_knows_which_way_is_better(mode, names):
 
 @pytest.mark.parametrize("name", ["val_quality", "score", "neg_log_loss", "val_acceleration"])
 def test_early_stopping_asks_about_other_names(name):
+    trainer = T.Trainer(Scale(), mean_output, T.SGD(), {name.removeprefix("val_"): mean_output})
+    data, stopping = (np.ones((2, 1)),) * 2, T.EarlyStopping(name)
     with pytest.warns(UserWarning, match="mode='max'"):
-        assert T.EarlyStopping(name).mode == "min"
+        trainer.fit(*data, validation=data, callbacks=[stopping])
+    assert stopping.mode == "min"
     assert T.EarlyStopping(name, mode="max").mode == "max"
 
 

@@ -71,6 +71,12 @@ def test_two_ranks_end_like_one_process(tmp_path):
     )
 
 
+def test_weighted_and_accumulated_runs_on_two_ranks(tmp_path):
+    expected = job.weighted_runs(tmp_path / "alone")
+    np.testing.assert_allclose(results("weighted", tmp_path), expected, atol=1e-5, rtol=1e-5)
+    assert sorted(name[:4] for name in os.listdir(tmp_path / "ctc")) == ["best", "even"]
+
+
 def test_ranks_start_alike_stop_together_and_resume_to_the_same_bits(tmp_path):
     whole, resumed = results("resumed", tmp_path)
     assert whole.tobytes() == resumed.tobytes()

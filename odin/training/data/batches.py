@@ -10,7 +10,7 @@ from odin.training.data.collation import is_collated, with_tuples
 from odin.training.data.columns import Column, Dense, Ragged, as_column
 
 MOST_BUCKETS = 5  # An engine may compile once for each.
-SHORTEST_STREAM_WIDTH = 8
+SHORTEST_WIDTH = 8
 
 
 class Layout(NamedTuple):
@@ -37,7 +37,7 @@ class Field(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """The fields of a batch: the inputs, the targets, then the user's own mask if there is one.
+    """The fields of a batch: the inputs, the targets, then the user's mask and weights, if any.
 
     With `time_mask` that mask is for the model, and otherwise only for the loss.
     """
@@ -46,34 +46,50 @@ class Signature(NamedTuple):
     targets: Layout
     fields: tuple[Field, ...]
     time_mask: bool
+    weighted: bool
 
 
 class Dataset:
-    """Columns with one row per example. With `truncate`, batches are cut into so many steps."""
+    """Columns with one row per example. With `truncate`, batches are cut into so many steps.
 
-    def __init__(self, x: Any, y: Any = None, mask: Any = None, truncate: int | None = None):
+    With `own_lengths`, targets are padded to a width of their own, and not to that of the inputs.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        mask: Any = None,
+        truncate: int | None = None,
+        weights: Any = None,
+        own_lengths: bool = False,
+    ):
         if isinstance(x, Mapping) and "mask" in x and mask is None:
             x, mask = {key: value for key, value in x.items() if key != "mask"}, x["mask"]
         inputs, x_columns = _columns("x", x)
         targets, y_columns = (Layout(), []) if y is None else _columns("y", y)
-        self.columns = [
-            *x_columns,
-            *y_columns,
-            *([] if mask is None else [as_column("mask", mask)]),
-        ]
+        masks = [] if mask is None else [as_column("mask", mask)]
+        scales = [] if weights is None else [as_column("weights", weights)]
+        self.columns = [*x_columns, *y_columns, *masks, *scales]
         self.rows = _common_rows(self.columns, isinstance(x, list))
-        ragged = [column.lengths for column in self.columns if column.lengths is not None]
+        if scales and scales[0].row_shape:
+            _require_per_target(scales[0], y_columns, own_lengths)
+        self._apart = y_columns if own_lengths else []
+        ragged = [c.lengths for c in self.columns if c.lengths is not None and c not in self._apart]
         self.lengths: np.ndarray | None = np.max(ragged, axis=0) if ragged else None
         self.truncate = truncate
         self._timed = [isinstance(column, Ragged) for column in self.columns]
         if truncate is not None:
             self._find_time(x_columns[0], y_columns)
+            if scales:
+                self._timed[-1] = bool(scales[0].row_shape)
         free = list(self._timed)
-        time_mask = mask is not None and _runs_over_time(self.columns[-1], self.columns)
+        time_mask = bool(masks) and _runs_over_time(masks[0], self.columns)
         if time_mask:
-            free[0] = free[-1] = True  # A free axis lets the graph show whether time is kept.
+            # A free axis lets the graph show whether time is kept.
+            free[0] = free[self.columns.index(masks[0])] = True
         fields = tuple(map(_field, self.columns, free))
-        self.signature = Signature(inputs, targets, fields, time_mask)
+        self.signature = Signature(inputs, targets, fields, time_mask, bool(scales))
 
     def _find_time(self, first: Column, targets: list[Column]) -> None:
         """Mark the columns that run along the time axis of the first input."""
@@ -101,6 +117,9 @@ class Dataset:
         for column, timed in zip(self.columns, self._timed, strict=True):
             if isinstance(column, Dense):
                 arrays.append(column.take(rows, slice(start, stop) if timed else None))
+            elif column in self._apart:
+                numbers = np.arange(self.rows) if isinstance(rows, slice) else rows
+                arrays.extend(column.take(numbers, slice(0, _rounded(column.lengths[numbers]))))
             else:
                 assert stop is not None and isinstance(rows, np.ndarray)
                 arrays.extend(column.take(rows, slice(start, stop)))
@@ -119,10 +138,18 @@ class Piece(NamedTuple):
         """The numbers of the rows."""
         return np.arange(self.data.rows) if isinstance(self.rows, slice) else self.rows
 
+    def split(self, size: int) -> list["Piece"]:
+        """The same, in pieces of at most `size` rows."""
+        rows = self.indices()
+        return [Piece(self.data, rows[i : i + size], *self[2:]) for i in range(0, len(rows), size)]
+
     def arrays(self, rank: int = 0, size: int = 1) -> list[np.ndarray]:
         """Read the batch, or the share of one of `size` processes, which may have no rows."""
         rows = self.rows if size == 1 else self.indices()[rank::size]
         return self.data.take(rows, self.start, self.stop)
+
+
+Steps = tuple[Iterable[list[Piece]], int | None]
 
 
 def _field(column: Column, free_time: bool) -> Field:
@@ -141,6 +168,27 @@ def _runs_over_time(mask: Column, columns: list[Column]) -> bool:
             f"{first.row_shape}; its own have {mask.row_shape}"
         )
     return False
+
+
+def _require_per_target(weights: Column, targets: list[Column], own_lengths: bool) -> None:
+    """Raise unless `weights`, which are not one for each row, cover the target's leading axes."""
+    if own_lengths:
+        raise ValueError(
+            "with targets of their own length, weights must be one number for each row"
+        )
+    target = min(targets, key=lambda column: (column.lengths is None, not column.row_shape))
+    ours, theirs = weights.row_shape, target.row_shape[: len(weights.row_shape)]
+    if target.lengths is None or ours[1:] != theirs[1:]:
+        fits = ours == theirs
+    elif weights.lengths is None:
+        fits = bool((target.lengths <= ours[0]).all())
+    else:
+        fits = np.array_equal(weights.lengths, target.lengths)
+    if not fits:
+        raise ValueError(
+            f"weights must be one number for each row, or have the lengths and leading axes of "
+            f"{target.name}. Its rows have shape {target.row_shape}, and theirs have {ours}."
+        )
 
 
 def _columns(name: str, data: Any) -> tuple[Layout, list[Column]]:
@@ -189,8 +237,8 @@ def bucket_widths(lengths: np.ndarray) -> np.ndarray:
 class Table:
     """A data set that is all there, so that its rows can be put in any order."""
 
-    def __init__(self, data: Dataset, batch_size: int) -> None:
-        self.data, self.batch_size = data, batch_size
+    def __init__(self, data: Dataset, batch_size: int, name: str = "x") -> None:
+        self.data, self.batch_size, self.name = data, batch_size, name
         self._widths = None  # for each row
         if data.lengths is not None:
             widths = bucket_widths(data.lengths)
@@ -217,6 +265,11 @@ class Table:
         listed = list(pieces)
         return listed, len(listed)
 
+    def steps(self, epoch: int, rng: "np.random.Generator | None", accumulate: int) -> Steps:
+        """The pieces of each update, which are the parts of one large batch, and their number."""
+        whole, total = Table(self.data, self.batch_size * accumulate).pieces(epoch, rng)
+        return (piece.split(self.batch_size) for piece in whole), total
+
     def _width(self, rows: np.ndarray) -> int | None:
         return None if self._widths is None else int(self._widths[rows].max())
 
@@ -224,13 +277,21 @@ class Table:
 class Stream:
     """The user's own batches: `(x, y)` or `(x, y, mask)` or, without `targets`, `x` alone."""
 
-    def __init__(self, name: str, batches: Any, truncate: int | None = None, targets: bool = True):
+    def __init__(
+        self,
+        name: str,
+        batches: Any,
+        truncate: int | None = None,
+        targets: bool = True,
+        own_lengths: bool = False,
+    ):
         if not is_stream(batches) and not isinstance(batches, list | tuple):
             raise TypeError(
                 f"{name} is of type {type(batches).__name__}, and there is no y. Give the targets, "
                 "or make it an iterable of (x, y) batches."
             )
         self.name, self.batches, self.truncate, self.targets = name, batches, truncate, targets
+        self.own_lengths = own_lengths
         self._started: tuple[int, Iterator[Dataset]] | None = None
 
     def require_repeatable(self) -> None:
@@ -253,11 +314,22 @@ class Stream:
         self, epoch: int, rng: "np.random.Generator | None" = None, by_length: bool = False
     ) -> tuple[Iterable[Piece], int | None]:
         """The pieces of an epoch in the order given, and their number if it is known."""
+        steps, total = self.steps(epoch, rng, 1)
+        return (piece for (piece,) in steps), total
+
+    def steps(self, epoch: int, rng: "np.random.Generator | None", accumulate: int) -> Steps:
+        """The pieces of each update, one from each of `accumulate` batches, and their number."""
         started, self._started = self._started, None
         batches = started[1] if started and started[0] == epoch else self._read(epoch)
+        groups = iter(lambda: list(map(_whole, itertools.islice(batches, accumulate))), [])
+        # The longest come first, so each keeps its place among the states that are carried.
+        steps = (
+            [piece for piece in step if piece is not None]
+            for group in groups
+            for step in itertools.zip_longest(*sorted(group, key=len, reverse=True))
+        )
         known = isinstance(self.batches, Sized) and self.truncate is None
-        pieces = (piece for batch in batches for piece in _whole(batch))
-        return pieces, len(self.batches) if known else None
+        return steps, -(-len(self.batches) // accumulate) if known else None
 
     def _read(self, epoch: int) -> Iterator[Dataset]:
         if hasattr(self.batches, "set_epoch"):
@@ -274,7 +346,13 @@ class Stream:
             parts = with_tuples(batch) if collated else batch if self.targets else [batch]
             x, y, mask = (*parts, None, None)[:3]
             try:
-                data = Dataset(x, y if self.targets else None, mask, self.truncate)
+                data = Dataset(
+                    x,
+                    y if self.targets else None,
+                    mask,
+                    self.truncate,
+                    own_lengths=self.own_lengths,
+                )
             except (TypeError, ValueError) as error:
                 raise type(error)(f"batch {number} of {self.name}: {error}") from None
             yield data
@@ -286,9 +364,12 @@ class Stream:
 def _whole(batch: Dataset) -> list[Piece]:
     if batch.lengths is None:
         return batch.pieces(slice(None), None)
-    # Later lengths are unknown, so the buckets are powers of two.
-    width = 1 << (max(int(batch.lengths.max()), SHORTEST_STREAM_WIDTH) - 1).bit_length()
-    return batch.pieces(np.arange(batch.rows), width)
+    return batch.pieces(np.arange(batch.rows), _rounded(batch.lengths))
+
+
+def _rounded(lengths: np.ndarray) -> int:
+    """A width for `lengths` that later ones, still unknown, may share: a power of two."""
+    return 1 << (int(lengths.max(initial=SHORTEST_WIDTH)) - 1).bit_length()
 
 
 Source = Table | Stream

@@ -1,6 +1,8 @@
 """Calling a model on a batch: its placeholders, its masks, and targets that fit its output."""
 
+import functools
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +12,7 @@ from odin.graph.primitives.elementwise import CHECK
 from odin.graph.primitives.movement import narrow
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
-from odin.nnet.core.masks import accepts_mask
+from odin.nnet.core.masks import accepts_mask, spread
 from odin.training.checks import accepts
 from odin.training.data.batches import Field, Layout, Signature
 from odin.utils import nest
@@ -50,9 +52,17 @@ class Forward:
         start, end = signature.inputs.size, signature.inputs.size + signature.targets.size
         self._inputs, self._targets = self.feeds[:start], self.feeds[start:end]
         self._padded = [feed for feed in self._inputs if feed.mask is not None]
-        own = self.feeds[end].value if self.feeds[end:] else None
+        own = self.feeds[end].value if len(self.feeds) > end + signature.weighted else None
         self._own_mask = own if signature.time_mask else None
-        self._loss_mask = None if signature.time_mask else own
+        self._weights = None if signature.time_mask else own  # for the loss alone
+        self.has_weights = signature.weighted
+        if self.has_weights:
+            weights = K.cast(self.feeds[-1].value, "floatx")
+            valid = (weights >= 0) & K.isfinite(weights)
+            weights = CHECK(
+                weights, valid, message="weights must be finite, and 0 or more.", size=0
+            )
+            self._weights = _product(self._weights, weights)
         self._mask: Any = self._padded[0].mask if self._padded else None
         self._covered = self._padded[:1]  # the fields along whose time axis `_mask` runs
         if self._own_mask is not None:
@@ -75,6 +85,8 @@ class Forward:
             self._unaware = []
         if self._mask is not None and accepts_mask(model):
             options["mask"] = self._mask
+        if isinstance(model, N.MultiHeadAttention) and self._inputs[0] not in self._covered:
+            options.pop("mask", None)  # It is the memory's, and x has no padding.
         for name, feed in zip(layout.keys or parameters, self._inputs, strict=False):
             if f"{name}_mask" in parameters and feed.mask is not None:
                 options[f"{name}_mask"] = feed.mask
@@ -113,19 +125,46 @@ class Forward:
                 output = _checked(output, K.equal(feed.mask, self._mask), message)
         return output
 
-    def targets(self) -> tuple[Any, Tensor | None]:
-        """The targets, as long as the output, and the mask that the loss gets."""
+    @functools.cached_property
+    def pairs(self) -> list[tuple[Tensor, Tensor | None]]:
+        """For each target, the output that it belongs to, and that output's mask."""
         pairs = list(zip(nest.flatten(self.output), self.masks, strict=True))
         if isinstance(self.output, dict) and set(self._layout.keys or ()) == set(self.output):
             by_key = dict(zip(self.output, pairs, strict=False))
-            pairs = [by_key[key] for key in self._layout.keys or ()]
-        elif len(pairs) != len(self._targets):
-            pairs = pairs[:1] * len(self._targets)
-        fitted = [self._fit(feed, *pair) for feed, pair in zip(self._targets, pairs, strict=True)]
-        mask = next((mask for _, mask in fitted if mask is not None), None)
-        if (weights := self._loss_mask) is not None:
-            mask = weights if mask is None else K.cast(mask, "floatx") * weights[:, None]
-        return self._layout.pack([target for target, _ in fitted]), mask
+            return [by_key[key] for key in self._layout.keys or ()]
+        return pairs if len(pairs) == len(self._targets) else pairs[:1] * len(self._targets)
+
+    @functools.cached_property
+    def fitted(self) -> list[tuple[Tensor, Tensor | None]]:
+        """Each target, as long as its output, and its mask without the weights."""
+        return [
+            self._fit(feed, *pair) for feed, pair in zip(self._targets, self.pairs, strict=True)
+        ]
+
+    def targets(self) -> tuple[Any, Tensor | None]:
+        """The targets, as long as the output, and the mask that the loss gets."""
+        mask = next((mask for _, mask in self.fitted if mask is not None), None)
+        for (output, _), (target, _) in zip(self.pairs, self.fitted, strict=True):
+            if mask is None and self.has_weights and leading(output, target) > 1:
+                mask = K.ones(target.dims[:2], "bool")  # as it would be with unequal lengths
+        return self._layout.pack([target for target, _ in self.fitted]), self.weighted(mask)
+
+    def own_targets(self) -> tuple[Any, Tensor | None, Any]:
+        """The targets at their own length, the output's mask, and the mask of each target."""
+        mask = next((mask for mask in self.masks if mask is not None), None)
+        if mask is None and self.has_weights and (output := self.pairs[0][0]).ndim > 2:
+            mask = K.ones(output.dims[:2], "bool")
+        masks = [
+            self.weighted(K.ones(feed.value.dims[:2], "bool") if feed.mask is None else feed.mask)
+            for feed in self._targets
+        ]
+        pack = self._layout.pack
+        return pack([feed.value for feed in self._targets]), self.weighted(mask), pack(masks)
+
+    def weighted(self, mask: Tensor | None, axes: float = math.inf) -> Any:
+        """`mask` times the user's weights, if there are any with at most so many `axes`."""
+        weights = self._weights
+        return mask if weights is None or weights.ndim > axes else _product(mask, weights)
 
     def _fit(self, feed: Feed, output: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """One target and its mask. Padding is the trainer's doing, so it also undoes it."""
@@ -146,9 +185,27 @@ class Forward:
             agree = K.equal(lengths_of(mask), given)
         message = (
             f"a sequence in {feed.name} differs in length from the model's output for it. "
-            "Each step of the output needs one target."
+            "Each step of the output needs one target, unless the loss and every metric have the "
+            "parameters mask and target_mask, as N.losses.ctc has."
         )
         return _resized(feed.value, steps), _checked(mask, agree, message)
+
+
+def leading(output: Tensor, target: Tensor) -> int:
+    """How many axes count elements: those that both start with, short of the output's features."""
+    pairs = enumerate(zip(output.shape[1:-1], target.shape[1:], strict=False), 1)
+    differing = (axis for axis, (a, b) in pairs if a != b and None not in (a, b))
+    return next(differing, max(min(output.ndim - 1, target.ndim), 1))
+
+
+def _product(mask: Tensor | None, weights: Tensor) -> Tensor:
+    """Both cover leading axes. The weights may have been padded to another length."""
+    if mask is None:
+        return weights
+    if min(mask.ndim, weights.ndim) > 1:
+        weights = _resized(weights, mask.dims[1])
+    short, long = sorted([mask, weights], key=lambda x: x.ndim)
+    return K.cast(spread(short, long, "weights"), "floatx") * long
 
 
 def lengths_of(mask: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
 """What is minimised and what is reported: the graphs of the loss and the metrics."""
 
 import functools
-import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 from odin import backend as K, nnet as N
@@ -15,38 +15,46 @@ from odin.graph.rewrites import frozen_statistics
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
 from odin.nnet.core import tree
-from odin.training.checks import accepts
+from odin.training.checks import accepts, takes
 from odin.training.data.batches import Signature
 from odin.training.graphs.forward import Forward
+from odin.training.graphs.means import Terms, terms_of
+from odin.training.graphs.metrics import EpochMetric, arguments
 from odin.training.graphs.truncation import carry_states
 from odin.training.optimizers.base import Optimizer, Parameters, Updates, as_variables
 from odin.utils import nest
 
 Score: TypeAlias = Callable[..., Tensor]
-Metrics: TypeAlias = Score | Iterable[Score] | Mapping[str, Score]
+Metrics: TypeAlias = (
+    Score | EpochMetric | Iterable[Score | EpochMetric] | Mapping[str, Score | EpochMetric]
+)
 Transform: TypeAlias = Callable[[N.ComputationGraph], N.ComputationGraph]
 
 _OUTPUT = "trainer output"  # a tag that follows the model's output through a transform
 
 
 class Scores(NamedTuple):
-    """The loss and the metrics of a batch, and the count of targets that they are means over.
+    """The terms of the loss and of each metric of a batch, and its count of targets.
 
     `review(arrays)` is to be called with each batch. It warns of data that a figure misreads.
     """
 
     inputs: list[Tensor]
-    figures: list[Tensor]
+    figures: dict[str, Terms]
     weight: Tensor
     review: Callable[[Sequence[Any]], None]
 
 
 class Descent(NamedTuple):
-    """What a training step computes. `ends` are the states to carry into the next piece."""
+    """What a training step computes. `ends` are the states to carry into the next piece.
+
+    Where several batches make one update, batch norm's `statistics` are averaged by `size`.
+    """
 
     scores: Scores
+    loss: Tensor
     parameters: list[Variable]
-    gradients: list[Tensor]
+    size: Tensor
     statistics: Updates
     ends: list[Tensor]
 
@@ -55,6 +63,7 @@ class Objective:
     """Builds the graphs of one model, for batches of any signature."""
 
     _reviewed = False
+    epoch_metrics: Mapping[str, EpochMetric] = MappingProxyType({})
     _first_seen: tuple[tuple[N.Layer, bool], ...] = ()  # each layer, and its `trainable` then
 
     def __init__(
@@ -66,39 +75,52 @@ class Objective:
         transform: Transform | None,
     ) -> None:
         self.model = model
-        self.scores = _by_name(loss, metrics)
+        named = _by_name(loss, metrics).items()
+        self.scores = {name: f for name, f in named if not isinstance(f, EpochMetric)}
+        self.epoch_metrics = {name: f for name, f in named if isinstance(f, EpochMetric)}
         self._parameters = None if parameters is None else as_variables(parameters)
         self._transform = transform
         self._collectors: dict[tuple[Variable, ...], Variable] = {}
+
+    @functools.cached_property
+    def own_lengths(self) -> bool:
+        """Whether a figure takes targets of their own length.
+
+        Without `mask`, a third parameter gets the output's mask, whatever its name.
+        """
+        functions = [*self.scores.values(), *(m.function for m in self.epoch_metrics.values())]
+        return any(
+            takes(f, "target_mask") and (takes(f, "mask") or not accepts(f, 0, 0, 0))
+            for f in functions
+        )
 
     def frozen(self) -> tuple[int, ...]:
         """A key for which layers are frozen. Building the model does not change it."""
         seen = enumerate(self._first_seen)
         return tuple(i for i, (layer, flag) in seen if bool(layer.trainable) != flag)
 
-    def evaluation(self, signature: Signature) -> Scores:
-        """The figures outside training."""
+    def evaluation(self, signature: Signature) -> tuple[Scores, dict[str, Any]]:
+        """The figures outside training, and the `arguments` of each `EpochMetric`."""
         with K.training(False):
             forward = Forward(self.model, signature)
-            target, mask = forward.targets()
-            figures = [self._score(name, forward.output, target, mask) for name in self.scores]
+            figures = [self._score(name, forward, forward.output) for name in self.scores]
         review = functools.partial(self._review, forward.placeholders, figures)
-        return Scores(forward.placeholders, figures, _weight(target, mask), review)
+        given = {name: arguments(metric, forward) for name, metric in self.epoch_metrics.items()}
+        return self._scores(forward, forward.placeholders, figures, review), given
 
     def descent(
         self, signature: Signature, optimizer: Optimizer, continued: bool | None
     ) -> Descent:
-        """The figures and gradients in training.
+        """The figures in training.
 
         `continued` is None for whole sequences, and else says whether a piece follows another.
         """
         with K.training():
             forward = Forward(self.model, signature)
-            target, mask = forward.targets()
             leaves = [IDENTITY(leaf) for leaf in nest.flatten(forward.output)]
             for index, leaf in enumerate(leaves):
                 leaf.tags[_OUTPUT] = index
-            loss = self._score("loss", nest.unflatten(forward.output, leaves), target, mask)
+            loss = self._score("loss", forward, nest.unflatten(forward.output, leaves))
             graph = N.ComputationGraph(loss)
             frozen = frozen_statistics(graph)
             graph = self._transformed(graph.replace(frozen) if frozen else graph)
@@ -107,7 +129,7 @@ class Objective:
                 if _OUTPUT in node.tags:
                     leaves[node.tags[_OUTPUT]] = node
             output = nest.unflatten(forward.output, leaves)
-            metrics = [self._score(name, output, target, mask) for name in list(self.scores)[1:]]
+            metrics = [self._score(name, forward, output) for name in list(self.scores)[1:]]
         parameters = optimizer._choose(graph, self._parameters)
         self.paths(parameters)
         known = {id(layer) for layer, _ in self._first_seen}
@@ -129,8 +151,24 @@ class Objective:
                 values[len(figures) :],
             )
             statistics = [(old, new) for (old, _), new in zip(statistics, values, strict=True)]
-        scores = Scores(inputs, figures, _weight(target, mask), review)
-        return Descent(scores, parameters, K.gradients(figures[0], parameters), statistics, ends)
+        scores = self._scores(forward, inputs, figures, review)
+        size = _rows(forward, None) if forward.has_weights else scores.weight
+        return Descent(scores, figures[0], parameters, size, statistics, ends)
+
+    def _scores(
+        self, forward: Forward, inputs: list[Tensor], figures: list[Tensor], review: Any
+    ) -> Scores:
+        counts = {
+            name: _rows(forward, forward.weighted(None))
+            if self._takes_own(name)
+            else _weight(*forward.targets())
+            for name in self.scores
+        }
+        terms = {name: terms_of(x, counts[name]) for name, x in zip(counts, figures, strict=True)}
+        return Scores(inputs, terms, counts["loss"], review)
+
+    def _takes_own(self, name: str) -> bool:
+        return self.own_lengths and takes(self.scores[name], "target_mask")
 
     def paths(self, parameters: list[Variable]) -> dict[Variable, str]:
         """The path of each parameter in the model. One that has none raises."""
@@ -170,9 +208,14 @@ class Objective:
                 graph = graph.replace({new: first})
         return graph
 
-    def _score(self, name: str, output: Any, target: Any, mask: Tensor | None) -> Tensor:
-        function = self.scores[name]
-        if "mask" in inspect.signature(function).parameters:
+    def _score(self, name: str, forward: Forward, output: Any) -> Tensor:
+        function, own = self.scores[name], self._takes_own(name)
+        if own:
+            target, mask, target_mask = forward.own_targets()
+            function = functools.partial(function, target_mask=target_mask)
+        else:
+            target, mask = forward.targets()
+        if takes(function, "mask"):
             value = function(output, target, mask=mask)
         elif not accepts(function, output, target):
             value = function(output, target, mask)
@@ -180,15 +223,15 @@ class Objective:
             value = function(output, target)
         else:
             raise TypeError(
-                f"the targets are masked, but {name!r} takes no mask, so it would count the "
-                "padding. Write it as f(output, target, mask=None)."
+                f"the targets are masked or weighted, but {name!r} takes no mask, so it would "
+                "count all alike. Write it as f(output, target, mask=None)."
             )
         if not isinstance(value, Tensor) or value.ndim:
             raise ValueError(f"{name!r} must return a scalar tensor, such as a mean; got {value!r}")
         return value
 
 
-def _by_name(loss: Score, metrics: Metrics) -> dict[str, Score]:
+def _by_name(loss: Score, metrics: Metrics) -> dict[str, Any]:
     """The loss, then the metrics, under the names that they are reported by."""
     if isinstance(metrics, Mapping):
         named = list(metrics.items())
@@ -197,9 +240,9 @@ def _by_name(loss: Score, metrics: Metrics) -> dict[str, Score]:
             metrics if isinstance(metrics, Iterable) and not isinstance(metrics, str) else [metrics]
         )
         named = [(_name(metric), metric) for metric in listed]
-    scores: dict[str, Score] = {}
+    scores: dict[str, Any] = {}
     for name, function in [("loss", loss), *named]:
-        if not callable(function) or not any(accepts(function, *range(n)) for n in (2, 3)):
+        if not (_is_score(function) or (scores and isinstance(function, EpochMetric))):
             raise TypeError(
                 "a loss or a metric is a function of (output, target, mask), such as "
                 f"N.losses.cross_entropy; got {function!r}"
@@ -213,7 +256,14 @@ def _by_name(loss: Score, metrics: Metrics) -> dict[str, Score]:
     return scores
 
 
+def _is_score(function: Any) -> bool:
+    return callable(function) and any(
+        accepts(function, *range(n), **more) for n in (2, 3) for more in ({}, {"target_mask": 0})
+    )
+
+
 def _name(metric: Any) -> str:
+    metric = metric.function if isinstance(metric, EpochMetric) else metric
     while isinstance(metric, functools.partial):
         metric = metric.func
     return getattr(metric, "__name__", type(metric).__name__)
@@ -226,3 +276,8 @@ def _weight(target: Any, mask: Tensor | None) -> Tensor:
         count: Tensor = K.cast(math.prod(shape), "float64")
         return count
     return K.sum(K.cast(mask, "float64")) * math.prod(shape[mask.ndim :])
+
+
+def _rows(forward: Forward, weights: Tensor | None) -> Tensor:
+    """The number of rows, or the sum of their `weights`."""
+    return _weight(K.ones(forward.placeholders[0].dims[:1]), weights)

@@ -10,17 +10,21 @@ import numpy as np
 from odin import backend as K
 from odin.graph import roles, walk
 from odin.graph.dtypes import FLOATS
+from odin.graph.ops.coerce import as_tensor
 from odin.graph.query import is_frozen
 from odin.graph.rewrites import Collector, frozen_statistics
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
 from odin.nnet import ComputationGraph, Layer
+from odin.nnet.core import tree
+from odin.nnet.core.arguments import with_dims
 from odin.training import checks
 from odin.training.schedules import Schedule
 
 Updates: TypeAlias = list[tuple[Variable, Tensor]]
 Rate: TypeAlias = float | Variable | Schedule
 Parameters: TypeAlias = Variable | Layer | Iterable[Variable | Layer] | None
+Scales: TypeAlias = Mapping[Any, float] | None  # by layer, role or variable
 
 _PREPARED = "prepared"  # a tag on a loss: what `_prepared` has made of it
 
@@ -30,32 +34,58 @@ class Optimizer(ABC):
 
     With `clip_norm`, all gradients are scaled by one factor, so that their joint L2 norm is at
     most that. An optimizer keeps one state per parameter, however often `updates` is called.
+
+    `lr_scale` gives layers, roles and variables a factor for the learning rate. A variable's own
+    beats that of its innermost layer, which beats that of its narrowest role.
     """
 
-    def __init__(self, *, clip_norm: float | None = None) -> None:
+    lr_scale: Scales = None
+
+    def __init__(self, *, clip_norm: float | None = None, lr_scale: Scales = None) -> None:
         if clip_norm is not None:
             checks.number("clip_norm", clip_norm, positive=True)
         self.clip_norm = clip_norm
+        if lr_scale is not None:
+            kinds = Variable | Layer | roles.Role
+            if not isinstance(lr_scale, Mapping) or not all(isinstance(k, kinds) for k in lr_scale):
+                raise TypeError(
+                    "lr_scale must be a dict from layers, roles or variables to factors, such as "
+                    f"{{base: 0.1, N.roles.BIAS: 2}}; got {lr_scale!r:.80}"
+                )
+            self.lr_scale = {k: checks.number(f"lr_scale[{k!r}]", v) for k, v in lr_scale.items()}
 
-    def updates(self, loss: Tensor, parameters: Parameters = None) -> Updates:
+    def updates(
+        self, loss: Tensor | None, parameters: Parameters = None, gradients: Any = None
+    ) -> Updates:
         """The `(variable, new value)` pairs of one step down `loss`, with batch norm's.
 
         `parameters` holds variables and layers; by default, every `PARAMETER` that `loss` depends
         on. Those of a layer that is not `trainable` are left out.
+
+        `gradients` replaces those of `loss`: a list, with one for each parameter, or a dict by
+        variable, which chooses the parameters too. `loss` may then be None.
         """
-        if not isinstance(loss, Tensor):
+        if not (isinstance(loss, Tensor) or (loss is None and gradients is not None)):
             raise TypeError(f"the loss must be a scalar tensor, got {type(loss).__name__}")
-        graph, statistics = _prepared(loss)
+        graph, statistics = (ComputationGraph([]), []) if loss is None else _prepared(loss)
+        if parameters is None and isinstance(gradients, Mapping):
+            parameters = list(gradients)
         chosen = self._choose(graph, parameters)
-        return self._descend(chosen, K.gradients(graph.outputs[0], chosen)) + statistics
+        if gradients is None:
+            return self._descend(chosen, K.gradients(graph.outputs[0], chosen)) + statistics
+        given = _given_gradients(gradients, self._listed(graph, parameters), chosen)
+        return self._descend(chosen, given) + statistics
+
+    def _listed(self, graph: ComputationGraph, parameters: Parameters) -> list[Variable]:
+        """The variables that `parameters` stands for, frozen ones included."""
+        if parameters is None:
+            under = (x for x in walk.toposort(graph.outputs) if isinstance(x, Variable))
+            return sorted(_with_role(under), key=lambda x: x.serial)
+        return [p for given in as_variables(parameters) for p in _parameters_of(given)]
 
     def _choose(self, graph: ComputationGraph, parameters: Parameters) -> list[Variable]:
         """The variables to train, each once."""
-        if parameters is None:
-            under = (x for x in walk.toposort(graph.outputs) if isinstance(x, Variable))
-            chosen = sorted(_with_role(under), key=lambda x: x.serial)
-        else:
-            chosen = [p for given in as_variables(parameters) for p in _parameters_of(given)]
+        chosen = self._listed(graph, parameters)
         if not chosen:
             raise ValueError(
                 "there is no parameter to train. Give variables a role, as in "
@@ -82,6 +112,28 @@ class Optimizer(ABC):
             gradients = _clipped(gradients, self.clip_norm)
         updates = self._apply(parameters, gradients)
         return [(v, v.thawed(new, v) if isinstance(v, Collector) else new) for v, new in updates]
+
+    def _factors(self, parameters: list[Variable]) -> dict[Variable, Any]:
+        """The factors in `lr_scale` that apply. A collector has one for each element."""
+        scales, found = self.lr_scale or {}, {}
+        parts = [part for p in parameters for part in (p, *getattr(p, "parts", ()))]
+        for key in sorted(scales, key=_breadth, reverse=True):
+            if isinstance(key, roles.Role):
+                held = [p for p in parts if roles.has_roles(p, key)]
+            else:
+                held = key.variables if isinstance(key, Layer) else [key]
+            if set(held).isdisjoint(parts) and not any(map(is_frozen, held)):
+                warnings.warn(
+                    f"lr_scale lists {key!r}, but that stands for none of the parameters being "
+                    "trained, so it has no effect. Give it parts of the model, or leave it out.",
+                    stacklevel=2,
+                )
+            found |= dict.fromkeys(held, scales[key])
+        for p in parameters:
+            if isinstance(p, Collector) and found:
+                each = [found.get(part, found.get(p, 1.0)) for part in p.parts]
+                found[p] = np.repeat(each, [part.storage.size for part in p.parts])
+        return {p: found[p] for p in parameters if p in found}
 
     @abstractmethod
     def _apply(self, parameters: list[Variable], gradients: list[Tensor]) -> Updates:
@@ -111,6 +163,34 @@ def _prepared(loss: Tensor) -> tuple[ComputationGraph, Updates]:
         graph = graph.replace(frozen) if frozen else graph
         made[key] = graph, graph.updates
     return made[key]
+
+
+def _breadth(key: Any) -> tuple[int, int]:
+    """Orders the keys of `lr_scale`: variables, then layers, then roles, the narrow ones first."""
+    if isinstance(key, roles.Role):
+        return 2, (0 if key.parent is None else _breadth(key.parent)[1] - 1)
+    return (1, len(tree.sublayers(key))) if isinstance(key, Layer) else (0, 0)
+
+
+def _given_gradients(given: Any, listed: list[Variable], chosen: list[Variable]) -> list[Tensor]:
+    """The user's gradients of `chosen`. A list may have one for each frozen parameter too."""
+    if not isinstance(given, Mapping):
+        given = list(given) if isinstance(given, list | tuple) else [given]
+        if len(given) not in (len(listed), len(chosen)):
+            raise ValueError(
+                f"there are {len(given)} gradients for {len(chosen)} parameters. Give one for "
+                "each, in the order of `parameters`, or a dict by variable."
+            )
+        given = dict(zip(listed if len(given) == len(listed) else chosen, given, strict=True))
+    gradients = []
+    for p in chosen:
+        if given.get(p) is None:
+            raise ValueError(
+                f"gradients has none for {p!r}; give one, or leave it out of `parameters`"
+            )
+        g = as_tensor(given[p], p.dtype)
+        gradients.append(with_dims(g, p.dims, f"the gradient for {p!r} has shape {{}}", g.dims))
+    return gradients
 
 
 def _with_role(variables: Iterable[Variable]) -> list[Variable]:
@@ -192,8 +272,10 @@ class ElementwiseOptimizer(Optimizer):
         step: a variable that counts the updates made.
     """
 
-    def __init__(self, lr: Rate, *, clip_norm: float | None = None) -> None:
-        super().__init__(clip_norm=clip_norm)
+    def __init__(
+        self, lr: Rate, *, clip_norm: float | None = None, lr_scale: Scales = None
+    ) -> None:
+        super().__init__(clip_norm=clip_norm, lr_scale=lr_scale)
         if not callable(lr) and not isinstance(lr, Variable):
             lr = K.variable(checks.number("lr", lr), "float64", "lr")
         self.lr = lr
@@ -214,8 +296,9 @@ class ElementwiseOptimizer(Optimizer):
         counters = dict.fromkeys([self.step, *(own["count"] for own in buffers)])
         state: Updates = [(counter, counter + 1) for counter in counters]
         lr = self._rate()
+        rates = {p: lr * factor for p, factor in self._factors(parameters).items()}
         moved = [
-            (p, self._rule(p, g, Slots(p, own, K.cast(lr, p.dtype), state)))
+            (p, self._rule(p, g, Slots(p, own, K.cast(rates.get(p, lr), p.dtype), state)))
             for p, g, own in zip(parameters, gradients, buffers, strict=True)
         ]
         return moved + state

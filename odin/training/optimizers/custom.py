@@ -11,25 +11,36 @@ from odin.graph.tensor import Tensor, next_serial
 from odin.graph.variable import Variable
 from odin.nnet import ComputationGraph
 from odin.training.checks import accepts
-from odin.training.optimizers.base import Optimizer, Parameters, Updates, as_pairs, as_variables
+from odin.training.optimizers.base import (
+    Optimizer,
+    Parameters,
+    Scales,
+    Updates,
+    as_pairs,
+    as_variables,
+)
 
 UpdateFunction = Callable[[list[Variable], list[Tensor]], Any]
 
 
 def universal(
-    update_func: UpdateFunction, parameters: Parameters = None, *, clip_norm: float | None = None
+    update_func: UpdateFunction,
+    parameters: Parameters = None,
+    *,
+    clip_norm: float | None = None,
+    lr_scale: Scales = None,
 ) -> Optimizer:
     """Make an optimizer from `update_func(parameters, gradients) -> updates`.
 
     It gets two lists of tensors, and returns `(variable, new value)` pairs or a dict. It is called
     once, and may create variables, which checkpoints then hold. `parameters` replaces the default
-    of `updates`.
+    of `updates`. `lr_scale` multiplies the change that the rule makes to a parameter.
     """
     if not callable(update_func) or not accepts(update_func, [], []):
         raise ValueError(
             f"update_func must take two arguments, (parameters, gradients); got {update_func!r}"
         )
-    return Universal(update_func, parameters, clip_norm)
+    return Universal(update_func, parameters, clip_norm, lr_scale)
 
 
 class _Trace(NamedTuple):
@@ -45,15 +56,19 @@ class Universal(Optimizer):
     """See `universal`."""
 
     def __init__(
-        self, function: UpdateFunction, parameters: Parameters, clip_norm: float | None
+        self,
+        function: UpdateFunction,
+        parameters: Parameters,
+        clip_norm: float | None,
+        lr_scale: Scales,
     ) -> None:
-        super().__init__(clip_norm=clip_norm)
+        super().__init__(clip_norm=clip_norm, lr_scale=lr_scale)
         self._function = function
         self._parameters = None if parameters is None else as_variables(parameters)
         self._traces: dict[frozenset[Variable], tuple[list[Variable], _Trace]] = {}
 
-    def _choose(self, graph: ComputationGraph, parameters: Parameters) -> list[Variable]:
-        return super()._choose(graph, self._parameters if parameters is None else parameters)
+    def _listed(self, graph: ComputationGraph, parameters: Parameters) -> list[Variable]:
+        return super()._listed(graph, self._parameters if parameters is None else parameters)
 
     def _apply(self, parameters: list[Variable], gradients: list[Tensor]) -> Updates:
         key = frozenset(parameters)
@@ -62,7 +77,9 @@ class Universal(Optimizer):
         order, trace = self._traces[key]
         given = dict(zip(parameters, gradients, strict=True))
         replacements = {old: given[p] for p, old in zip(order, trace.gradients, strict=True)}
-        return list(zip(trace.targets, substitute(trace.values, replacements), strict=True))
+        updates = zip(trace.targets, substitute(trace.values, replacements), strict=True)
+        factors = self._factors(parameters)
+        return [(v, v + (new - v) * factors[v] if v in factors else new) for v, new in updates]
 
     def _trace(self, parameters: list[Variable], gradients: list[Tensor]) -> _Trace:
         copies, start = [IDENTITY(g) for g in gradients], next_serial()

@@ -7,7 +7,7 @@ from odin.graph.roles import Role, has_roles
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
 from odin.training.checks import number
-from odin.training.optimizers.base import ElementwiseOptimizer, Rate, Slots
+from odin.training.optimizers.base import ElementwiseOptimizer, Rate, Scales, Slots
 
 
 class SGD(ElementwiseOptimizer):
@@ -20,8 +20,9 @@ class SGD(ElementwiseOptimizer):
         nesterov: bool = False,
         *,
         clip_norm: float | None = None,
+        lr_scale: Scales = None,
     ) -> None:
-        super().__init__(lr, clip_norm=clip_norm)
+        super().__init__(lr, clip_norm=clip_norm, lr_scale=lr_scale)
         self.momentum = number("momentum", momentum)
         self.nesterov = nesterov
         if nesterov and not momentum:
@@ -49,8 +50,9 @@ class RMSProp(ElementwiseOptimizer):
         momentum: float = 0,
         centered: bool = False,
         clip_norm: float | None = None,
+        lr_scale: Scales = None,
     ) -> None:
-        super().__init__(lr, clip_norm=clip_norm)
+        super().__init__(lr, clip_norm=clip_norm, lr_scale=lr_scale)
         self.alpha = number("alpha", alpha, below=1)
         self.eps = number("eps", eps)
         self.momentum = number("momentum", momentum)
@@ -70,9 +72,14 @@ class Adagrad(ElementwiseOptimizer):
     """`s += g**2; p -= lr*g/(sqrt(s) + eps)`."""
 
     def __init__(
-        self, lr: Rate = 1e-2, *, eps: float = 1e-10, clip_norm: float | None = None
+        self,
+        lr: Rate = 1e-2,
+        *,
+        eps: float = 1e-10,
+        clip_norm: float | None = None,
+        lr_scale: Scales = None,
     ) -> None:
-        super().__init__(lr, clip_norm=clip_norm)
+        super().__init__(lr, clip_norm=clip_norm, lr_scale=lr_scale)
         self.eps = number("eps", eps)
 
     def _rule(self, p: Variable, g: Tensor, slots: Slots) -> Tensor:
@@ -90,8 +97,9 @@ class Adadelta(ElementwiseOptimizer):
         rho: float = 0.9,
         eps: float = 1e-6,
         clip_norm: float | None = None,
+        lr_scale: Scales = None,
     ) -> None:
-        super().__init__(lr, clip_norm=clip_norm)
+        super().__init__(lr, clip_norm=clip_norm, lr_scale=lr_scale)
         self.rho = number("rho", rho, below=1)
         self.eps = number("eps", eps)
 
@@ -112,8 +120,9 @@ class Adam(ElementwiseOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         clip_norm: float | None = None,
+        lr_scale: Scales = None,
     ) -> None:
-        super().__init__(lr, clip_norm=clip_norm)
+        super().__init__(lr, clip_norm=clip_norm, lr_scale=lr_scale)
         if not isinstance(betas, tuple | list) or len(betas) != 2:
             raise TypeError(f"betas must be a pair, such as (0.9, 0.999); got {betas!r}")
         self.betas = tuple(number("each of betas", beta, below=1) for beta in betas)
@@ -145,8 +154,9 @@ class AdamW(Adam):
         weight_decay: float = 1e-2,
         decay_roles: Role | Iterable[Role] | None = None,
         clip_norm: float | None = None,
+        lr_scale: Scales = None,
     ) -> None:
-        super().__init__(lr, betas=betas, eps=eps, clip_norm=clip_norm)
+        super().__init__(lr, betas=betas, eps=eps, clip_norm=clip_norm, lr_scale=lr_scale)
         self.weight_decay = number("weight_decay", weight_decay)
         one = decay_roles is None or isinstance(decay_roles, Role | str)
         self.decay_roles = decay_roles if one else tuple(decay_roles)  # type: ignore[arg-type]

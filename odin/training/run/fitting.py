@@ -12,11 +12,12 @@ from odin.backend.blame import NOT_FOUND
 from odin.graph import streams
 from odin.training.data.batches import Dataset, Piece, Source
 from odin.training.graphs.compiled import SharedTraining, Training
+from odin.training.graphs.means import Means
 from odin.training.parallel import Group
 from odin.training.run import checkpoint
 from odin.training.run.callbacks import Callback
 from odin.training.run.progress import Bar
-from odin.training.run.resuming import Means, State
+from odin.training.run.resuming import State
 from odin.training.run.signals import Interrupts
 
 # The uses of a run's key. Each draw is then fixed by the epoch or the step, so a resume repeats it.
@@ -31,10 +32,12 @@ class Fitting:
     group: Group
     source: Source
     step_for: Callable[[Dataset, int], Training | SharedTraining]
+    name_row: Callable[[Exception, Sequence[Piece]], None]
     validate: Callable[[], dict[str, float]] | None
     callbacks: Sequence[Callback]
     epochs: int
     shuffle: bool
+    accumulate: int
     path: Path | None
     save_seconds: float | None
     progress: bool
@@ -71,10 +74,10 @@ class Fitting:
             if self._halts():
                 return False
         rng = streams.generator((*state.key, _ORDER, run.epoch)) if self.shuffle else None
-        pieces, total = self.source.pieces(run.epoch, rng)
+        steps, total = self.source.steps(run.epoch, rng, self.accumulate)
         with Bar(self.progress, f"epoch {run.epoch + 1}/{self.epochs}", state.batch, total) as bar:
-            for piece in self._unfinished(pieces):
-                self._step(piece)
+            for pieces in self._unfinished(steps):
+                self._step(pieces)
                 if self.progress:
                     bar.show(state.means.result(), 1)
                 if self._halts():
@@ -87,42 +90,47 @@ class Fitting:
             bar.show(logs)
         run.history._add(logs)
         run.epoch += 1
-        state.batch, state.means, state.carried = 0, Means(list(state.means.sums)), []
+        state.batch, state.means, state.carried = 0, Means(state.means.terms), []
         self._tell("on_epoch_end", logs)
         return True
 
-    def _unfinished(self, pieces: Iterable[Piece]) -> Iterable[Piece]:
-        pieces, done = iter(pieces), self.state.batch
-        if (found := sum(1 for _ in itertools.islice(pieces, done))) < done:
+    def _unfinished(self, steps: Iterable[list[Piece]]) -> Iterable[list[Piece]]:
+        steps, done = iter(steps), self.state.batch
+        if (found := sum(1 for _ in itertools.islice(steps, done))) < done:
             raise ValueError(
                 f"the checkpoint was written after batch {done} of an epoch, but x now gives only "
                 f"{found}. Resume with the data that it was written with."
             )
-        return pieces
+        return steps
 
-    def _step(self, piece: Piece) -> None:
-        state, run = self.state, self._run
-        arrays = piece.arrays(self.group.rank, self.group.size)
-        step = self.step_for(piece.data, piece.start)
-        arrays = arrays + state.carried if piece.start else arrays
+    def _step(self, pieces: list[Piece]) -> None:
+        state, run, batches = self.state, self._run, []
+        carried = iter(state.carried)
+        for piece in pieces:
+            arrays = piece.arrays(self.group.rank, self.group.size)
+            step = self.step_for(piece.data, piece.start)
+            if piece.start and len(arrays[0]):
+                arrays += itertools.islice(carried, step.states)
+            batches.append((step, arrays))
         try:
             with streams.using(self._stream(_NOISE)):
-                figures, weight, ends = step(arrays)
+                means, ends = step(batches)
         except FloatingPointError as error:
             what, _, place = str(error).partition(": ")  # check_nan has found its own place
             with streams.using(self._stream(_NOISE)):
-                place = step.locate(arrays) or place.removesuffix(".") or NOT_FOUND
+                place = step.locate(batches) or place.removesuffix(".") or NOT_FOUND
             raise FloatingPointError(
                 f"{what} at step {run.step + 1}, in epoch {run.epoch + 1}, so training stopped "
                 f"before that update: {place}."
             ) from None
         except (ValueError, IndexError, TypeError) as error:
+            self.name_row(error, pieces)
             error.add_note(f"At step {run.step + 1}, in epoch {run.epoch + 1}; no update was made.")
             raise
-        state.means.add(figures, weight)
+        state.means.add(means)
         state.batch, state.carried, run.step = state.batch + 1, ends, run.step + 1
         if self.callbacks:
-            self._tell("on_step_end", dict(zip(state.means.sums, figures, strict=True)))
+            self._tell("on_step_end", means.result(empty=0.0))
 
     def _stream(self, use: int) -> streams.Stream:
         return streams.Stream((*self.state.key, use, self.group.rank, self._run.step))

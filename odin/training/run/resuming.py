@@ -11,29 +11,12 @@ from odin.graph.query import is_frozen
 from odin.graph.variable import Variable
 from odin.nnet import Layer
 from odin.nnet.core import tree
+from odin.training.graphs.means import Means
 from odin.training.parallel import Group
 from odin.training.run.callbacks import Callback, Run
 from odin.training.run.checkpoint import Snapshot, under
 
 Split: TypeAlias = tuple[dict[str, Any], dict[str, np.ndarray]]  # a state's JSON part, and arrays
-
-
-class Means:
-    """Weighted means by name, gathered batch by batch."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.sums, self.weight = dict.fromkeys(names, 0.0), 0.0
-
-    def add(self, figures: Sequence[float], weight: float) -> None:
-        """Add the means of a batch that has `weight` targets."""
-        if weight:
-            self.weight += weight
-            for name, figure in zip(self.sums, figures, strict=True):
-                self.sums[name] += figure * weight
-
-    def result(self) -> dict[str, float]:
-        """The means so far; NaN while nothing has been counted."""
-        return {k: total / self.weight if self.weight else np.nan for k, total in self.sums.items()}
 
 
 class State:
@@ -77,7 +60,7 @@ class State:
     def snapshot(self, group: Group, callbacks: Mapping[str, Split]) -> Snapshot:
         """The state as data. Every member of `group` must call it."""
         run = self.run
-        arrays: dict[str, np.ndarray] = {}
+        arrays = under("terms", self.means.terms if self.batch else {})
         for section, variables in self._sections.items():
             arrays |= under(section, {name: v.get_value() for name, v in variables.items()})
         for rank, carried in enumerate(group.each("the carried states", self.carried)):
@@ -92,7 +75,7 @@ class State:
             step=run.step,
             batch=self.batch,
             plan=self.plan,
-            sums=self.means.sums,
+            sums=self.means.sums(),
             weight=self.means.weight,
             history={name: list(values) for name, values in run.history.items()},
             callbacks={name: plain for name, (plain, _) in callbacks.items()},
@@ -114,7 +97,10 @@ class State:
         run = self.run
         self.key, self.batch, run.epoch, run.step = saved.key, saved.batch, saved.epoch, saved.step
         if saved.batch:
-            self.means.sums = {name: saved.sums.get(name, np.nan) for name in self.means.sums}
+            terms = saved.section("terms")
+            for name in self.means.terms:
+                whole = np.array([[saved.sums.get(name, np.nan), saved.weight]])
+                self.means.terms[name] = terms.get(name, whole)
             self.means.weight = saved.weight
         for name in {**run.history, **saved.history}:
             run.history[name] = list(saved.history.get(name, [np.nan] * saved.epoch))

@@ -1,0 +1,90 @@
+"""Metrics that are no means, and so need all outputs at once."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from odin import backend as K
+from odin.nnet.core.arguments import one_of
+from odin.training.checks import accepts, takes
+from odin.training.graphs.forward import Forward, leading
+from odin.utils import nest
+
+
+class EpochMetric:
+    """A metric of a whole validation or `evaluate`: `function(output, target)`, on arrays.
+
+    They hold all unmasked elements in order, with batch and time as one axis. A parameter
+    `sample_weight` gets their weights, and scikit-learn's `(y_true, y_pred)` are given in that
+    order. A function with parameters `mask` and `target_mask` gets padded rows and their masks
+    instead. `mode` tells callbacks which way is better.
+    """
+
+    def __init__(self, function: Callable[..., Any], mode: str = "max") -> None:
+        self.function, self.mode = function, one_of(mode, ["max", "min"], "EpochMetric: mode")
+        rows = callable(function) and takes(function, "target_mask")
+        masks = dict.fromkeys(["mask", "target_mask"] if rows else [])
+        if not callable(function) or not accepts(function, 0, 0, **masks):
+            raise TypeError(
+                "EpochMetric takes a function of (output, target), or of (output, target, mask, "
+                f"target_mask); got {function!r}"
+            )
+
+
+def arguments(metric: EpochMetric, forward: Forward) -> tuple[dict[str, Any], list[Any]]:
+    """The tensors that the function gets from a batch, and for each a mask of what to keep."""
+    output, rows = forward.output, K.ones(forward.placeholders[0].dims[:1], "bool")
+    if takes(metric.function, "target_mask"):
+        target, mask, target_mask = forward.own_targets()
+        mask = K.ones(nest.flatten(output)[0].dims[:2], "bool") if mask is None else mask
+        given = {"output": output, "target": target, "mask": mask, "target_mask": target_mask}
+        return given, [rows] * len(nest.flatten(given))
+    given, masks = {"output": output, "target": forward.targets()[0]}, []
+    by_output = dict(zip(nest.flatten(output), forward.masks, strict=True))
+    for (leaf, _), (target, mask) in zip(forward.pairs, forward.fitted, strict=True):
+        mask = forward.weighted(rows if mask is None else mask, target.ndim)
+        by_output[leaf] = _over(mask, target.dims[: max(mask.ndim, leading(leaf, target))])
+        masks.append(by_output[leaf])
+    masks = [rows if by_output[x] is None else by_output[x] for x in nest.flatten(output)] + masks
+    if takes(metric.function, "sample_weight") and masks[0].dtype != "bool":
+        given["sample_weight"] = masks[0]
+        masks.append(masks[0])
+    return given, masks
+
+
+def _over(mask: Any, dims: Any) -> Any:
+    return K.broadcast_to(mask[(..., *[None] * (len(dims) - mask.ndim))], dims)
+
+
+class Kept:
+    """What a batch adds to an argument: the unmasked `values`, and the number of each one's row."""
+
+    def __init__(self, values: np.ndarray, mask: np.ndarray, rows: np.ndarray) -> None:
+        places = np.nonzero(mask)
+        self.values, self.rows = values[places], rows[places[0]]
+
+
+def compute(name: str, metric: EpochMetric, batches: Sequence[dict[str, Any]]) -> float:
+    """The figure, from each batch's arguments, which hold `Kept` for tensors."""
+    columns = zip(*map(nest.flatten, batches), strict=True)
+    given = nest.unflatten(batches[0], map(_joined, columns))
+    pair = given.pop("output"), given.pop("target")
+    truth_first = next(iter(inspect.signature(metric.function).parameters)) == "y_true"
+    value = metric.function(*(pair[::-1] if truth_first else pair), **given)
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":
+        raise ValueError(f"the metric {name!r} must return one number, got {value!r:.60}")
+    return float(value)
+
+
+def _joined(parts: Sequence[Kept]) -> np.ndarray:
+    """The values in the order of their rows. Whole rows are padded to one length."""
+    shape = np.max([part.values.shape for part in parts], 0)[1:]
+    padded = [
+        np.pad(part.values, [(0, 0), *((0, n) for n in shape - part.values.shape[1:])])
+        for part in parts
+    ]
+    order = np.argsort(np.concatenate([part.rows for part in parts]), kind="stable")
+    result: np.ndarray = np.concatenate(padded)[order]
+    return result
