@@ -58,10 +58,11 @@ def trained(name, **options):
     return np.append(weights(trainer), history["loss"])
 
 
-@pytest.mark.parametrize("name", tasks.NAMES)
-def test_accumulated_batches_are_one_batch(name):
-    expected = trained(name, batch_size=6)
-    np.testing.assert_allclose(trained(name, batch_size=2, accumulate=3), expected, 1e-5, 1e-6)
+@pytest.mark.parametrize(("name", "truncate"), [*((n, None) for n in tasks.NAMES), ("steps", 4)])
+def test_accumulated_batches_are_one_batch(name, truncate):
+    expected = trained(name, batch_size=6, truncate=truncate)
+    actual = trained(name, batch_size=2, accumulate=3, truncate=truncate)
+    np.testing.assert_allclose(actual, expected, 1e-5, 1e-6)
 
 
 def test_the_same_on_each_engine(engine):

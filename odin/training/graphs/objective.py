@@ -104,9 +104,8 @@ class Objective:
         with K.training(False):
             forward = Forward(self.model, signature)
             figures = [self._score(name, forward, forward.output) for name in self.scores]
-        review = functools.partial(self._review, forward.placeholders, figures)
         given = {name: arguments(metric, forward) for name, metric in self.epoch_metrics.items()}
-        return self._scores(forward, forward.placeholders, figures, review), given
+        return self._scores(forward, figures), given
 
     def descent(
         self, signature: Signature, optimizer: Optimizer, continued: bool | None
@@ -136,28 +135,22 @@ class Objective:
         new = [part.owner for part in tree.sublayers(self.model) if id(part.owner) not in known]
         self._first_seen += tuple((layer, bool(layer.trainable)) for layer in new)
         statistics, figures = graph.updates, [graph.outputs[0], *metrics]
-        inputs = forward.placeholders
-        review = functools.partial(self._review, inputs, figures)
+        scores, loss = self._scores(forward, figures), figures[0]
         ends: list[Tensor] = []
         if continued is not None:
+            computed = loss, scores.figures, [value for _, value in statistics]
             values, starts, ends = carry_states(
-                figures + [value for _, value in statistics],
+                nest.flatten(computed),
                 lambda size: any(feed.decides(size) for feed in forward.feeds),
                 continued,
             )
-            inputs, figures, values = (
-                inputs + starts,
-                values[: len(figures)],
-                values[len(figures) :],
-            )
+            loss, terms, values = nest.unflatten(computed, values)
+            scores = scores._replace(inputs=scores.inputs + starts, figures=terms)
             statistics = [(old, new) for (old, _), new in zip(statistics, values, strict=True)]
-        scores = self._scores(forward, inputs, figures, review)
         size = _rows(forward, None) if forward.has_weights else scores.weight
-        return Descent(scores, figures[0], parameters, size, statistics, ends)
+        return Descent(scores, loss, parameters, size, statistics, ends)
 
-    def _scores(
-        self, forward: Forward, inputs: list[Tensor], figures: list[Tensor], review: Any
-    ) -> Scores:
+    def _scores(self, forward: Forward, figures: list[Tensor]) -> Scores:
         counts = {
             name: _rows(forward, forward.weighted(None))
             if self._takes_own(name)
@@ -165,7 +158,8 @@ class Objective:
             for name in self.scores
         }
         terms = {name: terms_of(x, counts[name]) for name, x in zip(counts, figures, strict=True)}
-        return Scores(inputs, terms, counts["loss"], review)
+        review = functools.partial(self._review, forward.placeholders, figures)
+        return Scores(forward.placeholders, terms, counts["loss"], review)
 
     def _takes_own(self, name: str) -> bool:
         return self.own_lengths and takes(self.scores[name], "target_mask")
