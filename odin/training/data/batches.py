@@ -181,7 +181,7 @@ def _require_per_target(weights: Column, targets: list[Column], own_lengths: boo
     if target.lengths is None or ours[1:] != theirs[1:]:
         fits = ours == theirs
     elif weights.lengths is None:
-        fits = bool((target.lengths <= ours[0]).all())
+        fits = target.lengths.max() <= ours[0]
     else:
         fits = np.array_equal(weights.lengths, target.lengths)
     if not fits:

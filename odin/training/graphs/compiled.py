@@ -102,7 +102,7 @@ class SharedTraining:
         counted = K.stack([size, *counts])
         totals = K.placeholder(counted.shape, "float64")
         shares = counted / K.where(totals > 0, totals, 1)
-        loss = sum(_share(term, shares[i]) for i, term in enumerate(terms, 1))
+        loss = functools.reduce(K.add, [_share(x, shares[i]) for i, x in enumerate(terms, 1)])
         # A loss of the user's may be 0 / 0 on a batch that counts for nothing.
         parts = [K.where(K.any(shares[1:] > 0), g, 0) for g in K.gradients(loss, parameters)]
         parts += [*(_share(new, shares[0]) for _, new in statistics), loss]
@@ -135,7 +135,8 @@ class SharedTraining:
         batches = [(step, arrays) for step, arrays in batches if len(arrays[0])]
         counts = sum((step._count(*arrays) for step, arrays in batches), self._no_counts)
         self._totals = self._group.sum("the counts of a training step", counts)
-        total, carried = self._nothing, []
+        total = self._nothing
+        carried: list[np.ndarray] = []
         for step, arrays in batches:
             step._review(arrays)
             part, *ends = step.function.run([*arrays, self._totals])

@@ -42,7 +42,7 @@ def arguments(metric: EpochMetric, forward: Forward) -> tuple[dict[str, Any], li
         given = {"output": output, "target": target, "mask": mask, "target_mask": target_mask}
         return given, [rows] * len(nest.flatten(given))
     given, masks = {"output": output, "target": forward.targets()[0]}, []
-    by_output = dict(zip(nest.flatten(output), forward.masks, strict=True))
+    by_output: dict[Any, Any] = dict(zip(nest.flatten(output), forward.masks, strict=True))
     for (leaf, _), (target, mask) in zip(forward.pairs, forward.fitted, strict=True):
         mask = forward.weighted(rows if mask is None else mask, target.ndim)
         by_output[leaf] = _over(mask, target.dims[: max(mask.ndim, leading(leaf, target))])

@@ -115,7 +115,8 @@ class Optimizer(ABC):
 
     def _factors(self, parameters: list[Variable]) -> dict[Variable, Any]:
         """The factors in `lr_scale` that apply. A collector has one for each element."""
-        scales, found = self.lr_scale or {}, {}
+        scales = self.lr_scale or {}
+        found: dict[Variable, Any] = {}
         parts = [part for p in parameters for part in (p, *getattr(p, "parts", ()))]
         for key in sorted(scales, key=_breadth, reverse=True):
             if isinstance(key, roles.Role):

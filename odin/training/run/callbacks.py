@@ -4,7 +4,7 @@ import csv
 import io
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from odin.nnet import Layer
@@ -28,7 +28,7 @@ class Run:
     step: int = 0
     stopping: bool = False
     callbacks: Sequence["Callback"] = ()
-    modes: Mapping[str, str] = field(default_factory=dict)
+    modes: Mapping[str, str] | None = None
 
     def stop(self) -> None:
         """End `fit` before the next step."""

@@ -69,7 +69,7 @@ class Monitor(Callback):
         earlier = itertools.takewhile(lambda callback: callback is not self, run.callbacks)
         if all(type(callback) in _ADD_NO_FIGURES for callback in earlier):
             self._require(run.history)  # Nothing can add the figure, so do not wait for an epoch.
-        if self._guessed and self.monitor in run.modes:
+        if self._guessed and run.modes and self.monitor in run.modes:
             self.mode = run.modes[self.monitor]
         elif self._guessed and not _mode_of(self.monitor):
             warnings.warn(
