@@ -1,6 +1,6 @@
 """From a user's graph to the private copy that runs, with the decision for each loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from odin.graph import walk
@@ -33,7 +33,11 @@ class Lowered:
     report: list[str]
 
 
-def lower(outputs: Sequence[Tensor], no_kernels: str | None) -> Lowered:
+def lower(
+    outputs: Sequence[Tensor],
+    no_kernels: str | None,
+    convolves: Callable[[Tensor], bool] = lambda node: False,
+) -> Lowered:
     """Optimise a graph. `no_kernels` is the reason why no C may be used, if there is one."""
 
     def reason(loop: Loop) -> str | None:
@@ -42,7 +46,8 @@ def lower(outputs: Sequence[Tensor], no_kernels: str | None) -> Lowered:
     def prepare(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
         return (for_engine if reason(scan.attrs["loop"]) else for_kernel)(scan, inputs)
 
-    results, flags = extract_flags(prune(simplify(decompose(merge_loops(stabilise(outputs))))))
+    results = decompose(merge_loops(stabilise(outputs)), convolves, lambda x: not reason(x))
+    results, flags = extract_flags(prune(simplify(results)))
     results += [flag.failures for flag in flags]
     if any(node.op is SCAN for node in walk.toposort(results)):
         results = recomputed(prune(results), for_kernels=no_kernels is None)

@@ -40,12 +40,12 @@ class Program:
             no_kernels = "fusion is off"
         elif device != "cpu":
             no_kernels = "it runs on a GPU"
-        lowered = lower(outputs, no_kernels)
+        lowered = lower(outputs, no_kernels, engine.convolves)
         try:
             resources.load(list(lowered.kernels.values()))
         except BuildError as error:
             no_kernels = str(error)
-            lowered = lower(outputs, no_kernels)
+            lowered = lower(outputs, no_kernels, engine.convolves)
 
         order = walk.toposort(lowered.outputs)
         self.nodes, self.flags, self.report = order, lowered.flags, lowered.report

@@ -13,6 +13,7 @@ from odin.native import ir
 from odin.native.ir import LANES, Expression, Statement, Value, variable
 from odin.native.nests import Elements, Storage, cast, indices, loops
 
+_NARROW = 4  # rows up to this width are taken element by element
 # A row, another row, and the column of the first lane.
 THIS, OTHER, COLUMN = map(variable, ("this", "other", "column"))
 
@@ -38,13 +39,17 @@ class _Matrix:
         self.storage, self.place, self.dtype = storage, storage.places[node], node.dtype
         *self.leading, self.height, self.width = storage.dims(node)
         self.index = tuple(0 if n == 1 else variable(f"m{i}") for i, n in enumerate(self.leading))
+        # A part of a vector that was just stored is slow to load again, unlike a single number.
+        self.is_narrow = isinstance(self.width, int) and self.width <= _NARROW
 
     def for_each(self, source: Tensor, body: Sequence[Statement]) -> list[Statement]:
         """Run `body` on each matrix, which starts as a copy of that of `source`."""
         work, dims = Elements(self.storage), self.storage.dims(source)[-2:]
         index = (*self.index, *indices(dims))
         work.write(self.place, index, work.value(source, index))
-        return loops(self.index, self.leading, [*work.over(index[-2:], dims), *body])
+        own = index[-2:]
+        copy = loops(own, dims, work.once()) if self.is_narrow else work.over(own, dims)
+        return loops(self.index, self.leading, [*copy, *body])
 
     def number(self, value: float | Dim) -> Expression:
         return ir.Number(value, self.dtype)
@@ -54,10 +59,12 @@ class _Matrix:
 
     def lanes(self, row: Dim, used: Dim) -> ir.Load:
         address = self.place.at((*self.index, row, COLUMN))
-        return ir.Load(address._replace(stride=1), used, self.dtype)
+        return ir.Load(address._replace(stride=0 if self.is_narrow else 1), used, self.dtype)
 
     def along(self, body: Callable[[Dim], Sequence[Statement]]) -> list[Statement]:
         """`body(lanes in use)` for each vector of a row."""
+        if self.is_narrow:
+            return [_each(COLUMN, 0, self.width, body(1))]
         whole = self.width // LANES * LANES
         tail = [ir.Let(COLUMN, whole), *body(self.width - whole)]
         vectors = ir.Loop("lanes", COLUMN, 0, whole, LANES, body(LANES))
@@ -122,7 +129,7 @@ def lower_lu(storage: Storage, node: Tensor) -> list[Statement]:
         new = where(ir.FirstLanes(THIS + 1 - COLUMN), factor, new)
         return [_set(old, where(ir.FirstLanes(THIS - COLUMN), old, new))]
 
-    search = [
+    search: list[Statement] = [
         ir.Define(size, apply("abs", m.entry(OTHER, THIS))),
         ir.Assign(found, where(is_larger, m.number(OTHER), found)),
         ir.Assign(largest, apply("maximum", largest, size)),

@@ -10,7 +10,7 @@ from odin.native.ir import Expression, Statement, variable
 from odin.native.matrices import apply
 from odin.native.nests import Elements, Place, Storage, cast, indices, loops
 
-_MOST_COUNTED = 1024  # up to this length, comparing all pairs in vectors beats a heap
+_MOST_COUNTED = 2048  # up to this length, comparing all pairs in vectors beats a heap
 K, J = variable("k"), variable("j")
 
 
@@ -82,18 +82,21 @@ class _Line:
         )
         upper, lower = self.read("upper", at), self.read("lower", child)
         swap = [self.put(at, lower.variable), self.put(child, upper.variable)]
-        step = [
+        step: list[Statement] = [
             *(left, right, *self._precedes("second", left.variable, right.variable)),
             *(upper, lower, *self._precedes("sinks", upper.variable, lower.variable)),
             ir.If(variable("sinks"), swap),
             ir.Store(cursor, 1, ir.Number(size + variable("sinks") * (child - size), "int64")),
         ]
-        each = [
+        each: list[Statement] = [
             ir.Position(at, ir.Load(cursor, 1, "int64"), size + 1),
             ir.If(sizes.maximum(size - 2 * at - 1, 0), step),
         ]
-        start = [ir.Local(cursor.buffer, 1), ir.Store(cursor, 1, ir.Number(root, "int64"))]
-        return [*start, ir.Loop("axis", level, 1, size, level, each)]  # its step doubles
+        return [
+            ir.Local(cursor.buffer, 1),
+            ir.Store(cursor, 1, ir.Number(root, "int64")),
+            ir.Loop("axis", level, 1, size, level, each),  # `level` doubles
+        ]
 
     def _precedes(self, name: str, i: Size, j: Size) -> list[Statement]:
         """Let `name` be 1 if position `i` sorts before position `j`, else 0."""

@@ -398,6 +398,24 @@ def _(solve, dtype):
             yield bound(solve, **options), bound(reference, **options), inputs, order
 
 
+@cases("conv", "conv_input", "conv_filters", dtypes=FLOATS)
+def _(primitive, dtype):
+    # taps[o, k, i] is 1 where cell k of the window of output o meets input i.
+    taps = np.fromfunction(lambda o, k, i: 2 * o + k - 1 == i, (2, 3, 4)).astype(dtype)
+    operands = {"bic": (2, 4, 2), "kcf": (3, 2, 3), "bof": (2, 2, 3)}
+    result = {"conv": "bof", "conv_input": "bic", "conv_filters": "kcf"}[primitive.name]
+    dims = (operands.pop(result)[result != "kcf"],)
+    op = bound(primitive, strides=(2,), dilation=(1,), groups=1, before=(1,), after=(0,), dims=dims)
+
+    def fixed(*xs):
+        return op(*map(K.reshape, xs, operands.values()))
+
+    def reference(*xs):
+        return np.einsum(f"oki,{','.join(operands)}->{result}", taps, *xs)
+
+    yield fixed, reference, [plain(dtype, *shape) for shape in operands.values()], 2
+
+
 @cases("scan", "result", "argument")
 def _(primitive, dtype):
     def step(h, x, w):

@@ -101,7 +101,7 @@ def test_sorting_in_a_kernel_is_stable_at_any_length(target, dtype):
     function = K.function([xs], K.scan(step, K.ones(K.shape(xs)[1:], dtype), xs)[1])
     assert "native kernel, rows split" in function.explain()
     values = [-0.0, 0, *range(-40, 40)] + [np.nan, np.inf, -np.inf] * (dtype != "int64")
-    for length in (1, 2, 16, 37, 1025, 2048):
+    for length in (1, 2, 16, 37, 2049, 2200):
         x = np.random.default_rng(length).choice(np.array(values, dtype), (2, 2, 3, length))
         expected = [x.argsort(2, "stable"), x.argsort(3, "stable"), x.argmax(3, keepdims=True)]
         for result, wanted in zip(function(x), expected, strict=True):

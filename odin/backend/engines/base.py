@@ -67,6 +67,10 @@ class Engine(ABC):
         view or a loop's result may share an input's memory, and no input is read after the return.
         """
 
+    def convolves(self, node: Tensor) -> bool:
+        """Whether it has a rule for this convolution. If not, it gets slices and products."""
+        return False
+
     def fetch(self, value: Any) -> np.ndarray:
         """An array of any engine on the host, once it is computed. It may share memory."""
         return np.asarray(value)

@@ -13,6 +13,7 @@ from jax import lax
 from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator, pick_device
 from odin.backend.engines.division import Division
 from odin.graph.primitives import (
+    convolution,
     elementwise,
     indexing,
     leaves,
@@ -24,6 +25,7 @@ from odin.graph.primitives import (
 from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.scan import Loop
 from odin.graph.sizes import Size
+from odin.graph.tensor import Tensor
 
 # XLA's algebra changes results: it turns log(exp(x)) into x, and (x + a) + b into x + (a + b).
 _COMPILER_OPTIONS = {"xla_disable_hlo_passes": "algsimp"}
@@ -95,10 +97,16 @@ def _scatter_add(updates: Any, indices: Any, *, batch: int, size: int) -> Any:
     return sums.astype(updates.dtype)
 
 
+def _matmul(a: Any, b: Any) -> Any:
+    if not b.shape[-2]:  # XLA may fold a product of no terms, and then divides by zero
+        return jnp.zeros((*a.shape[:-1], b.shape[-1]), a.dtype)
+    return jnp.matmul(a, b, precision=_EXACT)
+
+
 def _contract(a: Any, b: Any) -> Any:
     rows = math.prod(a.shape[:-1])
     a, b = (x.reshape(rows, x.shape[-1]) for x in (a, b))
-    return jnp.tensordot(a, b, (0, 0), precision=_EXACT)
+    return jnp.tensordot(a, b, (0, 0), precision=_EXACT) if rows else _matmul(a.T, b)
 
 
 def _cholesky(a: Any) -> Any:
@@ -117,6 +125,39 @@ def _solve(a: Any, b: Any, *, kind: str, unit: bool) -> Any:
     lower = kind == "lower"
     x = lax.linalg.triangular_solve(a, b, left_side=True, lower=lower, unit_diagonal=unit)
     return x if unit else linalg.or_nan(jnp, x, abs(a.diagonal(0, -2, -1)) > 0)
+
+
+def _conv(x: Any, w: Any, *, strides: Any, dilation: Any, groups: int, **sizes: Any) -> Any:
+    rank = len(strides)
+    rows, last = x.shape[: -rank - 1], (0, rank + 1, *range(1, rank + 1))
+    if not (x.size and w.size):
+        return jnp.zeros((*rows, *sizes["dims"], w.shape[-1]), x.dtype)
+    y = lax.conv_general_dilated(
+        x.reshape(-1, *x.shape[-rank - 1 :]),
+        w,
+        strides,
+        list(zip(sizes["before"], sizes["after"], strict=True)),
+        rhs_dilation=dilation,
+        dimension_numbers=lax.ConvDimensionNumbers(last, (rank + 1, rank, *range(rank)), last),
+        feature_group_count=groups,
+        precision=_EXACT,
+    )
+    return y.reshape(rows + y.shape[1:])
+
+
+def _adjoint(forward: Callable[[Any], Any], shape: tuple[int, ...], y: Any) -> Any:
+    return jax.linear_transpose(forward, jax.ShapeDtypeStruct(shape, y.dtype))(y)[0]
+
+
+def _conv_input(w: Any, y: Any, *, dims: tuple[int, ...], **attrs: Any) -> Any:
+    rows, counts = y.shape[: -len(dims) - 1], y.shape[-len(dims) - 1 : -1]
+    shape = (*rows, *dims, w.shape[-2] * attrs["groups"])
+    return _adjoint(lambda x: _conv(x, w, dims=counts, **attrs), shape, y)
+
+
+def _conv_filters(x: Any, y: Any, *, dims: tuple[int, ...], **attrs: Any) -> Any:
+    shape = (*dims, x.shape[-1] // attrs["groups"], y.shape[-1])
+    return _adjoint(lambda w: _conv(x, w, dims=y.shape[-len(dims) - 1 : -1], **attrs), shape, y)
 
 
 class _Translator(Translator):
@@ -175,12 +216,15 @@ class _Translator(Translator):
         reductions.ARGSORT: lambda x, *, axis: jnp.argsort(x, axis, stable=True).astype("int64"),
         indexing.GATHER: _gather,
         indexing.SCATTER_ADD: _scatter_add,
+        convolution.CONV: _conv,
+        convolution.CONV_INPUT: _conv_input,
+        convolution.CONV_FILTERS: _conv_filters,
         linalg.CHOLESKY: _cholesky,
         linalg.LU: _lu,
         linalg.SOLVE: _solve,
-        products.DOT: functools.partial(jnp.dot, precision=_EXACT),
+        products.DOT: _matmul,
         products.CONTRACT: _contract,
-        products.MATMUL: functools.partial(jnp.matmul, precision=_EXACT),
+        products.MATMUL: _matmul,
     }
 
     def scan(
@@ -249,6 +293,13 @@ class JaxEngine(Engine):
             return run
 
         return bind
+
+    def convolves(self, node: Tensor) -> bool:
+        # On a CPU, XLA takes ten times as long or more for a depthwise convolution as for its
+        # slices, and so it does for the gradient of any filters in groups.
+        is_depthwise = convolution.parts(node)[convolution.FILTERS].dims[-2] == 1
+        is_slow = is_depthwise or node.op is convolution.CONV_FILTERS
+        return node.attrs["groups"] == 1 or not is_slow
 
     def gpus(self) -> list[str]:
         return [f"gpu:{index}" for index in range(len(_devices("gpu")))]

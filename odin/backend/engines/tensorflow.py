@@ -7,9 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
+from odin.backend.engines import tensorflow_convolution as convolving
 from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator, pick_device
 from odin.backend.engines.division import Division
 from odin.graph.primitives import (
+    convolution,
     elementwise,
     indexing,
     leaves,
@@ -299,6 +301,9 @@ class _Translator(Translator):
         reductions.ARGSORT: _any_rank(_argsort),
         indexing.GATHER: _gather,
         indexing.SCATTER_ADD: _scatter_add,
+        convolution.CONV: convolving.output,
+        convolution.CONV_INPUT: convolving.to_input,
+        convolution.CONV_FILTERS: convolving.to_filters,
         linalg.CHOLESKY: _on_host(linalg.CHOLESKY),
         linalg.LU: _on_host(linalg.LU),
         linalg.SOLVE: _solve,
@@ -405,6 +410,9 @@ class TensorFlowEngine(Engine):
             return run
 
         return bind
+
+    def convolves(self, node: Tensor) -> bool:
+        return convolving.covers(node)
 
     def gpus(self) -> list[str]:
         return [f"gpu:{index}" for index in range(len(_devices("gpu")))]

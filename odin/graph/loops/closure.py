@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 
 from odin.graph import walk
 from odin.graph.loops.analysis import shared_weights
-from odin.graph.primitives.elementwise import ADD, IDENTITY
+from odin.graph.primitives.convolution import CONV
+from odin.graph.primitives.elementwise import ADD, IDENTITY, require
 from odin.graph.primitives.leaves import CONSTANT, NOISE, argument
 from odin.graph.primitives.movement import BROADCAST, CONCAT, narrow
 from odin.graph.primitives.products import product_of
 from odin.graph.primitives.scan import Loop
+from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
@@ -65,27 +67,36 @@ def close(
 
 
 def _split_products(loop: Loop, outer: MadeBefore) -> list[Tensor]:
-    """Rewrite `concatenate([x, h]) @ W` as `x @ W[:n] + h @ W[n:]`, whose first half can leave."""
+    """Rewrite `concatenate([x, h]) @ W` as `x @ W[:n] + h @ W[n:]`, whose first half can leave.
+
+    The same goes for a convolution.
+    """
     order = walk.toposort(loop.results, outer)
     stateful = walk.dependents(order, loop.carries)
     varying = walk.dependents(order, loop.arguments)
     known = {node: node for node in order if node not in stateful}
 
     def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
-        is_shared = node.op.product and shared_weights(node, varying) is not None
-        joined = node.inputs[0] if is_shared and product_of(node).is_against_matrix else None
-        while joined is not None and joined.op is IDENTITY and not joined.attrs:
-            joined = joined.inputs[0]
-        if joined is None or joined.op is not CONCAT or joined.attrs["axis"] != joined.ndim - 1:
+        is_product = node.op.product and product_of(node).is_against_matrix
+        splits = is_product or (node.op is CONV and node.attrs["groups"] == 1)
+        if not splits or shared_weights(node, varying) is None:
             return walk.remake(node, inputs)
-        if joined.dims[-1] != inputs[1].dims[0]:  # the product must stay, to compare the sizes
+        joined, weights, stated = node.inputs[0], inputs[1], list[Requirement]()
+        while joined.op is IDENTITY and joined.attrs.keys() <= {"requirements"}:
+            joined, stated = joined.inputs[0], [*joined.requirements, *stated]
+        if joined.op is not CONCAT or joined.attrs["axis"] != joined.ndim - 1:
             return walk.remake(node, inputs)
+        if joined.dims[-1] != weights.dims[-2]:  # the product must stay, to compare the sizes
+            return walk.remake(node, inputs)
+        if not is_product:  # its result has the spatial sizes of its attributes, not of each part
+            stated = [*joined.requirements, *stated]
         total = None
         start: Dim = 0
         for _, group in itertools.groupby(joined.inputs, stateful.__contains__):
             parts = [known[x] for x in group]
             part = CONCAT(*parts, **joined.attrs) if len(parts) > 1 else parts[0]
-            product = node.op(part, narrow(inputs[1], 0, start, part.dims[-1]))
+            own = narrow(weights, weights.ndim - 2, start, part.dims[-1])
+            product = node.op(require(part, *stated), own, **node.attrs)
             total = product if total is None else ADD(total, product)
             start = start + part.dims[-1]
         assert total is not None

@@ -1,4 +1,4 @@
-"""Convolution and pooling of `(batch, *space, channels)`, from strided slices, axis by axis."""
+"""Convolution and pooling of `(batch, *space, channels)`. Pooling is made of strided slices."""
 
 import functools
 import math
@@ -11,15 +11,14 @@ import numpy as np
 from odin.graph import sizes
 from odin.graph.dtypes import FLOATS
 from odin.graph.ops.arithmetic import maximum
-from odin.graph.ops.arranging import concatenate
 from odin.graph.ops.coerce import as_float, as_tensor, as_tuple, is_several, op, promote
 from odin.graph.ops.logic import isnan, where
 from odin.graph.ops.slicing import steps_within
 from odin.graph.ops.tiling import extend
+from odin.graph.primitives.convolution import CONV
 from odin.graph.primitives.definition import resized
 from odin.graph.primitives.elementwise import require
-from odin.graph.primitives.movement import filled, narrow, reshape
-from odin.graph.primitives.products import DOT
+from odin.graph.primitives.movement import filled, narrow
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
@@ -54,15 +53,19 @@ class Window:
         before = sizes.floordiv(total, 2)
         return before, total - before
 
+    def fitted(self, name: str, x: Tensor, axis: int) -> Tensor:
+        """`x`, with the requirement that the window fits on `axis`."""
+        if self.pad != "valid":
+            return x
+        message = (
+            f"{name}: axis {axis} has size {{}}, less than the window's {self.span}. "
+            'Use pad="same", or a longer input.'
+        )
+        return require(x, Requirement(self.span, x.dims[axis], False, message, (x.dims[axis],)))
+
     def taps(self, name: str, x: Tensor, axis: int, fill: Any = 0) -> list[Tensor]:
         """For each cell of the window, what it sees at every output. Padding holds `fill`."""
-        length = x.dims[axis]
-        if self.pad == "valid":
-            message = (
-                f"{name}: axis {axis} has size {{}}, less than the window's {self.span}. "
-                'Use pad="same", or a longer input.'
-            )
-            x = require(x, Requirement(self.span, length, False, message, (length,)))
+        x, length = self.fitted(name, x, axis), x.dims[axis]
         x, count = extend(x, axis, *self.padding(length), (fill, fill)), self.count(length)
         return [narrow(x, axis, i * self.dilation, count, self.stride) for i in range(self.size)]
 
@@ -87,12 +90,15 @@ def windows(name: str, rank: int, size: Any, strides: Any, dilation: Any, pad: s
 
 
 @op
-def conv(x: Any, filters: Any, strides: Any = 1, pad: str = "valid", dilation: Any = 1) -> Tensor:
-    """Cross-correlate `x`, `(batch, *space, in)`, with `filters`, `(*size, in, out)`.
+def conv(
+    x: Any, filters: Any, strides: Any = 1, pad: str = "valid", dilation: Any = 1, groups: int = 1
+) -> Tensor:
+    """Cross-correlate `x`, `(batch, *space, in)`, with `filters`, `(*size, in // groups, out)`.
 
     `strides` and `dilation` are an integer or one for each spatial axis. `pad` is "valid" (none),
     "same" (zeros on both sides, for `ceil(length / stride)` outputs) or "causal" (zeros only
-    ahead of each spatial axis, so that output `t` sees no input after `t * stride`).
+    ahead of each spatial axis, so that output `t` sees no input after `t * stride`). Both kinds of
+    channels are cut into `groups` runs, and each run of the output sees only its own of the input.
     """
     x, filters = promote(x, filters, at_least="float")
     if x.ndim < 3 or filters.ndim != x.ndim:
@@ -100,14 +106,30 @@ def conv(x: Any, filters: Any, strides: Any = 1, pad: str = "valid", dilation: A
             "conv takes an input (batch, *space, in) and filters (*size, in, out), with the same "
             f"number of spatial axes; got shapes {x.shape} and {filters.shape}"
         )
+    if not isinstance(groups, int | np.integer) or groups < 1:
+        raise ValueError(f"conv: groups must be a positive integer, got {groups!r}")
     slides = windows("conv", x.ndim - 2, filters.shape[:-2], strides, dilation, pad)
+    groups, have, out = int(groups), x.dims[-1], filters.dims[-1]
     message = "conv: the input {} has {} channels on its last axis, but the filters {} take {}"
-    have, want = x.dims[-1], filters.dims[-2]
+    message += f" in their {groups} groups" * (groups > 1)
+    want = filters.dims[-2] * groups
     x = require(x, Requirement(have, want, True, message, (x.dims, have, filters.dims, want)))
-    # From the last axis back, so that the channels end up in the order of the filters' cells.
-    for axis in range(len(slides), 0, -1):
-        x = concatenate(slides[axis - 1].taps("conv", x, axis), -1)
-    return DOT(x, reshape(filters, (sizes.product(filters.dims[:-1]), filters.dims[-1])))
+    message = f"conv: the filters {{}} have {{}} outputs, which do not divide into {groups} groups"
+    whole = sizes.floordiv(out, groups) * groups
+    x = require(x, Requirement(whole, out, True, message, (filters.dims, out)))
+    for axis, window in enumerate(slides, 1):
+        x = window.fitted("conv", x, axis)
+    before, after = zip(*map(Window.padding, slides, x.dims[1:-1]), strict=True)
+    return CONV(
+        x,
+        filters,
+        strides=tuple(window.stride for window in slides),
+        dilation=tuple(window.dilation for window in slides),
+        groups=groups,
+        before=before,
+        after=after,
+        dims=tuple(map(Window.count, slides, x.dims[1:-1])),
+    )
 
 
 @op

@@ -29,7 +29,7 @@ def _square(name: str, a: Tensor) -> Tensor:
     message = name + " takes square matrices, on the last two axes; got shape {}"
     if a.ndim < 2:
         raise ValueError(message.format(a.shape))
-    a = require(a, Requirement(*a.dims[-2:], True, message, (a.dims,)))
+    a = require(a, Requirement(a.dims[-2], a.dims[-1], True, message, (a.dims,)))
     n = a.dims[-2] if isinstance(a.dims[-2], int) else a.dims[-1]
     return reshape(a, (*a.dims[:-2], n, n))
 

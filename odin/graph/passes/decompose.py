@@ -1,24 +1,146 @@
 """Put simpler primitives in place of those that an engine or a kernel does not run whole."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from odin.graph import walk
-from odin.graph.primitives.linalg import SOLVE, by_factors
-from odin.graph.primitives.scan import SCAN
+from odin.graph import sizes, walk
+from odin.graph.autodiff import backpropagate
+from odin.graph.ops.arranging import concatenate, drop_axes, expand_dims, restore
+from odin.graph.ops.slicing import split
+from odin.graph.ops.tiling import extend
+from odin.graph.passes.prune import map_loops
+from odin.graph.passes.simplify import simplify
+from odin.graph.primitives.convolution import CONV, CONVOLUTIONS, parts
+from odin.graph.primitives.elementwise import ADD
+from odin.graph.primitives.leaves import argument
+from odin.graph.primitives.linalg import LU, SOLVE, by_factors
+from odin.graph.primitives.movement import (
+    BROADCAST,
+    CONCAT,
+    PAD,
+    RESHAPE,
+    TRANSPOSE,
+    broadcast,
+    narrow,
+    reshape,
+    transpose,
+)
+from odin.graph.primitives.products import DOT, MATMUL
+from odin.graph.primitives.scan import Loop, Results, results_of, run_loop
+from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
+_FEW_GROUPS = 8  # up to this many each get a product of their own, whose weights can be packed
 
-def decompose(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """A copy of a graph, loops included, whose linear systems are all triangular."""
+
+def decompose(
+    outputs: Sequence[Tensor],
+    convolves: Callable[[Tensor], bool] = lambda node: False,
+    is_kernel: Callable[[Loop], bool] = lambda loop: False,
+) -> list[Tensor]:
+    """A copy of a graph, loops included, whose linear systems are all triangular.
+
+    A convolution stays only where the engine runs it, and `convolves` says that it can.
+    """
 
     def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
-        if node.op is SCAN:
-            loop = node.attrs["loop"]
-            return SCAN(
-                *inputs, **node.attrs | {"loop": loop.with_results(decompose(loop.results))}
-            )
+        node = walk.remake(node, inputs)
         if node.op is SOLVE and node.attrs["kind"] == "general":
             return by_factors(*inputs)
-        return walk.remake(node, inputs)
+        return _by_slices(node) if node.op in CONVOLUTIONS and not convolves(node) else node
 
-    return walk.transform(outputs, visit)
+    def rewrite(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
+        loop = scan.attrs["loop"]
+        found = [x for x in walk.with_bodies([scan]) if x.op in (SOLVE, *CONVOLUTIONS)]
+        if not found:
+            return results_of(walk.remake(scan, inputs))
+        results = decompose(loop.results)
+        on_engine = any(x.op is not SOLVE and convolves(x) for x in found)
+        if on_engine and not is_kernel(loop.with_results(simplify(results))):
+            results = decompose(loop.results, convolves)
+        return _with_plain_weights(loop.with_results(results), inputs, scan.attrs["length"])
+
+    return map_loops(outputs, rewrite, visit)
+
+
+def _with_plain_weights(loop: Loop, inputs: Sequence[Tensor], length: Dim) -> Results[Tensor]:
+    """Run `loop`, but arrange its weights before it, and the sums of their gradients after it.
+
+    A kernel packs only the weights that are arguments, and defers only totals that are products.
+    """
+    given, order = dict(zip(loop.arguments, inputs, strict=True)), walk.body(loop)
+    outside = {x: given[x] for x in loop.invariants}
+    lifted: dict[Tensor, Tensor] = {}
+    for node in order:
+        arranges = node.op is LU or (node.op.view and node.op is not BROADCAST)
+        if arranges and node.inputs[0] in outside:
+            outside[node] = walk.remake(node, [outside[node.inputs[0]]])
+            lifted[node] = argument(node.dims, node.dtype)
+    # These are linear, so they can as well be applied to the sums.
+    others = {x for x in order if x.op not in (RESHAPE, TRANSPOSE, ADD, CONCAT, PAD)}
+    terms = tuple(x for x in walk.toposort(loop.totals, others) if x in others)
+    new = replace(loop, invariants=(*loop.invariants, *lifted.values()), totals=terms)
+    new = new.with_results(walk.transform(new.results, known=dict(lifted)))
+    finals, stacks, sums = run_loop(new, [*inputs, *(outside[x] for x in lifted)], length)
+    totals = walk.transform(loop.totals, known=dict(zip(terms, sums, strict=True)))
+    return Results(finals, stacks, totals)
+
+
+def _by_slices(node: Tensor) -> Tensor:
+    """A convolution as slices and products, or an adjoint as the gradient of that form."""
+    unknown = argument(node.dims, node.dtype)
+    x, w, y = (unknown if part is node else part for part in parts(node))
+    result = _convolved(x, w, y.dims, node.attrs)
+    if node.op is CONV:
+        return result
+    (adjoint,) = backpropagate([(result, y)], [unknown])
+    assert adjoint is not None
+    return adjoint
+
+
+def _convolved(x: Tensor, w: Tensor, dims: Dims, attrs: Mapping[str, Any]) -> Tensor:
+    (*size, each, out), groups = w.dims, attrs["groups"]
+    rank, rows, cells = len(size), x.ndim - len(size) - 1, sizes.product(size)
+
+    def padded(x: Tensor, i: int) -> Tensor:
+        return extend(x, rows + i, attrs["before"][i], attrs["after"][i], (0, 0))
+
+    def taps(x: Tensor, i: int) -> list[Tensor]:
+        """For each cell of the window along spatial axis `i`, what it sees at every output."""
+        starts = range(0, w.shape[i] * attrs["dilation"][i], attrs["dilation"][i])
+        return [narrow(x, rows + i, at, dims[rows + i], attrs["strides"][i]) for at in starts]
+
+    def patches(x: Tensor) -> Tensor:
+        # From the last axis back, so that the channels end up in the order of the filters' cells.
+        for i in reversed(range(rank)):
+            x = concatenate(taps(padded(x, i), i), -1)
+        return x
+
+    if groups == 1:
+        return DOT(patches(x), reshape(w, (cells * each, out)))
+    made = sizes.floordiv(out, groups)
+    if each == 1:  # depthwise: a product would have nothing to add up
+        seen = [functools.reduce(padded, range(rank), x)]
+        for i in range(rank):
+            seen = [tap for part in seen for tap in taps(part, i)]
+        weights = split(reshape(w, (cells, groups, made)), cells)
+        if made == 1:
+            terms = [a * drop_axes(b, [0, 2]) for a, b in zip(seen, weights, strict=True)]
+        else:
+            terms = [expand_dims(a, -1) * b for a, b in zip(seen, weights, strict=True)]
+        return reshape(functools.reduce(ADD, terms), dims)
+    if groups <= _FEW_GROUPS:
+        pairs = zip(split(x, groups, -1), split(w, groups, -1), strict=True)
+        return concatenate(
+            [DOT(patches(a), reshape(b, (cells * each, made))) for a, b in pairs], -1
+        )
+    # One batch of products, over rows and groups. Rows keep their own axes, for loops to follow.
+    lead, places = dims[:rows], sizes.product(dims[rows:-1])
+    order = [*range(rows), rows + 2, rows, rows + 1, rows + 3]
+    left = transpose(reshape(patches(x), (*lead, places, cells, groups, each)), order)
+    right = transpose(reshape(w, (cells * each, groups, made)), [1, 0, 2])
+    left = reshape(left, (*lead, groups, places, cells * each))
+    product = MATMUL(left, broadcast(right, lead + right.dims))
+    return reshape(restore(product, [*range(rows), rows + 1, rows, rows + 2]), dims)

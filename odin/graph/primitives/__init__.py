@@ -5,6 +5,7 @@ zero. The ops in `odin.graph.ops` give them NumPy's manners.
 """
 
 from odin.graph.primitives import (
+    convolution,
     custom,
     elementwise,
     indexing,
@@ -18,6 +19,7 @@ from odin.graph.primitives import (
 )
 
 __all__ = [
+    "convolution",
     "custom",
     "elementwise",
     "indexing",

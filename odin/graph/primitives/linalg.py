@@ -45,7 +45,7 @@ def _times(a: Tensor, b: Tensor) -> Tensor:
 
 def _infer_square(rule: Rule, a: Tensor) -> Type:
     rule.check(a.ndim >= 2, f"shape {a.shape} holds no matrix")
-    rule.same(*a.dims[-2:], "a matrix of {} rows and {} columns is not square")
+    rule.same(a.dims[-2], a.dims[-1], "a matrix of {} rows and {} columns is not square")
     return a.dims, rule.dtype(FLOATS, a)
 
 
@@ -137,7 +137,7 @@ def factors_and_order(lu: Tensor) -> tuple[Tensor, Tensor]:
     """The two parts of the result of `LU`."""
     axis, n = lu.ndim - 2, lu.dims[-1]
     order = reshape(narrow(lu, axis, n, 1), (*lu.dims[:axis], n))
-    return narrow(lu, axis, 0, n), cast(order, "int64")
+    return narrow(lu, axis, 0, n), cast(order + 0.5, "int64")  # to the nearest integer
 
 
 def _lu_gradient(node: Tensor, g: Tensor, _: int) -> Tensor:

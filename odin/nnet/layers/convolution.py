@@ -22,8 +22,11 @@ class Conv(Layer):
     """`activation(K.conv(x, W) + b)`, from `(batch, *space, channels)` to `(..., filters)`.
 
     `size`, `strides` and `dilation` are an integer or one for each spatial axis, and `pad` is
-    "valid", "same" or "causal". `W` is `(*size, channels, filters)`; `b_init=None` omits `b`.
+    "valid", "same" or "causal". `W` is `(*size, channels // groups, filters)`; `b_init=None` omits
+    `b`. With as many `groups` as channels, it is depthwise.
     """
+
+    groups = 1  # for a pickle that has none
 
     def __init__(
         self,
@@ -34,12 +37,16 @@ class Conv(Layer):
         dilation: Any = 1,
         activation: Activation = None,
         *,
+        groups: int = 1,
         W_init: Initializer = init.glorot_uniform,
         b_init: Initializer | None = 0.0,
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
         self.filters = positive(filters, "Conv: filters")
+        self.groups = positive(groups, "Conv: groups")
+        if self.filters % self.groups:
+            raise ValueError(f"Conv: {filters} filters do not divide into {groups} groups")
         self.size, self.strides, self.pad, self.dilation = size, strides, pad, dilation
         self.activation = as_activation(activation)
         self.W_init, self.b_init = W_init, b_init
@@ -52,14 +59,21 @@ class Conv(Layer):
                 "Add a channel axis with x[..., None]."
             )
         slides = windows("Conv", len(shape) - 2, self.size, self.strides, self.dilation, self.pad)
-        size = (*(window.size for window in slides), shape[-1], self.filters)
+        channels = shape[-1]
+        if channels and channels % self.groups:
+            raise ValueError(
+                f"Conv: the {channels} channels of shape {shape} do not divide into "
+                f"{self.groups} groups"
+            )
+        each: Any = channels and channels // self.groups  # `parameter` refuses a free size
+        size = (*(window.size for window in slides), each, self.filters)
         self.W = self.parameter("W", size, self.W_init, roles.FILTER)
         if self.b_init is not None:
             self.b = self.parameter("b", (self.filters,), self.b_init, roles.BIAS)
 
     def call(self, x: Tensor, mask: Any = None) -> Tensor:
         def convolve(cells: Tensor) -> Tensor:
-            return K.conv(cells, self.W, self.strides, self.pad, self.dilation)
+            return K.conv(cells, self.W, self.strides, self.pad, self.dilation, self.groups)
 
         y = _slide("Conv", convolve, self._in_time, x, mask)
         y = self.activation(y if self.b_init is None else y + self.b)

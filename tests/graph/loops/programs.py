@@ -9,6 +9,13 @@ from hypothesis import strategies as st
 from odin import backend as K, config, nnet as N
 from tests.graph.loops import reference
 
+
+def gram(a):
+    """For each row, a positive definite matrix that is well conditioned."""
+    v = K.tanh(a[:, :17])
+    return K.eye(v.shape[1], dtype=a.dtype) + v[:, :, None] * v[:, None, :] / v.shape[1]
+
+
 UNARY = {
     "tanh": K.tanh,
     "sigmoid": K.sigmoid,
@@ -23,6 +30,12 @@ UNARY = {
     "logsumexp": lambda a: K.logsumexp(a, axis=-1, keepdims=True),
     "prod": lambda a: K.prod(K.tanh(a) + 0.5, axis=1, keepdims=True),
     "cumsum": lambda a: K.cumsum(a, axis=1) * 0.3,
+    "cumprod": lambda a: K.cumprod(K.cos(a), axis=1),
+    "arctan": lambda a: K.arctan(a) + K.log_sigmoid(a),
+    "triangle": lambda a: K.mean(K.tril(gram(a)), axis=1) + K.trace(gram(a), 0, 1, 2)[:, None] / 9,
+    "cholesky": lambda a: K.sum(K.linalg.cholesky(gram(a)), axis=1),
+    "inverse": lambda a: K.diagonal(K.linalg.inv(gram(a)[:, ::-1]), 0, 1, 2),
+    "slogdet": lambda a: K.multiply(*K.linalg.slogdet(gram(a)[:, ::-1]))[:, None],
     "flip": lambda a: a[:, ::-1],
     "stride": lambda a: a[:, ::2],
     "tail": lambda a: a[:, a.shape[1] // 2 :],
@@ -44,6 +57,9 @@ BINARY = {
     "multiply": lambda a, b: a * K.tanh(b),
     "divide": lambda a, b: a / (2 + K.sin(b)),
     "power": lambda a, b: K.sigmoid(a) ** K.tanh(b),
+    "angle": lambda a, b: K.arctan2(a, 2 + K.sin(b)) + K.logaddexp(a, b),
+    "solve": lambda a, b: K.linalg.solve(gram(a)[:, ::-1], gram(b))[:, 0],
+    "substitute": lambda a, b: K.linalg.solve_triangular(gram(a), b[:, :17, None], True)[..., 0],
     "outer": lambda a, b: K.mean(K.tanh(a[:, :, None] * b[:, None, :]), axis=1),
     "batched": lambda a, b: (K.tanh(a[:, :, None] @ b[:, None, :]) @ K.sin(b)[:, :, None])[..., 0],
 }
@@ -51,6 +67,7 @@ OTHERS = ["dot", "dot", "dot", "tied", "joined", "concatenate", "split", "bias",
 OTHERS += ["embed", "pick", "choose", "attend", "matrix", "vector", "scatter"]
 OTHERS += ["max", "argmax", "relu", "merged", "merged", "singular"]
 OTHERS += ["while", "while", "custom", "heads", "tiled", "set", "inner"]
+OTHERS += ["top_k", "argsort", "conv", "depthwise", "grouped", "shared_solve"]
 WIDTHS = st.sampled_from([1, 2, 3, 4, 5, 7, 16, 17, 33, 70])
 
 
@@ -163,14 +180,25 @@ class Model:
             ys.append(y)
         return a + K.mean(K.stack(ys), 0)
 
+    def convolved(self, key, cells, width, groups):
+        """Along the features. `width` picks the size, stride, dilation and padding."""
+        filters = self.weight(key, 1 + width % 3, cells.shape[-1] // groups, 4)
+        pad = "same" if width % 2 else "causal"
+        y = K.conv(cells, filters, 1 + (width > 5), pad, 1 + (width % 4 == 1), groups)
+        return K.mean(K.tanh(y), axis=-1)
+
     def apply(self, key, name, a, b, width, x, ids, memory):
         n = a.shape[1]
         if name in UNARY or name in MIXING:
             return (UNARY | MIXING)[name](a)
         if name in BINARY:
-            broadcasts = name in ("outer", "batched") or b.shape[1] == 1
+            is_system = name in ("solve", "substitute")
+            broadcasts = name in ("outer", "batched") or (b.shape[1] == 1 and not is_system)
             return BINARY[name](a, b if broadcasts else self.fit(key, b, n))
-        if name in ("max", "argmax", "relu") and self.program.dtype == "float32":
+        if (
+            name in ("max", "argmax", "relu", "top_k", "argsort")
+            and self.program.dtype == "float32"
+        ):
             name = "bias"  # rounding could put a value on the other side of a kink
 
         def blocks(*shape):
@@ -192,6 +220,14 @@ class Model:
             "singular": lambda: a + self.singular(key, x),
             "max": lambda: a - K.max(a + self.weight(key, n), axis=1, keepdims=True),
             "argmax": lambda: self.weight(key, n, width)[K.argmax(a + self.weight(key, n), axis=1)],
+            "top_k": lambda: K.top_k(a + self.weight(key, n), min(width, n))[0],
+            "argsort": lambda: K.take_along_axis(a, K.argsort(a + self.weight(key, n)), axis=1),
+            "conv": lambda: self.convolved(key, K.stack([a, self.fit(key, b, n)], -1), width, 1),
+            "depthwise": lambda: self.convolved(key, K.stack([a, K.sin(a)], -1), width, 2),
+            "grouped": lambda: self.convolved(key, K.stack([a, K.sin(a)] * 2, -1), width, 2),
+            "shared_solve": lambda: K.linalg.solve(
+                gram(self.weight(key, 1, n))[0], a[:, :17, None]
+            )[..., 0],
             "relu": lambda: K.maximum(K.relu(a + self.weight(key, n)), K.abs(a - self.weight(key))),
             "dot": lambda: a @ self.weight(key, n, width),
             "tied": lambda: K.tanh(a @ self.weight("tied", n, n)) @ self.weight("tied", n, n).T,

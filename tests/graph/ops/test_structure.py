@@ -23,7 +23,7 @@ def _ops(y):
         (K.einsum("btd,de->bte", X, np.ones((4, 3))), ["dot"]),
         (K.einsum("de,btd->bte", np.ones((4, 3)), X), ["dot"]),
         (K.einsum("btd,bsd->bts", X, X), ["transpose", "matmul"]),
-        (K.conv(X, np.ones((1, 4, 3))), ["reshape", "dot"]),
+        (K.conv(X, np.ones((1, 4, 3))), ["conv"]),
         (X**2, ["multiply"]),
         (K.split(X, 2, -1)[1], ["slice"]),
         (X[..., 1:3], ["slice"]),

@@ -1,0 +1,118 @@
+"""The TensorFlow engine's rules for convolution and its two adjoints."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from odin.graph.primitives.convolution import CONV, parts
+from odin.graph.tensor import Tensor
+
+_PIECE = 2048  # positions that TensorFlow may add up at a time, which it does one by one
+
+
+def covers(node: Tensor) -> bool:
+    """Whether TensorFlow has this convolution or adjoint on a CPU."""
+    x, w, y = parts(node)
+    strides, is_dilated = node.attrs["strides"], max(node.attrs["dilation"]) > 1
+    if not all((*w.shape, x.shape[-1], y.shape[-1])) or 0 in y.shape:  # free channels, or empty
+        return False
+    if node.attrs["groups"] > 1:  # only depthwise
+        return w.shape[-2] == 1 and len(strides) < 3 and len({*strides}) == 1 and not is_dilated
+    if is_dilated:  # the adjoints have it only with oneDNN, and only in float32
+        return node.op is CONV and len(strides) < 3
+    return len(strides) <= 3
+
+
+def _ints(sizes: Sequence[Any]) -> list[Any]:
+    return [size if isinstance(size, int) else tf.cast(size, tf.int32) for size in sizes]
+
+
+def _shape(x: Any) -> list[Any]:
+    return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
+
+
+class _Ops:
+    """TensorFlow's ops, which take one axis of rows and two or three of space."""
+
+    def __init__(self, strides: Any, dilation: Any, groups: int, before: Any, after: Any) -> None:
+        self.rank, self.groups, self.added = len(strides), groups, [1] * (len(strides) == 1)
+        self.name = "DepthwiseConv2dNative" if groups > 1 else f"Conv{max(self.rank, 2)}D"
+        # Depthwise ops need equal strides, which do no harm on an added axis.
+        self.strides = [1, *strides[: len(self.added)], *strides, 1]
+        self.dilations = [1, *self.added, *dilation, 1]
+        self.before, self.after = (
+            [0, *[0] * len(self.added), *_ints(x), 0] for x in (before, after)
+        )
+
+    def merged(self, dims: Sequence[Any]) -> list[Any]:
+        return [math.prod(dims[: -self.rank - 1]), *self.added, *dims[-self.rank - 1 :]]
+
+    def filters(self, dims: Sequence[Any]) -> list[Any]:
+        last = dims[-2:] if self.groups == 1 else [self.groups, dims[-1] // self.groups]
+        return [*self.added, *dims[:-2], *last]
+
+    def padded(self, x: Any) -> Any:
+        widths = [list(pair) for pair in zip(self.before, self.after, strict=True)]
+        return tf.pad(tf.reshape(x, self.merged(_shape(x))), widths)
+
+    def run(self, suffix: str, **inputs: Any) -> Any:
+        op = getattr(tf.raw_ops, self.name + suffix + "V2" * (bool(suffix) and self.rank == 3))
+        return op(**inputs, strides=self.strides, dilations=self.dilations, padding="VALID")
+
+
+def _unless_empty(x: Any, compute: Any, shape: Sequence[Any]) -> Any:
+    return tf.cond(tf.size(x, tf.int64) > 0, compute, lambda: tf.zeros(shape, x.dtype))
+
+
+def output(x: Any, w: Any, *, dims: Sequence[Any], **attrs: Any) -> Any:
+    """The rule of `CONV`."""
+    ops = _Ops(**attrs)
+    shape = [*_shape(x)[: -ops.rank - 1], *_ints(dims), w.shape[-1]]
+    inputs = {"input": ops.padded(x), "filter": tf.reshape(w, ops.filters(w.shape))}
+    return _unless_empty(x, lambda: tf.reshape(ops.run("", **inputs), shape), shape)
+
+
+def to_input(w: Any, y: Any, *, dims: Sequence[Any], **attrs: Any) -> Any:
+    """The rule of `CONV_INPUT`."""
+    ops = _Ops(**attrs)
+    shape = [*_shape(y)[: -ops.rank - 1], *_ints(dims), w.shape[-2] * ops.groups]
+
+    def compute() -> Any:
+        padded = ops.run(
+            "BackpropInput",
+            input_sizes=[*map(sum, zip(ops.merged(shape), ops.before, ops.after, strict=True))],
+            filter=tf.reshape(w, ops.filters(w.shape)),
+            out_backprop=tf.reshape(y, ops.merged(_shape(y))),
+        )
+        return tf.reshape(tf.slice(padded, ops.before, ops.merged(shape)), shape)
+
+    return _unless_empty(y, compute, shape)
+
+
+def to_filters(x: Any, y: Any, *, dims: Sequence[int], **attrs: Any) -> Any:
+    """The rule of `CONV_FILTERS`. It adds in float64 the sums of pieces: a few rows, or lines."""
+    ops = _Ops(**attrs)
+    shape = [*dims, x.shape[-1] // ops.groups, y.shape[-1]]
+    x, y, axis = ops.padded(x), tf.reshape(y, ops.merged(_shape(y))), 1 + len(ops.added)
+    batch, (count, *line, _) = _shape(y)[0], _shape(y)[axis:]
+    lines = tf.maximum(_PIECE // tf.maximum(math.prod(line), 1), 1)
+    rows = tf.maximum(lines // tf.maximum(count, 1), 1)
+    per_row, stride = (count + lines - 1) // lines, ops.strides[axis]
+    span = (dims[0] - 1) * ops.dilations[axis] + 1
+
+    def add_piece(i: Any, total: Any) -> tuple[Any, Any]:
+        row, first = i // per_row * rows, i % per_row * lines
+        last, kept = first + lines - 1, (slice(row, row + rows), *[slice(None)] * len(ops.added))
+        piece = ops.run(
+            "BackpropFilter",
+            input=x[*kept, first * stride : last * stride + span],
+            filter_sizes=ops.filters(shape),
+            out_backprop=y[*kept, first : last + 1],
+        )
+        return i + 1, total + tf.cast(tf.reshape(piece, shape), tf.float64)
+
+    pieces = (batch + rows - 1) // rows * per_row * tf.minimum(math.prod(line), 1)
+    _, total = tf.while_loop(lambda i, _: i < pieces, add_piece, (0, tf.zeros(shape, tf.float64)))
+    return tf.cast(total, x.dtype)
