@@ -9,7 +9,18 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from benchmarks import costs, ctc, gallery, long, loops, startup, streaming, trainer, whole_step
+from benchmarks import (
+    bridge,
+    costs,
+    ctc,
+    gallery,
+    long,
+    loops,
+    startup,
+    streaming,
+    trainer,
+    whole_step,
+)
 from benchmarks.processes import BEST_FOR_PEERS
 from odin import config
 from odin.native.compiler import find_compiler
@@ -26,6 +37,7 @@ GROUPS = {
     "scaling": costs.scaling,
     "long": long.measure,
     "fuse": whole_step.fused_sum,
+    "bridge": bridge.measure,
     "trainer": trainer.measure,
     "startup": startup.measure,
 }

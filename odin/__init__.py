@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from odin import config
 
 if TYPE_CHECKING:
-    from odin import backend, deploy, nnet, training, utils
+    from odin import backend, bridge, deploy, nnet, training, utils
     from odin.nnet.core.weights import load, save
 
 __version__ = "0.1.0"
-__all__ = ["backend", "config", "deploy", "load", "nnet", "save", "training", "utils"]
+__all__ = ["backend", "bridge", "config", "deploy", "load", "nnet", "save", "training", "utils"]
 
 
 def __getattr__(name: str) -> Any:

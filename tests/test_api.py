@@ -17,6 +17,7 @@ PUBLIC = [
     *(f"odin.{name}" for name in ("backend", "config", "deploy", "nnet", "training", "utils")),
     *("odin.nnet.init", "odin.nnet.losses", "odin.nnet.roles", "odin.training.schedules"),
     "odin.backend.linalg",
+    "odin.bridge",
 ]
 # The text under each heading that names a module, up to the next such heading.
 _, *_pieces = re.split(

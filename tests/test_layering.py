@@ -18,7 +18,7 @@ LAYERS = [
     {"native"},
     {"backend"},
     {"nnet"},
-    {"training", "deploy"},
+    {"training", "deploy", "bridge"},
     {"cli", "__main__"},
 ]
 RANK = {name: rank for rank, layer in enumerate(LAYERS) for name in layer}
@@ -28,7 +28,7 @@ ENGINE_USERS = {
     "keras": ("odin.deploy.tf",),
     "pytensor": ("odin.backend.engines.theano",),
     "jax": ("odin.backend.engines.jax",),
-    "torch": (),
+    "torch": ("odin.bridge",),
 }
 IMPORTED_WHEN_NEEDED = {
     *ENGINE_USERS,

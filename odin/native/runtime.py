@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,10 @@ MAP_RUN = 512  # the most elements that the driver gives a map at a time
 MAP_HEADER = ("kernel", "rank", "split", "inputs", "outputs", "reductions")
 _WORK_PER_TASK = 1 << 19  # multiply-adds that are worth handing to another thread
 
-_pools: dict[int, int] = {}  # by the address of the runtime that the threads run in
+TEAM = ContextVar("team", default=0)
+"""The address of a `GOMP_parallel` whose threads the functions made now borrow, or 0."""
+
+_pools: dict[tuple[int, int], int] = {}  # by the address of the runtime, and the team
 _pools_lock = ForkSafeLock()
 
 
@@ -70,12 +74,12 @@ def _drivers_source() -> str:
     )
 
 
-def _pool_of(library: ctypes.CDLL) -> int:
+def _pool_of(library: ctypes.CDLL, team: int) -> int:
     """The process's pool of threads. Its memory is never freed: the threads outlive Python's."""
     with _pools_lock:
-        if (key := address(library.odin_pool_new)) not in _pools:
+        if (key := (address(library.odin_pool_new), team)) not in _pools:
             library.odin_pool_new.restype = ctypes.c_void_p
-            pool = _pools[key] = library.odin_pool_new()
+            pool = _pools[key] = library.odin_pool_new(ctypes.c_void_p(team))
             restart = functools.partial(library.odin_pool_start, ctypes.c_void_p(pool))
             os.register_at_fork(after_in_child=restart)
         return _pools[key]
@@ -85,7 +89,7 @@ class Resources:
     """What the kernels of one function share: the runtime, a number of threads, and memory."""
 
     def __init__(self, threads: int) -> None:
-        self.threads = threads
+        self.threads, self._team = threads, TEAM.get()
         self.memory = Memory()
         self._products: dict[str, ctypes.CDLL] = {}
 
@@ -102,7 +106,7 @@ class Resources:
         for kernel in kernels:
             kernel.library = next(libraries)
         self.drivers = next(libraries)
-        self._pool = _pool_of(self.drivers)
+        self._pool = _pool_of(self.drivers, self._team)
         with_python = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.py_object)
         self._start = with_python(address(self.drivers.odin_call))
 

@@ -28,6 +28,9 @@ struct pool {
     _Atomic i64 waiting, unfinished;
     task_function *run;
     const void *job;
+    /* OpenMP's GOMP_parallel, if its threads are to serve in place of workers of our own. */
+    void (*team)(void (*)(void *), void *, unsigned, unsigned);
+    pthread_t caller;
 };
 
 /* Also called in the child of a fork, where the workers no longer exist. */
@@ -37,9 +40,10 @@ void odin_pool_start(struct pool *pool) {
     pthread_cond_init(&pool->wake, 0);
 }
 
-struct pool *odin_pool_new(void) {
+struct pool *odin_pool_new(void *team) {
     struct pool *pool = malloc(sizeof *pool);
     odin_pool_start(pool);
+    pool->team = team;
     return pool;
 }
 
@@ -71,6 +75,12 @@ static void *worker(void *argument) {
     }
 }
 
+static void member(void *argument) {
+    struct pool *pool = argument;
+    if (pthread_equal(pthread_self(), pool->caller)) pool->run(pool->job, 0, pool->tasks);
+    work(pool);
+}
+
 static void add_workers(struct pool *pool, i64 count) {
     sigset_t all, before;
     pthread_attr_t attributes;
@@ -92,15 +102,16 @@ static void odin_parallel(void *handle, task_function *run, const void *job, i64
         for (i64 task = 0; task < tasks; task++) run(job, task, tasks);
         return;
     }
-    if (pool->workers < tasks - 1) add_workers(pool, tasks - 1);
+    if (!pool->team && pool->workers < tasks - 1) add_workers(pool, tasks - 1);
     pool->run = run, pool->job = job, pool->tasks = tasks;
     pool->unfinished = tasks - 1;
     pool->waiting = tasks - 1;
     pthread_mutex_lock(&pool->lock);
     pthread_cond_broadcast(&pool->wake);
     pthread_mutex_unlock(&pool->lock);
-    run(job, 0, tasks);
-    work(pool);
+    pool->caller = pthread_self();
+    if (pool->team) pool->team(member, pool, 0, 0);
+    else member(pool);
     while (pool->unfinished) sched_yield();
     atomic_flag_clear(&pool->busy);
 }

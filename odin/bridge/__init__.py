@@ -1,0 +1,23 @@
+"""ODIN's loops inside PyTorch programs. It needs the `torch` extra."""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from odin.bridge.functions import to_torch
+    from odin.bridge.rnn import TorchRNN
+
+__all__ = ["TorchRNN", "to_torch"]
+_HOMES = {"TorchRNN": "rnn", "to_torch": "functions"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import PyTorch on first use, so that `from odin import *` does without it."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'odin.bridge' has no attribute {name!r}")
+    if importlib.util.find_spec("torch") is None:
+        raise ImportError(f'odin.bridge.{name} needs PyTorch: pip install ".[torch]" in the clone')
+    value = getattr(importlib.import_module(f"odin.bridge.{_HOMES[name]}"), name)
+    value.__module__ = __name__  # as a pickle should name it
+    return value

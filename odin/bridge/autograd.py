@@ -1,0 +1,182 @@
+"""A graph as one operation of PyTorch's autograd: a forward function, and a backward one."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from odin import config
+from odin.backend.function import Function
+from odin.graph import streams, walk
+from odin.graph.autodiff import backpropagate, carries_gradient
+from odin.graph.context import holding
+from odin.graph.dtypes import DTYPES
+from odin.graph.primitives.leaves import NOISE, PLACEHOLDER
+from odin.graph.primitives.scan import RESULT
+from odin.graph.tensor import Tensor
+from odin.native.convention import address
+from odin.native.runtime import TEAM
+
+DTYPE_NAMES = {getattr(torch, name): name for name in DTYPES}
+# PyTorch's OpenMP threads spin for milliseconds after each op, so kernels run on those threads.
+_TEAM = address(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None))
+Flags = tuple[bool, ...]
+
+
+def dtype_name(x: torch.Tensor) -> str:
+    """The dtype of `x` in a graph. Raises if a graph cannot hold `x`."""
+    if x.dtype not in DTYPE_NAMES or not x.is_cpu or x.layout is not torch.strided:
+        raise TypeError(
+            f"the bridge takes dense CPU tensors of {', '.join(DTYPES)}, but got one of {x.dtype} "
+            f"({x.layout}) on {x.device}. Convert it with .to(), outside any autocast block."
+        )
+    return DTYPE_NAMES[x.dtype]
+
+
+class Operation:
+    """Computes `outputs` from one torch tensor for each of `inputs`, differentiably.
+
+    `only_once` is the reason why there is no second derivative, if there is one.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], only_once: str | None = None
+    ) -> None:
+        self.inputs, self.outputs, self.only_once = list(inputs), list(outputs), only_once
+        self._compiled: dict[tuple[Flags, int], _Halves] = {}
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        recording = torch.is_grad_enabled()
+        key = tuple([recording and x.requires_grad for x in tensors]), torch.get_num_threads()
+        if key not in self._compiled:
+            self._compiled[key] = _Halves(self, *key)
+        halves = self._latest = self._compiled[key]
+        results: tuple[torch.Tensor, ...] = _Node.apply(halves, *tensors)
+        return results
+
+    def explain(self) -> str:
+        """How the loops of the latest call run, forward and backward."""
+        halves = self._latest
+        backward = halves.backward.explain().splitlines()[1:] if any(halves.wanted) else []
+        return "\n".join([halves.forward.explain(), *backward])
+
+
+class _Halves:
+    """The graph of an operation and its gradient, cut at the residuals so that no loop runs twice.
+
+    A residual is a value of the forward half that the backward half reads.
+    """
+
+    def __init__(self, operation: Operation, wanted: Flags, threads: int) -> None:
+        self.inputs, self.outputs = operation.inputs, operation.outputs
+        self.only_once, self.wanted, self.threads = operation.only_once, wanted, threads
+        self.targets = [x for x, want in zip(self.inputs, wanted, strict=True) if want]
+        order = walk.toposort(self.outputs, set(self.inputs))
+        active = walk.dependents(filter(carries_gradient, order), self.targets)
+        self.cotangents = {
+            i: PLACEHOLDER(dims=y.dims, dtype=y.dtype)
+            for i, y in enumerate(self.outputs)
+            if y in active
+        }
+        self.noises = [x for x in order if x.op is NOISE]
+        self.gradients_from = functools.cache(self._gradients_from)
+        self.whole_backward = functools.cache(self._whole_backward)
+        self.gradients = self.gradients_from(tuple(self.cotangents))
+        self.residuals = self._residuals(order) if self.cotangents else []
+        self.forward = self._compile(self.inputs, self.outputs + self.residuals)
+
+    def _gradients_from(self, used: tuple[int, ...]) -> dict[int, Tensor]:
+        """The gradient of each input that the outputs at the positions `used` reach."""
+        seeds = [(self.outputs[i], self.cotangents[i]) for i in used]
+        found = dict(zip(self.targets, backpropagate(seeds, self.targets), strict=True))
+        return {i: g for i, x in enumerate(self.inputs) if (g := found.get(x)) is not None}
+
+    def _residuals(self, forward: Sequence[Tensor]) -> list[Tensor]:
+        """The noises, and what else the gradients read of `forward` or of a forward loop."""
+        inputs, gradients = set(self.inputs), self.gradients.values()
+        order = walk.toposort(gradients, inputs)
+        backward = walk.dependents(order, self.cotangents.values())
+        varying = walk.dependents(order, self.inputs + self.noises) - backward - inputs
+        computed = {x for x in forward if x.inputs and not x.op.view}
+        kept = {x for x in varying if x in computed or x.op is RESULT}
+        return self.noises + [x for x in walk.toposort(gradients, kept | inputs) if x in kept]
+
+    def _compile(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Function:
+        settings = config.override(backend="numpy", device="cpu", threads=self.threads)
+        with settings, holding(TEAM, _TEAM):
+            return Function(inputs, outputs)
+
+    @functools.cached_property
+    def backward(self) -> Function:
+        """From the inputs, the residuals and all cotangents to `gradients`."""
+        given = [*self.inputs, *self.residuals, *self.cotangents.values()]
+        return self._compile(given, list(self.gradients.values()))
+
+    def _whole_backward(self, used: tuple[int, ...]) -> Operation:
+        """From the inputs, the noises and some cotangents to gradients. It runs both halves."""
+        given = [*self.inputs, *self.noises, *(self.cotangents[i] for i in used)]
+        fresh = {x: PLACEHOLDER(dims=x.dims, dtype=x.dtype) for x in self.noises}
+        gradients = walk.transform(list(self.gradients_from(used).values()), known=dict(fresh))
+        return Operation([fresh.get(x, x) for x in given], gradients)
+
+
+def _run(function: Function, tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
+    return function.run([x.numpy(force=True) for x in tensors])
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, halves: _Halves, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with contextlib.ExitStack() as stack:
+            if halves.noises:
+                seed = int(torch.randint(1 << 62, (), device="cpu"))
+                stack.enter_context(streams.using(streams.Stream([seed])))
+            results = list(map(torch.from_numpy, _run(halves.forward, tensors)))
+        outputs = results[: len(halves.outputs)]
+        ctx.halves, ctx.shapes = halves, [y.shape for y in outputs]
+        ctx.save_for_backward(*tensors, *results[len(outputs) :])
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(
+            *[y for i, y in enumerate(outputs) if i not in halves.cotangents]
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *arrived: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        halves, saved = ctx.halves, ctx.saved_tensors
+        used = tuple(i for i in halves.cotangents if arrived[i] is not None)
+        # As in PyTorch, an input that only unused outputs need gets None, which optimizers skip.
+        reached, found = halves.gradients_from(used), None
+        if not torch.is_grad_enabled():
+            found = _from_residuals(halves, saved, arrived, ctx.shapes, used)
+        elif halves.only_once:
+            raise NotImplementedError(
+                f"there is no second derivative (create_graph=True) of {halves.only_once}. "
+                "Run the cell in a Python loop for that term."
+            )
+        if found is None:
+            given = [*saved[: len(halves.inputs + halves.noises)], *(arrived[i] for i in used)]
+            found = dict(zip(reached, halves.whole_backward(used)(given), strict=True))
+        return None, *[found[i] if i in reached else None for i in range(len(halves.inputs))]
+
+
+def _from_residuals(
+    halves: _Halves,
+    saved: Sequence[torch.Tensor],
+    arrived: Sequence[torch.Tensor | None],
+    shapes: Sequence[torch.Size],
+    used: tuple[int, ...],
+) -> dict[int, torch.Tensor] | None:
+    """The gradients, with zeros for unused outputs. None if such a zero may have become a NaN."""
+    cotangents = [
+        arrived[i] if i in used else torch.from_numpy(np.zeros((), x.dtype)).expand(shapes[i])
+        for i, x in halves.cotangents.items()
+    ]
+    arrays = _run(halves.backward, [*saved, *cotangents])
+    if len(used) < len(cotangents) and any(np.isnan(x.max(initial=0)) for x in arrays):
+        return None
+    return dict(zip(halves.gradients, map(torch.from_numpy, arrays), strict=True))
