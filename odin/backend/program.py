@@ -16,6 +16,7 @@ from odin.graph.primitives.scan import RESULT
 from odin.graph.tensor import Tensor
 from odin.native.compiler import BuildError
 from odin.native.runtime import Resources
+from odin.utils.notices import if_slow
 
 
 class Program:
@@ -40,7 +41,8 @@ class Program:
             no_kernels = "fusion is off"
         elif device != "cpu":
             no_kernels = "it runs on a GPU"
-        lowered = lower(outputs, no_kernels, engine.convolves)
+        with if_slow("optimising a large graph."):
+            lowered = lower(outputs, no_kernels, engine.convolves)
         try:
             resources.load(list(lowered.kernels.values()))
         except BuildError as error:
@@ -61,7 +63,8 @@ class Program:
         def compile_segment(segment: Segment) -> Action:
             if engine.on_host and no_kernels is None:
                 return with_kernels(segment, resources, any_size)
-            binder = engine.compile(segment, device)
+            with if_slow(f"translating a large graph for {settings.backend}."):
+                binder = engine.compile(segment, device)
             return Action(
                 lambda size_of: binder({size: size_of(size) for size in segment.sizes}),
                 segment.inputs,

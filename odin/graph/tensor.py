@@ -134,13 +134,15 @@ class Tensor:
         return self
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, Tensor):
+            return self is other
         items = other if isinstance(other, list) and other else [other]
         if all(isinstance(item, int | float | np.ndarray | np.generic) for item in items):
             raise TypeError(
                 "== and != compare tensors by identity, not by value. "
                 "Use K.equal(a, b) or K.not_equal(a, b)."
             )
-        return self is other
+        return False
 
     def __bool__(self) -> bool:
         raise TypeError(

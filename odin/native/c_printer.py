@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,13 +47,70 @@ def source(plan: ir.Plan) -> str:
     lines += [f"#define REAL_BYTES {real}", c_text("vector.h")]
     lines += [f"#define MATH_BYTES {width}\n{c_text('math.h')}" for width in widths]
     lines.append(struct("call", members))
-    head = ["const struct call *const call = job;"]
-    head += [f"{kind} const {name} = call->{name};" for name, kind in members.items()]
     groups = itertools.groupby(plan.body, lambda statement: isinstance(statement, ir.Barrier))
     for number, part in enumerate(list(group) for is_barrier, group in groups if not is_barrier):
-        header = f"void odin_part{number}(const void *job, i64 task, i64 tasks)"
-        lines += [*_braces(header, [*head, "", *_statements(part)]), ""]
+        known = {name: f"{kind} const {name} = call->{name};" for name, kind in members.items()}
+        known |= {x.buffer.name: _line(x) for x in part if isinstance(x, ir.Carve)}
+        printer = _Functions(known, lines)
+        body = printer.statements(
+            [x for x in part if not isinstance(x, ir.Carve)], ["task", "tasks"]
+        )
+        printer.define(f"void odin_part{number}(const void *job, i64 task, i64 tasks)", body)
     return "\n".join(lines)
+
+
+class _Functions:
+    """Appends functions to `lines`. Each starts with those of the `known` names that it uses."""
+
+    def __init__(self, known: Mapping[str, str], lines: list[str]) -> None:
+        self.known, self.lines = known, lines
+
+    def define(self, header: str, body: list[str]) -> None:
+        used = _words(body)
+        used |= _words(line for name, line in self.known.items() if name in used)
+        head = [line for name, line in self.known.items() if name in used]
+        self.lines += [
+            *_braces(header, ["const struct call *const call = job;", *head, "", *body]),
+            "",
+        ]
+
+    def statements(self, body: Sequence[ir.Statement], integers: list[str]) -> list[str]:
+        """The lines of `body`, in which the variables `integers` have values."""
+        lines = []
+        for statement in body:
+            match statement:
+                case ir.Loop(_, variable, start, stop, step, inner, unroll):
+                    i = text(variable)
+                    header = (
+                        f"for (i64 {i} = {text(start)}; {i} < {text(stop)}; {i} += {text(step)})"
+                    )
+                    lines += [f"#pragma GCC unroll {unroll}"] * bool(unroll)
+                    lines += _braces(header, self.statements(inner, [*integers, i]))
+                case ir.If(test, inner, otherwise):
+                    lines += _braces(f"if ({text(test)})", self.statements(inner, integers))
+                    lines += (
+                        _braces("else", self.statements(otherwise, integers)) if otherwise else []
+                    )
+                case ir.Block(_, inner, True):
+                    own, name = self.statements(inner, integers), f"stage{len(self.lines)}"
+                    passed = sorted((_words(own) | {"task"}).intersection(integers))
+                    parameters = "".join(f", i64 {x}" for x in passed)
+                    kind = "static __attribute__((noinline)) void"
+                    self.define(f"{kind} {name}(const void *job{parameters})", own)
+                    lines.append(f"{name}({', '.join(['job', *passed])});")
+                case ir.Block(remark, inner):
+                    lines += _braces(
+                        f"/* {remark} */" * bool(remark), self.statements(inner, integers)
+                    )
+                case _:
+                    lines.append(_line(statement))
+            if isinstance(statement, ir.Let | ir.Position):
+                integers = [*integers, text(statement.variable)]
+        return lines
+
+
+def _words(lines: Iterable[str]) -> set[str]:
+    return set(re.findall(r"\w+", " ".join(lines)))
 
 
 def _braces(header: str, lines: Iterable[str]) -> list[str]:
@@ -105,26 +163,6 @@ def _expression(x: ir.Expression) -> str:
     if x.op in _OPERATORS:
         return _OPERATORS[x.op].format(*operands)
     return f"{x.op}_{kind}({', '.join(operands)})"
-
-
-def _statements(body: Sequence[ir.Statement]) -> list[str]:
-    return [line for statement in body for line in _statement(statement)]
-
-
-def _statement(statement: ir.Statement) -> list[str]:
-    match statement:
-        case ir.Loop(_, variable, start, stop, step, body, unroll):
-            i = text(variable)
-            header = f"for (i64 {i} = {text(start)}; {i} < {text(stop)}; {i} += {text(step)})"
-            return [f"#pragma GCC unroll {unroll}"] * bool(unroll) + _braces(
-                header, _statements(body)
-            )
-        case ir.If(test, body, otherwise):
-            other = _braces("else", _statements(otherwise)) if otherwise else []
-            return _braces(f"if ({text(test)})", _statements(body)) + other
-        case ir.Block(remark, body):
-            return _braces(f"/* {remark} */" * bool(remark), _statements(body))
-    return [_line(statement)]
 
 
 def _line(statement: ir.Statement) -> str:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from odin.utils.files import atomic_write
+from odin.utils.notices import if_slow
 
 # No -ffast-math: NaN and infinity propagate, and sums keep their order. Multiply-adds are fused
 # only where the C asks, so that a value has the same bits wherever it is computed.
@@ -135,7 +136,9 @@ def build(sources: Sequence[str], fused: Container[str] = ()) -> list[ctypes.CDL
     if missing:
         from concurrent.futures import ThreadPoolExecutor
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        count = sum(source.count("\n") for source in missing.values())
+        activity = f"compiling {count:,} lines of C. This happens once: {folder} keeps the result."
+        with if_slow(activity), ThreadPoolExecutor(os.cpu_count()) as pool:
             commands = [command + ["-ffp-contract=fast"] * (x in fused) for x in missing.values()]
             list(pool.map(_compile, commands, missing, missing.values()))
     return [_loaded[str(path)] for path in paths]

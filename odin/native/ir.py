@@ -197,10 +197,15 @@ class If(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Statements whose names are their own, with a remark for the reader."""
+    """Statements whose names are their own, with a remark for the reader.
+
+    One that is `apart` changes no variable or value from outside, and is a function of its own:
+    compilers take more than twice as long over a function of twice the length.
+    """
 
     remark: str
     body: Sequence[Statement]
+    apart: bool = False
 
 
 class Poll(NamedTuple):

@@ -270,10 +270,11 @@ def along(
     factors = sizes.terms_of(stop if size is None else size).values()
     if not any(factor % ir.MOST_LANES for factor in factors):
         return [ir.Loop("lanes", lane, start, stop, LANES, body(LANES), unroll)]
-    end, rest = variable("whole"), variable("rest")
-    counts = [ir.Let(end, stop // LANES * LANES), ir.Let(rest, stop - end)]
+    # With these tests a compiler drops, unread, whichever part a fixed size does not need.
+    end, rest = stop // LANES * LANES, variable("rest")
     whole = ir.Loop("lanes", lane, start, end, LANES, body(LANES), unroll)
-    return [*counts, whole, ir.If(rest, [ir.Let(lane, end), *body(rest)])]
+    tail = [ir.Let(lane, end), ir.Let(rest, stop - end), *body(rest)]
+    return [ir.If(end, [whole]), ir.If(stop - end, tail)]
 
 
 def cleared(place: Place, reduction: Primitive | None = None) -> ir.Fill:

@@ -14,6 +14,7 @@ import pytest
 
 from odin import backend as K, config
 from odin.native import compiler
+from odin.utils import notices
 from tests.helpers import normal
 
 SOURCE = "int answer(void) { return 42; }"
@@ -219,3 +220,11 @@ def test_inputs_may_have_any_layout(mode):
         copies = [np.array(x, "float64") for x in arrays]
         np.testing.assert_allclose(function(*arrays), reference(*copies), atol=1e-5, err_msg=name)
         assert all(map(np.array_equal, arrays, copies)), name
+
+
+def test_a_slow_build_says_what_it_is_doing(cache, monkeypatch, capsys):
+    answer_afresh()
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(notices, "_PATIENCE", 0)
+    compiler.build([SOURCE + "\n"])
+    assert "compiling 1 lines of C" in capsys.readouterr().err

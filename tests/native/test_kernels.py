@@ -179,3 +179,19 @@ def test_weights_by_head_are_packed_however_they_are_spelt(product):
     kernels = lower([ours], None).kernels.values()
     assert [(len(kernel.packed), kernel.splits_rows) for kernel in kernels] == [(3, True)] * 2
     np.testing.assert_allclose(ours.eval(), plain.eval(), 1e-11)
+
+
+def test_a_long_step_is_compiled_in_parts():
+    gain, x = K.variable(normal(5), "float64"), K.variable(normal(3, 2, 5), "float64")
+
+    def step(h, v):
+        for i in range(70):
+            h = K.tanh(h * gain + v) / (i + 2) - h
+        return h, None
+
+    gradients = K.gradients(K.sum(K.scan(step, x[0], x)[0]), [gain, x])
+    assert all("void stage" in kernel.source for kernel in lower(gradients, None).kernels.values())
+    with config.override(fusion=False):
+        expected = K.eval(gradients)
+    for result, wanted in zip(K.eval(gradients), expected, strict=True):
+        np.testing.assert_allclose(result, wanted, 1e-10, 1e-14)

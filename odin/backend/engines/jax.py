@@ -1,5 +1,6 @@
 """The JAX engine: a segment is one jitted function, which XLA compiles for each set of shapes."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +27,7 @@ from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.scan import Loop
 from odin.graph.sizes import Size
 from odin.graph.tensor import Tensor
+from odin.utils.notices import if_slow
 
 # XLA's algebra changes results: it turns log(exp(x)) into x, and (x + a) + b into x + (a + b).
 _COMPILER_OPTIONS = {"xla_disable_hlo_passes": "algsimp"}
@@ -284,8 +286,13 @@ class JaxEngine(Engine):
         def bind(values: Mapping[Size, int]) -> Runner:
             sizes = tuple(values[size] for size in segment.sizes)
 
+            first: list[Any] = [
+                if_slow("XLA is compiling for new shapes. Pad batches to a few lengths.")
+            ]
+
             def run(*inputs: Any) -> list[Any]:
-                with jax.enable_x64(True):
+                notice, first[0] = first[0], contextlib.nullcontext()
+                with jax.enable_x64(True), notice:
                     results = jitted(sizes, *map(accept, inputs))
                 # JAX reads NumPy inputs in place, so it must finish before their owner goes on.
                 return [x.block_until_ready() for x in results]

@@ -1,6 +1,7 @@
 """The stages of a loop's body, as the fuser finds them for one row."""
 
 import math
+from collections.abc import Iterable
 
 from odin.graph import sizes
 from odin.graph.loops.analysis import AFTER, STEP
@@ -17,6 +18,7 @@ from odin.native.loop.in_place import COMMIT
 from odin.native.nests import COMBINE
 
 _LARGE = 4096  # elements
+_LONG_STEP, _MOST_WRITES = 300, 12
 
 
 class Stages(Fuser):
@@ -66,6 +68,14 @@ class Stages(Fuser):
         assert isinstance(nest, Nest)
         aligned = (self.loads(x.source, x.target is x.source).get(old, True) for x in nest.writes)
         return max(self.read_at[old], default=here) <= here and all(aligned)
+
+    @property
+    def is_long(self) -> bool:
+        """Whether the step is compiled in parts."""
+        return len(self.body.order) > _LONG_STEP
+
+    def may_join(self, position: tuple[int, int], nest: Nest, loads: Iterable[Tensor]) -> bool:
+        return not self.is_long or len(nest.writes) < _MOST_WRITES
 
     def may_repeat(self, node: Tensor) -> bool:
         """So is a large argument times a few numbers: memory is slower than a multiplication."""

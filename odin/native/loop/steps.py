@@ -131,14 +131,19 @@ class Steps:
         return self._each_step(body) if phase == STEP else body
 
     def _stage(self, stage: Stage, phase: int) -> list[Statement]:
+        level = self.level
         if isinstance(stage, Nest):
-            return lower_nest(self.level, stage.writes)
-        if stage.op in (SCAN, RESULT):
+            work = lower_nest(level, stage.writes)
+        elif stage.op in (SCAN, RESULT):
             return self._inner_loop(stage) if stage.op is SCAN else []
-        if self.level.stages.takes_all_rows(stage):
+        elif level.stages.takes_all_rows(stage):
             return [self._product(stage, phase)]
-        lower = tiled if stage.op.product else _commit if stage.op is COMMIT else ROW_OPS[stage.op]
-        return lower(self.level, stage)
+        else:
+            lower = (
+                tiled if stage.op.product else _commit if stage.op is COMMIT else ROW_OPS[stage.op]
+            )
+            work = lower(level, stage)
+        return [ir.Block("", work, apart=True)] if level.stages.is_long else work
 
     def _inner_loop(self, scan: Tensor) -> list[Statement]:
         body, loop, level = self.level.body, scan.attrs["loop"], self.level.inner[scan]
