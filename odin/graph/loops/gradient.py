@@ -1,6 +1,8 @@
 """The gradient of a loop: an ordinary loop that runs the other way."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from odin.graph import walk
@@ -9,9 +11,12 @@ from odin.graph.loops.closure import MadeBefore, close
 from odin.graph.loops.residuals import choose_saved
 from odin.graph.primitives.elementwise import ADD
 from odin.graph.primitives.leaves import argument
-from odin.graph.primitives.movement import RESHAPE, filled
+from odin.graph.primitives.movement import RESHAPE, filled, reshape
+from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import SCAN, Loop, run_loop
 from odin.graph.tensor import Tensor, next_serial
+
+_FEW_TERMS = 8
 
 
 def loop_gradient(
@@ -51,7 +56,7 @@ def loop_gradient(
     found = {x: g for x, g in pairs if g is not None}
     nexts = tuple(found[x] if x in found else filled(0, x.dims, x.dtype) for x in states)
     stacked = {x: found[x] for x in loop.sequences if x in found}
-    summed = {x: found[x] for x in loop.invariants if x in found}
+    summed = {x: _summed_once(found[x], outer) for x in loop.invariants if x in found}
     terms = _terms(summed.values(), outer)
     results = [*nexts, *stacked.values(), *terms]
 
@@ -116,6 +121,29 @@ def _live_states(loop: Loop, cotangents: Mapping[int, Tensor]) -> list[int]:
                 live.add(position[node])
                 pending.append(loop.nexts[position[node]])
     return sorted(live)
+
+
+def _summed_once(total: Tensor, outer: MadeBefore) -> Tensor:
+    """`total`, with many sums over the same axes as one. Each would be a total of its own."""
+    groups: dict[Hashable, list[Tensor]] = defaultdict(list)
+    pending, seen = [total], set()
+    while pending:
+        node = pending.pop()
+        if node.op is ADD and node not in outer and node not in seen:
+            seen.add(node)
+            pending += reversed(node.inputs)
+            continue
+        term = node.inputs[0] if node.op is RESHAPE else node
+        is_sum = term.op is SUM and term not in outer
+        groups[(term.inputs[0].dims, term.attrs["axes"]) if is_sum else None].append(node)
+    parts = groups.pop(None, [])
+    if all(len(group) <= _FEW_TERMS for group in groups.values()):
+        return total
+    for group in groups.values():
+        sums = [x.inputs[0] if x.op is RESHAPE else x for x in group]
+        terms = functools.reduce(ADD, [x.inputs[0] for x in sums])
+        parts.append(reshape(SUM(terms, **sums[0].attrs), total.dims))
+    return functools.reduce(ADD, parts)
 
 
 def _terms(sums: Iterable[Tensor], outer: MadeBefore) -> list[Tensor]:

@@ -59,7 +59,7 @@ class Body(Analysis):
         """The longest last axis of a row's values, here or in an inner loop."""
         values = (x for x in self.order if x.op is not ARGUMENT or "plain" in self.uses(x))
         lasts = [next((n for n in self.local(x)[::-1] if n != 1), 1) for x in values]
-        return functools.reduce(sizes.maximum, {*lasts, *(x.width for x in self.inner.values())}, 1)
+        return functools.reduce(sizes.maximum, {1, *lasts, *(x.width for x in self.inner.values())})
 
     @cached_property
     def is_narrow(self) -> bool:

@@ -61,7 +61,9 @@ BINARY = {
     "solve": lambda a, b: K.linalg.solve(gram(a)[:, ::-1], gram(b))[:, 0],
     "substitute": lambda a, b: K.linalg.solve_triangular(gram(a), b[:, :17, None], True)[..., 0],
     "outer": lambda a, b: K.mean(K.tanh(a[:, :, None] * b[:, None, :]), axis=1),
-    "batched": lambda a, b: (K.tanh(a[:, :, None] @ b[:, None, :]) @ K.sin(b)[:, :, None])[..., 0],
+    "batched": lambda a, b: (
+        (K.tanh(a[:, :, None] @ b[:, None, :]) @ K.sin(b)[:, :, None])[..., 0] / b.shape[1]
+    ),
 }
 OTHERS = ["dot", "dot", "dot", "tied", "joined", "concatenate", "split", "bias", "scalar"]
 OTHERS += ["embed", "pick", "choose", "attend", "matrix", "vector", "scatter"]
