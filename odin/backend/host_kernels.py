@@ -1,27 +1,27 @@
 """Speed up a segment of the NumPy engine with kernels, wherever its arrays are large enough.
 
-Element-wise nodes of one shape share a kernel, with the reductions that read them. Large products
-use the same threads as loops do, so that two pools never spin against each other.
+Element-wise nodes of one shape share a kernel, with the reductions that read them. Where
+work on very large arrays is more than that, it runs row by row in the kernel of a loop.
 """
 
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
-
-import numpy as np
 
 from odin.backend.actions import Action, Bind, SizeOf, schedule
 from odin.backend.engines.base import Segment
 from odin.backend.engines.numpy import node_action, quietly
+from odin.backend.host_products import build_for, product_action, runs_here
 from odin.graph import walk
+from odin.graph.passes.rowwise import by_rows
 from odin.graph.primitives.movement import BROADCAST, unbroadcast, without_broadcasts
-from odin.graph.primitives.products import extents, product_of
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 from odin.native.compiler import BuildError
 from odin.native.fuser import Fuser, Nest, Write
+from odin.native.loop.kernel import LoopKernel
 from odin.native.maps import MOST_OPERANDS, MapKernel
 from odin.native.nests import COMBINE
 from odin.native.runtime import Resources
@@ -29,7 +29,7 @@ from odin.native.runtime import Resources
 # Below these, NumPy is about as fast, and a kernel would never repay its compilation.
 _LEAST_ELEMENTS = 1 << 12
 _LEAST_RESULTS = 1 << 17
-_LEAST_PRODUCT = 1 << 19
+_LEAST_BY_ROWS, _LEAST_ROWS = 1 << 17, 4
 _MOST_NODES = 400
 
 
@@ -69,6 +69,29 @@ class _Stages(Fuser):
 
 def with_kernels(segment: Segment, resources: Resources, any_size: bool = False) -> Action:
     """The action that runs `segment`. Each shape signature decides which parts use kernels."""
+
+    @functools.cache
+    def variant(large: frozenset[Tensor]) -> Bind:
+        if large:
+            outputs, scans = by_rows(segment.nodes, segment.outputs, large)
+            loops = {x: LoopKernel(x.attrs["loop"]) for x in scans}
+            with contextlib.suppress(BuildError):  # NumPy gives the same values
+                resources.load(list(loops.values()))
+                return _staged(Segment(segment.inputs, tuple(outputs)), loops, resources, any_size)
+        return _staged(segment, {}, resources, any_size)
+
+    def bind(size_of: SizeOf) -> Callable[..., Any]:
+        nodes = [] if any_size else [*segment.inputs, *segment.nodes]
+        shapes = ((x, list(map(size_of, x.dims))) for x in nodes)
+        large = (x for x, n in shapes if math.prod(n) >= _LEAST_BY_ROWS and n[0] >= _LEAST_ROWS)
+        return variant(frozenset(large))(size_of)
+
+    return Action(bind, segment.inputs, segment.outputs)
+
+
+def _staged(
+    segment: Segment, loops: Mapping[Tensor, LoopKernel], resources: Resources, any_size: bool
+) -> Bind:
     fused, given = _Stages(segment), set(segment.inputs)
     stages: list[tuple[list[Tensor], MapKernel | None]] = []
     for position, stage in enumerate(fused.stages[0]):
@@ -84,7 +107,6 @@ def with_kernels(segment: Segment, resources: Resources, any_size: bool = False)
             and kernel.operations <= _MOST_NODES
         )
         stages.append((kernel.results, kernel if fits else None))
-    products = [x for x in segment.nodes if x.op.product]
 
     @functools.cache
     def program(native: frozenset[Tensor | MapKernel]) -> Bind:
@@ -100,9 +122,12 @@ def with_kernels(segment: Segment, resources: Resources, any_size: bool = False)
             if kernel is not None and kernel in native:
                 bind = functools.partial(kernel.bind, resources=resources)
                 actions.append(Action(bind, kernel.operands, results))
+            elif results[0] in loops:
+                by_numpy(results[0].inputs)
+                actions.append(_loop(results[0], loops[results[0]], resources))
             elif results[0] in native:
                 by_numpy(results[0].inputs)
-                actions.append(_product(results[0], resources))
+                actions.append(product_action(results[0], resources))
             else:
                 by_numpy(results)
             done.update(results)
@@ -111,33 +136,26 @@ def with_kernels(segment: Segment, resources: Resources, any_size: bool = False)
 
     def bind(size_of: SizeOf) -> Callable[..., Any]:
         maps = [x for _, x in stages if x and (any_size or _is_large_map(x, size_of))]
-        large = [x for x in products if _is_large_product(x, size_of)]
+        large = [x for x in segment.nodes if runs_here(x, size_of)]
         native: frozenset[Tensor | MapKernel] = frozenset()
         with contextlib.suppress(BuildError):  # NumPy gives the same values
-            resources.load(maps, {x.dtype for x in large})
+            resources.load(maps, [build_for(x, resources) for x in large])
             native = frozenset([*maps, *large])
         return quietly(program(native)(size_of))
 
-    return Action(bind, segment.inputs, segment.outputs)
+    return bind
+
+
+def _loop(scan: Tensor, kernel: LoopKernel, resources: Resources) -> Action:
+    given = dict(zip(kernel.loop.arguments, scan.inputs, strict=True))
+
+    def bind(size_of: SizeOf) -> Callable[..., Any]:
+        every = range(len(kernel.loop.results))
+        return kernel.bind(size_of, size_of(scan.attrs["length"]), every, resources, flushes=False)
+
+    return Action(bind, [given[x] for x in kernel.arguments], [scan], single=True)
 
 
 def _is_large_map(kernel: MapKernel, size_of: SizeOf) -> bool:
     elements = math.prod(map(size_of, kernel.dims))
     return elements >= _LEAST_ELEMENTS and elements * kernel.operations >= _LEAST_RESULTS
-
-
-def _is_large_product(node: Tensor, size_of: SizeOf) -> bool:
-    product, (_, *sides) = product_of(node), extents(node, size_of)
-    is_one = product.is_against_matrix or product.is_sum_of_outer
-    return is_one and min(sides) >= 4 and math.prod(sides) >= _LEAST_PRODUCT
-
-
-def _product(node: Tensor, resources: Resources) -> Action:
-    def bind(size_of: SizeOf) -> Callable[..., np.ndarray]:
-        (_, m, k, n), shape = extents(node, size_of), tuple(map(size_of, node.dims))
-        multiply = resources.multiplier(m, k, n, node.dtype)
-        if product_of(node).is_against_matrix:
-            return lambda a, b: multiply(a.reshape(m, k), b)[0].reshape(shape)
-        return lambda a, b: multiply(a.reshape(k, m).T, b.reshape(k, n))[0]
-
-    return Action(bind, node.inputs, [node], single=True)

@@ -14,8 +14,15 @@ from odin.graph.primitives.scan import Results, run_loop
 from odin.graph.tensor import Tensor
 
 
-def with_long_products(segment: Segment, compile_segment: Callable[[Segment], Action]) -> Action:
-    """The action that runs `segment`, compiled again for each set of products that are long."""
+def with_long_products(
+    segment: Segment,
+    compile_segment: Callable[[Segment], Action],
+    is_accurate: Callable[[Tensor, SizeOf], bool],
+) -> Action:
+    """The action that runs `segment`, compiled again for each set of products that are long.
+
+    `is_accurate` tells which of the segment's own nodes are best left whole.
+    """
     nodes = [x for x in walk.with_bodies(segment.nodes) if x.op.product]
     plain = compile_segment(segment)
 
@@ -25,7 +32,12 @@ def with_long_products(segment: Segment, compile_segment: Callable[[Segment], Ac
         return compile_segment(Segment(segment.inputs, tuple(outputs)))
 
     def bind(size_of: SizeOf) -> Callable[..., Any]:
-        lengths = tuple((x, length) for x in nodes if (length := piece_length(x, size_of)))
+        lengths = tuple(
+            (x, length)
+            for x in nodes
+            if (length := piece_length(x, size_of))
+            and not (x in segment.nodes and is_accurate(x, size_of))
+        )
         return (variant(lengths) if lengths else plain).bind(size_of)
 
     return replace(plain, bind=bind)

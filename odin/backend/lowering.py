@@ -37,8 +37,12 @@ def lower(
     outputs: Sequence[Tensor],
     no_kernels: str | None,
     convolves: Callable[[Tensor], bool] = lambda node: False,
+    arrange: Callable[[Sequence[Tensor]], list[Tensor]] = list,
 ) -> Lowered:
-    """Optimise a graph. `no_kernels` is the reason why no C may be used, if there is one."""
+    """Optimise a graph. `no_kernels` is the reason why no C may be used, if there is one.
+
+    Convolutions stay whole if `convolves` takes them, once `arrange` has rewritten the graph.
+    """
 
     def reason(loop: Loop) -> str | None:
         return no_kernels or not_covered(loop)
@@ -46,7 +50,8 @@ def lower(
     def prepare(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
         return (for_engine if reason(scan.attrs["loop"]) else for_kernel)(scan, inputs)
 
-    results = decompose(merge_loops(stabilise(outputs)), convolves, lambda x: not reason(x))
+    results = arrange(merge_loops(stabilise(outputs)))
+    results = decompose(results, convolves, lambda x: not reason(x))
     results, flags = extract_flags(prune(simplify(results)))
     results += [flag.failures for flag in flags]
     if any(node.op is SCAN for node in walk.toposort(results)):

@@ -6,14 +6,18 @@ from odin.backend.actions import Action, schedule
 from odin.backend.blas import with_blas_threads
 from odin.backend.engines.base import Engine, Segment
 from odin.backend.host_kernels import with_kernels
+from odin.backend.host_products import build_for, is_accurate
 from odin.backend.long_products import with_long_products
-from odin.backend.lowering import lower
+from odin.backend.lowering import Lowered, lower
 from odin.backend.regions import Regions, viewed
 from odin.config import Settings
 from odin.graph import walk
+from odin.graph.passes.decompose import is_direct, made_direct
+from odin.graph.primitives.convolution import CONVOLUTIONS
 from odin.graph.primitives.leaves import NOISE, PLACEHOLDER, VARIABLE
 from odin.graph.primitives.scan import RESULT
 from odin.graph.tensor import Tensor
+from odin.native import runtime
 from odin.native.compiler import BuildError
 from odin.native.runtime import Resources
 from odin.utils.notices import if_slow
@@ -41,13 +45,12 @@ class Program:
             no_kernels = "fusion is off"
         elif device != "cpu":
             no_kernels = "it runs on a GPU"
-        with if_slow("optimising a large graph."):
-            lowered = lower(outputs, no_kernels, engine.convolves)
         try:
-            resources.load(list(lowered.kernels.values()))
+            lowered = _lowered(outputs, no_kernels, engine, resources, settings)
         except BuildError as error:
             no_kernels = str(error)
-            lowered = lower(outputs, no_kernels, engine.convolves)
+            lowered = _lowered(outputs, no_kernels, engine, resources, settings)
+        is_native = engine.on_host and no_kernels is None
 
         order = walk.toposort(lowered.outputs)
         self.nodes, self.flags, self.report = order, lowered.flags, lowered.report
@@ -57,11 +60,15 @@ class Program:
         sources = [*inputs, *self.variables, *self.noises, *self.missing]
 
         def run_segment(segment: Segment) -> Action:
-            action = with_long_products(segment, compile_segment)
+            action = with_long_products(
+                segment,
+                compile_segment,
+                lambda node, size_of: is_native and is_accurate(node, size_of, resources),
+            )
             return with_blas_threads(action, segment, settings.threads)
 
         def compile_segment(segment: Segment) -> Action:
-            if engine.on_host and no_kernels is None:
+            if is_native:
                 return with_kernels(segment, resources, any_size)
             with if_slow(f"translating a large graph for {settings.backend}."):
                 binder = engine.compile(segment, device)
@@ -79,3 +86,29 @@ class Program:
         for source in map(viewed, lowered.outputs):
             passed_on = source.op is RESULT and source.inputs[0] not in lowered.kernels
             self.owners.append(source if source.inputs and not passed_on else None)
+
+
+def _lowered(
+    outputs: Sequence[Tensor],
+    no_kernels: str | None,
+    engine: Engine,
+    resources: Resources,
+    settings: Settings,
+) -> Lowered:
+    """The graph as it is to run, with the C that it cannot do without loaded into `resources`."""
+    is_native = engine.on_host and no_kernels is None
+    with if_slow("optimising a large graph."):
+        if is_native:
+            lowered = lower(outputs, no_kernels, is_direct, made_direct)
+        else:
+            lowered = lower(outputs, no_kernels, engine.convolves)
+    if settings.matmul_precision == "bfloat16":
+        resources.bfloat16 = no_kernels is None and runtime.gains_from_bfloat16()
+        where = "in kernels" + " and for large matrices around them" * is_native
+        why = no_kernels or "this processor gains nothing from bfloat16"
+        how = f"bfloat16 {where}" if resources.bfloat16 else f"full, because {why}"
+        lowered.report.append(f"float32 products: {how}")
+    nodes = walk.toposort(lowered.outputs) if is_native else []
+    convolutions = [build_for(x, resources) for x in nodes if x.op in CONVOLUTIONS]
+    resources.load(list(lowered.kernels.values()), convolutions)
+    return lowered

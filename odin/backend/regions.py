@@ -9,11 +9,13 @@ from odin.backend.lowering import Lowered
 from odin.graph import walk
 from odin.graph.primitives.leaves import CONSTANT, IOTA, SIZE, VARIABLE
 from odin.graph.primitives.movement import TRANSPOSE
+from odin.graph.primitives.reductions import ARGMAX, SUM
 from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.tensor import Tensor
 from odin.native.runtime import Resources
 
 _FIXED = (CONSTANT, SIZE, IOTA)
+_SHRINKING = (SUM, ARGMAX)
 
 
 def viewed(node: Tensor) -> Tensor:
@@ -55,6 +57,10 @@ class Regions:
         levels = range(1, max(depth.values(), default=0) + 1)
         stages = [[scan for scan in self.kernels if depth[scan] == level] for level in levels]
         demands = [[viewed(x) for scan in stage for x in scan.inputs] for stage in stages]
+        # These run as soon as they can, so that their large operands need not outlast a loop.
+        for node in order:
+            if node.op in _SHRINKING and 0 < depth[node] < len(demands):
+                demands[depth[node]].append(node)
         segments = self._segments([*demands, lowered.outputs])
         for segment, stage in zip(segments, [*stages, []], strict=True):
             if segment.outputs:

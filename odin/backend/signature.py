@@ -12,7 +12,7 @@ from odin.graph.ops.creation import placeholder
 from odin.graph.tensor import Tensor
 from odin.utils.locks import ForkSafeLock
 
-_KEPT = ("backend", "device", "floatx", "fusion", "threads", "check_nan")
+_KEPT = ("backend", "device", "floatx", "fusion", "threads", "check_nan", "matmul_precision")
 
 
 def signature(*by_position: Any, **by_name: Any) -> Callable[[Callable[..., Any]], Any]:

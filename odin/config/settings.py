@@ -27,6 +27,7 @@ class Settings:
     fusion: bool
     threads: int
     check_nan: bool = False
+    matmul_precision: str = "full"  # or "bfloat16"
 
 
 KEYS = tuple(field.name for field in dataclasses.fields(Settings))
@@ -48,6 +49,7 @@ WORDS: dict[str, dict[str, Any]] = {
     "fusion": _FLAGS,
     "threads": {},
     "check_nan": _FLAGS,
+    "matmul_precision": {"full": "full", "bfloat16": "bfloat16"},
 }
 _SMALLEST = {"seed": 0, "threads": 1}
 _VALID = {
@@ -61,6 +63,7 @@ _VALID = {
     "fusion": "true, false",
     "threads": "an integer from 1 up",
     "check_nan": "true, false",
+    "matmul_precision": "full, bfloat16",
 }
 
 
@@ -114,6 +117,7 @@ def defaults() -> dict[str, Any]:
         "fusion": True,
         "threads": min([usable_cores(), *_thread_limits()]),
         "check_nan": False,
+        "matmul_precision": "full",
     }
 
 

@@ -202,7 +202,7 @@ def _line(statement: ir.Statement) -> str:
             kind, shape = C_TYPES[c.buffer.dtype], ", ".join(map(text, (m, n, k)))
             left, right, result = (f"{_pointer(x)}, {text(x.stride)}" for x in (a, b, c))
             if adds:
-                return f"accumulate_{kind}({shape}, {left}, {right}, {result});"
-            return f"product_{kind}({shape}, {left}, {_pointer(b)}, {result}, {text(turn)});"
+                return f"accumulate_{kind}(host, {shape}, {left}, {right}, {result});"
+            return f"product_{kind}(host, {shape}, {left}, {_pointer(b)}, {result}, {text(turn)});"
     assert isinstance(statement, ir.Poll)
     return "if (host->stopped(host)) return;"

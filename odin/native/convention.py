@@ -27,7 +27,7 @@ _PYTHON = {
 # What `odin_call` is told of a call. Then come the call's struct, and a rule for each array.
 _CALLER = {name: f"typeof({kind})" for name, kind in _PYTHON.items()}
 _CALLER |= {"pool": "void *", "part0": "task_function *", "part1": "task_function *"}
-_CALLER |= dict.fromkeys(("tasks", "flushes", "words", "arrays"), "i64")
+_CALLER |= dict.fromkeys(("tasks", "product_threads", "grain", "flushes", "words", "arrays"), "i64")
 # Then come the array's shape, and the axis of each stride that follows its pointer.
 _RULE = dict.fromkeys(("word", "rank", "itemsize", "contiguous", "alignment", "strides"), "i64")
 

@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,20 +46,43 @@ def packed_size(k: int, n: int, dtype: str) -> int:
     return k * -(-n // panel) * panel
 
 
-def _product_interfaces(dtype: str) -> dict[str, Interface]:
-    a, b = (Array(Buffer(x, dtype), {f"{x}_row": 0, f"{x}_column": 1}) for x in "ab")
-    return {
-        "product": Interface("mnk", [a, b, Array(Buffer("c", dtype))]),
-        "pack": Interface("nk", [b, Array(Buffer("packed", dtype))]),
-    }
+class Products(NamedTuple):
+    """One build of `c/products.c`. Its "pairs" and "windows" are those of `c/tile.h`."""
+
+    dtype: str
+    form: str = "plain"
+
+    def interfaces(self) -> dict[str, Interface]:
+        """What each of its functions takes, by its name after `odin_`."""
+        a, b = (Array(Buffer(x, self.dtype), {f"{x}_row": 0, f"{x}_column": 1}) for x in "ab")
+        c, packed = (Array(Buffer(x, self.dtype)) for x in ("c", "packed"))
+        row_at, depth_at, order = (
+            Array(Buffer(x, "int64"), contiguous=0) for x in ("row_at", "depth_at", "order")
+        )
+        if self.form == "windows":
+            flat = Array(a.buffer, contiguous=0)
+            return {"product": Interface("mkn", [flat, b, row_at, depth_at, c])}
+        return {
+            "product": Interface("mkn", [a, b, c]),
+            "pack": Interface("kn", [b, packed]),
+            "scatter": Interface("mkn", [b._replace(contiguous=1), row_at, order, c]),
+        }
 
 
 @functools.cache
-def _products_source(dtype: str) -> str:
-    structs = (struct(f"{name}_call", fields(x)) for name, x in _product_interfaces(dtype).items())
-    return "".join(
-        [c_text("base.h"), f"typedef {C_TYPES[dtype]} real;\n", *structs, c_text("products.c")]
-    )
+def _products_source(kind: Products) -> str:
+    head = [c_text("base.h"), f"typedef {C_TYPES[kind.dtype]} real;\n"]
+    head.append(f"#define REAL_BYTES {np.dtype(kind.dtype).itemsize}\n")
+    head += [f"#define {x.upper()} {int(x == kind.form)}\n" for x in ("pairs", "windows")]
+    head += [struct(f"{name}_call", fields(x)) for name, x in kind.interfaces().items()]
+    return "".join([*head, *map(c_text, ("tile.h", "pairs.h", "products.c"))])
+
+
+@functools.cache
+def gains_from_bfloat16() -> bool:
+    """Whether products are faster in bfloat16, with this processor and compiler."""
+    source = _products_source(Products("float32", "pairs"))
+    return bool(build([source], [source])[0].odin_gains())
 
 
 @functools.cache
@@ -86,23 +109,31 @@ def _pool_of(library: ctypes.CDLL, team: int) -> int:
 
 
 class Resources:
-    """What the kernels of one function share: the runtime, a number of threads, and memory."""
+    """What the kernels of one function share: the runtime, a number of threads, and memory.
 
-    def __init__(self, threads: int) -> None:
-        self.threads, self._team = threads, TEAM.get()
+    With `bfloat16`, its float32 products round their operands.
+    """
+
+    def __init__(self, threads: int, bfloat16: bool = False) -> None:
+        self.threads, self.bfloat16, self._team = threads, bfloat16, TEAM.get()
         self.memory = Memory()
-        self._products: dict[str, ctypes.CDLL] = {}
+        self._products: dict[Products, ctypes.CDLL] = {}
 
-    def load(self, kernels: Sequence[Kernel], product_dtypes: Iterable[str] = ()) -> None:
-        """Build `kernels` and the parts of the runtime that they need, all at once."""
-        dtypes = sorted({*product_dtypes, *(d for x in kernels for d in x.plan.interface.products)})
-        if not kernels and not dtypes:
+    def products(self, dtype: str) -> Products:
+        """The build that multiplies matrices of `dtype`."""
+        return Products(dtype, "pairs" if self.bfloat16 and dtype == "float32" else "plain")
+
+    def load(self, kernels: Sequence[Kernel], others: Iterable[Products] = ()) -> None:
+        """Build `kernels`, the parts of the runtime that they need and `others`, all at once."""
+        dtypes = (dtype for x in kernels for dtype in x.plan.interface.products)
+        kinds = sorted({*others, *map(self.products, dtypes)})
+        if not kernels and not kinds:
             return
-        products = list(map(_products_source, dtypes))
+        products = list(map(_products_source, kinds))
         libraries = iter(
             build([*products, *(x.source for x in kernels), _drivers_source()], products)
         )
-        self._products |= {dtype: next(libraries) for dtype in dtypes}
+        self._products |= {kind: next(libraries) for kind in kinds}
         for kernel in kernels:
             kernel.library = next(libraries)
         self.drivers = next(libraries)
@@ -124,30 +155,46 @@ class Resources:
         flushes: bool = True,
     ) -> Callable[..., list[np.ndarray]]:
         """`convention.bind` for one or two C functions. `integers` has `tasks` too."""
-        values = {"pool": self._pool, "flushes": flushes, "part1": 0, **integers}
+        values = {"pool": self._pool, "flushes": flushes, "part1": 0}
+        values |= {"product_threads": 1, "grain": _WORK_PER_TASK, **integers}
         values |= {f"part{i}": address(part) for i, part in enumerate(parts)}
         for dtype in interface.products:
-            library, kind = self._products[dtype], C_TYPES[dtype]
+            library, kind = self._products[self.products(dtype)], C_TYPES[dtype]
             values[f"product_{kind}"] = address(library.odin_multiply)
             values[f"accumulate_{kind}"] = address(library.odin_accumulate)
         return convention.bind(self._start, interface, values, shapes, allocators)
 
     def packer(self, k: int, n: int, dtype: str) -> Callable[..., list[np.ndarray]]:
         """A function that lays out a `(k, n)` matrix for the products of a loop."""
-        shape, integers = (
-            (packed_size(k, n, dtype),),
-            {"k": k, "n": n, "tasks": self.tasks(32 * k * n)},
-        )
+        kind, shape = self.products(dtype), (packed_size(k, n, dtype),)
+        integers = {"k": k, "n": n, "tasks": self.tasks(32 * k * n)}
         allocate = functools.partial(self.memory.aligned, shape, np.dtype(dtype))
-        parts, interface = [self._products[dtype].odin_pack], _product_interfaces(dtype)["pack"]
+        parts, interface = [self._products[kind].odin_pack], kind.interfaces()["pack"]
         return self.bind(parts, interface, integers, [(k, n), shape], [allocate])
 
-    def multiplier(self, m: int, k: int, n: int, dtype: str) -> Callable[..., list[np.ndarray]]:
-        """A function that multiplies an `(m, k)` matrix by a `(k, n)` one, of any strides."""
-        parts, interface = (
-            [self._products[dtype].odin_product],
-            _product_interfaces(dtype)["product"],
+    def multiplier(
+        self, m: int, k: int, n: int, dtype: str, elements: int | None = None
+    ) -> Callable[..., list[np.ndarray]]:
+        """A function that multiplies an `(m, k)` matrix by a `(k, n)` one, of any strides.
+
+        With `elements`, it takes `(a, b, row_at, depth_at)`: `a` is flat and that long, and the
+        left matrix holds `a[row_at[i] + depth_at[l]]`.
+        """
+        kind = self.products(dtype) if elements is None else Products(dtype, "windows")
+        shapes = [(m, k), (k, n)] if elements is None else [(elements,), (k, n), (m,), (k,)]
+        return self._matrix_function(kind, "product", m, k, n, m * k * n, shapes)
+
+    def scatterer(self, m: int, k: int, n: int, dtype: str) -> Callable[..., list[np.ndarray]]:
+        """A function of `k` rows, their indices and those indices' `argsort`: `m` rows of sums."""
+        work, shapes = (m + k) * n * ELEMENT_WORK, [(k, n), (k,), (k,)]
+        return self._matrix_function(self.products(dtype), "scatter", m, k, n, work, shapes)
+
+    def _matrix_function(
+        self, kind: Products, name: str, m: int, k: int, n: int, work: int, shapes: Sequence[Any]
+    ) -> Callable[..., list[np.ndarray]]:
+        parts, interface = [self._products[kind][f"odin_{name}"]], kind.interfaces()[name]
+        integers = {"m": m, "k": k, "n": n, "tasks": self.tasks(work)}
+        allocate = self.memory.allocator((m, n), kind.dtype)
+        return self.bind(
+            parts, interface, integers, [*shapes, (m, n)], [allocate], name != "scatter"
         )
-        integers = {"m": m, "k": k, "n": n, "tasks": self.tasks(m * k * n)}
-        allocate = self.memory.allocator((m, n), dtype)
-        return self.bind(parts, interface, integers, [(m, k), (k, n), (m, n)], [allocate])

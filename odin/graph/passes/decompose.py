@@ -12,19 +12,21 @@ from odin.graph.ops.slicing import split
 from odin.graph.ops.tiling import extend
 from odin.graph.passes.prune import map_loops
 from odin.graph.passes.simplify import simplify
-from odin.graph.primitives.convolution import CONV, CONVOLUTIONS, parts
+from odin.graph.primitives.convolution import CONV, CONV_INPUT, CONVOLUTIONS, parts
 from odin.graph.primitives.elementwise import ADD
 from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.linalg import LU, SOLVE, by_factors
 from odin.graph.primitives.movement import (
     BROADCAST,
     CONCAT,
+    FLIP,
     PAD,
     RESHAPE,
     TRANSPOSE,
     broadcast,
     narrow,
     reshape,
+    swap,
     transpose,
 )
 from odin.graph.primitives.products import DOT, MATMUL
@@ -63,6 +65,36 @@ def decompose(
         return _with_plain_weights(loop.with_results(results), inputs, scan.attrs["length"])
 
     return map_loops(outputs, rewrite, visit)
+
+
+def is_direct(node: Tensor) -> bool:
+    """Whether a convolution is one product of its input's windows, with no padding to add."""
+    padding = {*node.attrs["before"], *node.attrs["after"]}
+    return node.op is not CONV_INPUT and node.attrs["groups"] == 1 and padding == {0}
+
+
+def made_direct(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """A copy of a graph in which each convolution outside loops `is_direct`, if it can be."""
+
+    def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        node = walk.remake(node, inputs)
+        if node.op not in CONVOLUTIONS or node.attrs["groups"] > 1:
+            return node
+        (a, b), attrs, rank = inputs, dict(node.attrs), len(node.attrs["dims"])
+        op, margins = node.op, list(zip(attrs["before"], attrs["after"], strict=True))
+        if op is CONV_INPUT:  # the convolution of the cotangent with the filters turned round
+            spans = [(n - 1) * d for n, d in zip(a.dims, attrs["dilation"], strict=False)]
+            margins = [(n - i, n - j) for n, (i, j) in zip(spans, margins, strict=True)]
+            fits = all(sizes.is_nonnegative(n) for pair in margins for n in pair)
+            if max(attrs["strides"]) > 1 or not fits:
+                return node
+            turned = functools.reduce(lambda w, axis: FLIP(w, axis=axis), range(rank), a)
+            op, a, b = CONV, b, swap(turned, -1, -2)
+        for axis, (before, after) in enumerate(margins, a.ndim - rank - 1):
+            a = extend(a, axis, before, after, (0, 0))
+        return op(a, b, **attrs | dict.fromkeys(("before", "after"), (0,) * rank))
+
+    return walk.transform(outputs, visit)
 
 
 def _with_plain_weights(loop: Loop, inputs: Sequence[Tensor], length: Dim) -> Results[Tensor]:

@@ -1,5 +1,6 @@
 """Primitives with no inputs."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,12 @@ NOISE = Primitive("noise", _infer_noise)
 def draw(node: Tensor, shape: tuple[int, ...], key: tuple[int, ...] | None = None) -> np.ndarray:
     """The value of a noise node, from the generator of `key`."""
     generator = streams.generator(key)
+    if node.attrs["kind"] == "uniform" and node.dtype == "float32":
+        # The numbers of `generator.random`, which takes twice as long over them.
+        words = generator.bit_generator.random_raw((math.prod(shape) + 1) // 2)
+        halves = words.astype("<u8", copy=False).view("<u4")[: math.prod(shape)]
+        numbers = (halves >> 8).view(np.int32).astype(np.float32).reshape(shape)
+        return np.multiply(numbers, 2.0**-24, out=numbers)
     sample: Any = generator.random if node.attrs["kind"] == "uniform" else generator.standard_normal
     return np.asarray(sample(shape, dtype=node.dtype))
 

@@ -42,7 +42,9 @@ def _broadcast_gradient(node: Tensor, g: Tensor, _: int) -> Tensor:
     (kept,) = _broadcast_ties(node)
     axes = tuple(axis for axis in range(node.ndim) if axis not in kept)
     total = PRIMITIVES["sum"]  # by name, since its own gradient is a broadcast
-    return reshape(total(g, axes=axes) if axes else g, node.inputs[0].dims)
+    g, (x,) = total(g, axes=axes) if axes else g, node.inputs
+    # Free sizes may be equal under other names. A reshape would hide that the axes are the same.
+    return g if g.shape == x.shape else reshape(g, x.dims)
 
 
 def _broadcast_over_time(node: Tensor, operands: Sequence[Tensor], length: Dim) -> Tensor:

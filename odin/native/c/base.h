@@ -25,19 +25,22 @@ typedef int32_t i32;
 typedef int64_t i64;
 typedef uint8_t b8;
 
-/* c[m,n] = a[m,k] @ packed[k,n]. Row strides are in elements. With `turn`, it takes the panels
- * from the last to the first, so that steps that alternate find some still in the cache. */
-typedef void product_function(i64 m, i64 n, i64 k, const void *a, i64 a_row, const void *packed,
-                              void *c, i64 c_row, int turn);
-/* c[m,n] += transpose(a[k,m]) @ b[k,n]. */
-typedef void accumulate_function(i64 m, i64 n, i64 k, const void *a, i64 a_row, const void *b,
-                                 i64 b_row, void *c, i64 c_row);
-
 /* One of the `tasks` parts of a call. `job` is the call's struct, whose first member is the host. */
 typedef void task_function(const void *job, i64 task, i64 tasks);
 struct host {
     int (*stopped)(struct host *);
+    /* A kernel of one task may fork a product to `threads`, with `grain` multiply-adds for each. */
+    void (*fork)(struct host *, task_function *, const void *job, i64 tasks);
+    i64 threads, grain;
 };
+
+/* c[m,n] = a[m,k] @ packed[k,n]. Row strides are in elements. With `turn`, it takes the panels
+ * from the last to the first, so that steps that alternate find some still in the cache. */
+typedef void product_function(struct host *, i64 m, i64 n, i64 k, const void *a, i64 a_row,
+                              const void *packed, void *c, i64 c_row, int turn);
+/* c[m,n] += transpose(a[k,m]) @ b[k,n]. */
+typedef void accumulate_function(struct host *, i64 m, i64 n, i64 k, const void *a, i64 a_row,
+                                 const void *b, i64 b_row, void *c, i64 c_row);
 
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }

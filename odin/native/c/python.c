@@ -48,6 +48,11 @@ static void run_part(const void *job, i64 task, i64 tasks) {
     if (run->caller->flushes) set_float_mode(mode);
 }
 
+static void fork_tasks(struct host *host, task_function *part, const void *job, i64 tasks) {
+    const struct running run = {.caller = ((struct running *)host)->caller, .call = job, .part = part};
+    odin_parallel(run.caller->pool, run_part, &run, tasks);
+}
+
 static int take(const struct rule *rule, const struct view *x, i64 *call) {
     const i64 *shape = (const i64 *)(rule + 1), *axes = shape + rule->rank;
     if (x->rank != rule->rank || x->itemsize != rule->itemsize) return 0;
@@ -76,7 +81,7 @@ int odin_call(const struct caller *caller, void *arrays) {
         if (!fits) return i + 1;
         rule = (const struct rule *)((const i64 *)(rule + 1) + rule->rank + rule->strides);
     }
-    struct running run = {{stopped}, caller, call, caller->part0, pthread_self()};
+    struct running run = {{stopped, fork_tasks, caller->product_threads, caller->grain}, caller, call, caller->part0, pthread_self()};
     call[0] = (i64)&run.host;
     run.float_mode = float_mode();
     run.python = caller->PyEval_SaveThread();

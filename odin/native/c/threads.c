@@ -25,7 +25,8 @@ struct pool {
     pthread_cond_t wake;
     atomic_flag busy;
     i64 workers, tasks;
-    _Atomic i64 waiting, unfinished;
+    _Atomic i64 waiting, unfinished, started;
+    atomic_char *claimed; /* a flag for each task */
     task_function *run;
     const void *job;
     /* OpenMP's GOMP_parallel, if its threads are to serve in place of workers of our own. */
@@ -53,19 +54,22 @@ static i64 nanoseconds(void) {
     return now.tv_sec * (i64)1000000000 + now.tv_nsec;
 }
 
-/* A job cannot end while one of its tasks is claimed, so its fields are safe to read. */
-static void work(struct pool *pool) {
+/* A job cannot end while one of its tasks is reserved, so its fields are safe to read. A thread
+ * looks first at the task of its own `number`, whose weights its cache may hold from last time. */
+static void work(struct pool *pool, i64 number) {
     for (i64 left = pool->waiting; left > 0; left = pool->waiting) {
         if (!atomic_compare_exchange_weak(&pool->waiting, &left, left - 1)) continue;
-        pool->run(pool->job, left, pool->tasks);
+        i64 task = number % pool->tasks;
+        while (atomic_exchange(pool->claimed + task, 1)) task = (task + 1) % pool->tasks;
+        pool->run(pool->job, task, pool->tasks);
         pool->unfinished--;
     }
 }
 
 static void *worker(void *argument) {
     struct pool *pool = argument;
-    for (;;) {
-        work(pool);
+    for (const i64 number = ++pool->started;;) {
+        work(pool, number);
         i64 until = nanoseconds() + STAY_AWAKE_NS;
         while (!pool->waiting && nanoseconds() < until) sched_yield();
         if (pool->waiting) continue;
@@ -78,7 +82,7 @@ static void *worker(void *argument) {
 static void member(void *argument) {
     struct pool *pool = argument;
     if (pthread_equal(pthread_self(), pool->caller)) pool->run(pool->job, 0, pool->tasks);
-    work(pool);
+    work(pool, 0);
 }
 
 static void add_workers(struct pool *pool, i64 count) {
@@ -103,7 +107,9 @@ static void odin_parallel(void *handle, task_function *run, const void *job, i64
         return;
     }
     if (!pool->team && pool->workers < tasks - 1) add_workers(pool, tasks - 1);
-    pool->run = run, pool->job = job, pool->tasks = tasks;
+    atomic_char claimed[tasks];
+    for (i64 task = 0; task < tasks; task++) atomic_init(claimed + task, task == 0);
+    pool->run = run, pool->job = job, pool->tasks = tasks, pool->claimed = claimed;
     pool->unfinished = tasks - 1;
     pool->waiting = tasks - 1;
     pthread_mutex_lock(&pool->lock);

@@ -1,4 +1,4 @@
-"""A loop as a native kernel, and what each call decides: its threads, blocks and chunks."""
+"""A loop as a native kernel, and what each call decides: its blocks and chunks."""
 
 import functools
 import math
@@ -9,14 +9,15 @@ import numpy as np
 
 from odin.graph.loops.rows import Rows
 from odin.graph.primitives.reductions import SHORT_SUM, SUM
-from odin.graph.primitives.scan import RESULT, SCAN, Loop
+from odin.graph.primitives.scan import RESULT, Loop
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 from odin.native.ir import Barrier, text
 from odin.native.loop.body import Body
+from odin.native.loop.division import divide
 from odin.native.loop.plan import plan_loop
 from odin.native.loop.storage import LINE, CallStorage
-from odin.native.runtime import ELEMENT_WORK, Kernel, Resources, packed_size
+from odin.native.runtime import Kernel, Resources, packed_size
 
 SizeOf = Callable[[Dim], int]
 _BLOCK_ROWS = 48  # rows that go through time together; enough to pay for reading the weights
@@ -24,7 +25,6 @@ _NARROW_ROWS = 8  # enough for the processor to overlap their steps
 _STAGGER = 10  # cache lines
 _CHUNK_ROWS = 256  # rows times steps in the products before and after the steps
 _CHUNK_BYTES = 1 << 22
-_STEP_WORK = 256  # that even the smallest step takes
 
 
 class LoopKernel(Kernel):
@@ -41,20 +41,26 @@ class LoopKernel(Kernel):
         self.plan = plan_loop(self._storage)
 
     def bind(
-        self, size_of: SizeOf, length: int, batch_major: Container[int], resources: Resources
+        self,
+        size_of: SizeOf,
+        length: int,
+        batch_major: Container[int],
+        resources: Resources,
+        flushes: bool = True,
     ) -> Callable[..., list[np.ndarray]]:
         """The function for one shape signature.
 
         The results whose positions are in `batch_major` get memory with their first two axes
-        exchanged, so that they are contiguous once transposed.
+        exchanged, so that they are contiguous once transposed. With `flushes`, subnormals become 0.
         """
         body, loop, memory = self._body, self._body.loop, resources.memory
         extents = {(size_of(x.dims[axis]), size_of(span)) for x, (axis, span) in body.rows.items()}
         batch = next((extent for extent, span in extents if span == 1), 1)
         if any(extent != batch * span for extent, span in extents):
             raise ValueError(f"the values of loop {loop.name!r} differ in their number of rows")
-        tasks = max(1, min(batch, resources.tasks(batch * length * _work(body, size_of))))
+        tasks, product_threads = divide(body, size_of, batch, length, resources)
         integers = self._integers(size_of, batch, length, tasks)
+        integers["product_threads"] = product_threads
 
         def shape(x: Tensor, timed: bool = False) -> tuple[int, ...]:
             return (length,) * timed + tuple(map(size_of, x.dims))
@@ -80,7 +86,7 @@ class LoopKernel(Kernel):
         count = 1 + sum(isinstance(x, Barrier) for x in self.plan.body)
         parts = [self.library[f"odin_part{i}"] for i in range(count)]
         run = resources.bind(
-            parts, self.plan.interface, integers, shapes + [x for x, _ in made], allocators
+            parts, self.plan.interface, integers, shapes + [x for x, _ in made], allocators, flushes
         )
         wanted = [shape(y, i in stacks) for i, y in enumerate(self.loop.results)]
         return run if wanted == [x for x, _ in made[:-1]] else _reshaped(run, [*wanted, (-1,)])
@@ -122,19 +128,6 @@ class LoopKernel(Kernel):
             # A processor mistakes addresses that are whole pages apart for each other.
             offset += (lines + _STAGGER * (lines >= 32)) * LINE
         return integers | {"workspace_bytes": offset}
-
-
-def _work(body: Body, size_of: SizeOf) -> int:
-    """The cost of one step of one row, in multiply-adds."""
-    work = _STEP_WORK
-    for node in body.order:
-        if node.op is SCAN:
-            work += size_of(node.attrs["length"]) * _work(body.inner[node], size_of)
-        elif node.op.product:
-            work += math.prod(map(size_of, body.local(node.inputs[0]))) * size_of(node.dims[-1])
-        elif node.inputs and not node.op.view:
-            work += math.prod(map(size_of, body.local(node))) * ELEMENT_WORK
-    return work
 
 
 def _additions(body: Body, total: Tensor, steps: int, size_of: SizeOf) -> int:
