@@ -13,7 +13,7 @@ from odin.graph.primitives.definition import resized
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.leaves import CONSTANT, argument
 from odin.graph.primitives.movement import BROADCAST, CONCAT, PAD, reshape, swap
-from odin.graph.primitives.reductions import MAX, SUM
+from odin.graph.primitives.reductions import MAX, SHORT_SUM, SUM
 from odin.graph.primitives.scan import Loop, run_loop
 from odin.graph.tensor import Tensor
 
@@ -175,7 +175,10 @@ def _add_loop(body: list[Tensor], results: list[Tensor], known: dict[Tensor, Ten
         attrs = dict(node.attrs)
         if timed and "dims" in attrs:
             attrs["dims"] = resized(attrs["dims"], 1, 1)
-        copies[node] = node.op(*(operand(node, i, x) for i, x in enumerate(node.inputs)), **attrs)
+        operands = [operand(node, i, x) for i, x in enumerate(node.inputs)]
+        if _is_total(node):
+            operands = [_summed_in_part(operands[0], node.attrs["axes"])]
+        copies[node] = node.op(*operands, **attrs)
     outputs, totals = ([y for y in results if _is_total(y) == flag] for flag in (False, True))
     loop = Loop(
         carries=(),
@@ -195,3 +198,9 @@ def _add_loop(body: list[Tensor], results: list[Tensor], known: dict[Tensor, Ten
         known[y] = reshape(swap(stack, 0, 1) if timed else stack, y.dims)
     known |= zip(totals, made.totals, strict=True)
     return made.flat()[0].inputs[0]
+
+
+def _summed_in_part(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`x` with a short one of `axes` added up, which spares most additions in float64."""
+    short = [axis for axis in axes[1:] if x.dims[axis] in range(2, SHORT_SUM + 1)]
+    return SUM(x, axes=(short[0],)) if short and x.ndim - 1 not in axes else x

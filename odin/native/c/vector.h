@@ -8,6 +8,7 @@ typedef f64 f64v __attribute__((vector_size(8 * LANES)));
 typedef i32 i32v __attribute__((vector_size(4 * LANES)));
 typedef i64 i64v __attribute__((vector_size(8 * LANES)));
 typedef b8 bytev __attribute__((vector_size(LANES)));
+typedef int16_t i16v __attribute__((vector_size(2 * LANES)));
 #if REAL_BYTES == 4
 typedef i32v b8v;
 #else
@@ -60,13 +61,14 @@ DEFINE_ACCESS(f32) DEFINE_ACCESS(f64) DEFINE_ACCESS(i32) DEFINE_ACCESS(i64)
 
 INLINE b8v splat_b8(b8 x) { return (b8v){0} - (x != 0); }
 INLINE b8 lane_b8(b8v v, int lane) { return v[lane] & 1; }
+/* GCC changes a width lane by lane, unless it only doubles or halves. */
 INLINE b8v load_b8(const b8 *p, i64 n) {
     bytev bytes = {0};
     __builtin_memcpy(&bytes, p, n);
-    return convert(bytes, b8v) != 0;
+    return convert(convert(convert(bytes != 0, i16v), i32v), b8v);
 }
 INLINE void store_b8(b8 *p, b8v v, i64 n) {
-    bytev bytes = convert(v & 1, bytev);
+    bytev bytes = convert(convert(convert(v & 1, i32v), i16v), bytev);
     __builtin_memcpy(p, &bytes, n);
 }
 
