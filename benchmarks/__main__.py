@@ -28,6 +28,7 @@ from odin.native.compiler import find_compiler
 
 GROUPS = {
     "lstm": loops.lstm,
+    "bfloat16": loops.bfloat16,
     "cells": loops.cells,
     "gallery": gallery.measure,
     "models": models.measure,

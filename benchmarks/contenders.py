@@ -34,13 +34,14 @@ def odin(cell: Cell, size: Size, masked: bool = False, **settings: object) -> Wo
     return lambda: function(*arrays)
 
 
-def torch_layer(cell: Cell, size: Size) -> Work:
-    """`torch.nn.LSTM` or `torch.nn.GRU`."""
+def torch_layer(cell: Cell, size: Size, dtype: str = "float32") -> Work:
+    """`torch.nn.LSTM` or `torch.nn.GRU`, with its weights and input in `dtype`."""
     import torch
 
     x, values = cell.data(size)
     kind = torch.nn.LSTM if cell is CELLS["LSTM"] else torch.nn.GRU
     layer, inputs = kind(size.features, size.hidden, batch_first=True), torch.from_numpy(x)
+    layer, inputs = layer.to(getattr(torch, dtype)), inputs.to(getattr(torch, dtype))
     parameters = list(layer.parameters())[: len(values)]
     with torch.no_grad():
         layer.bias_hh_l0.zero_()
@@ -50,7 +51,7 @@ def torch_layer(cell: Cell, size: Size) -> Work:
     def work() -> list[np.ndarray]:
         loss = layer(inputs)[0].pow(2).mean()
         gradients = torch.autograd.grad(loss, parameters)
-        return [loss.detach().numpy(), *(g.numpy().T for g in gradients)]
+        return [loss.detach().float().numpy(), *(g.float().numpy().T for g in gradients)]
 
     return work
 

@@ -57,6 +57,24 @@ def lstm() -> Iterator[dict]:
         yield row("LSTM, all-valid mask", ms["masked"], *unmasked, "ms", size=name)
 
 
+def bfloat16() -> Iterator[dict]:
+    """PyTorch keeps everything in bfloat16, so its gradients are good to a few percent only."""
+    cell = CELLS["LSTM"]
+    for name in ("medium", "large"):
+        size = SIZES[name]
+        works = {
+            "our float32": odin(cell, size, backend="numpy"),
+            "ODIN": odin(cell, size, backend="numpy", matmul_precision="bfloat16"),
+            "torch.nn.LSTM in bfloat16": torch_layer(cell, size, "bfloat16"),
+        }
+        for side, work in works.items():
+            assert_agree(work(), works["our float32"](), side, 0.01 if side == "ODIN" else 0.1)
+        ms = {side: seconds * 1e3 for side, seconds in in_turns(works).items()}
+        ours = ms.pop("ODIN")
+        for peer, theirs in ms.items():
+            yield row(f"LSTM with bfloat16 products, {name}", ours, peer, theirs, "ms")
+
+
 def cells() -> Iterator[dict]:
     for label, cell in list(CELLS.items())[1:]:
         is_plain = label not in ("attention decoder", "matrix memory")

@@ -25,10 +25,12 @@ def in_turns(calls: Mapping[str, Callable[[], object]], rounds: int = ROUNDS) ->
     return {name: statistics.median(own) for name, own in times.items()}
 
 
-def assert_agree(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray], what: str) -> None:
+def assert_agree(
+    ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray], what: str, error: float = 2e-3
+) -> None:
     """Refuse to time two things that do not compute the same values and gradients."""
     for a, b in zip(ours, theirs, strict=True):
-        np.testing.assert_allclose(a, b, rtol=0, atol=2e-3 * np.abs(b).max(), err_msg=what)
+        np.testing.assert_allclose(a, b, rtol=0, atol=error * np.abs(b).max(), err_msg=what)
 
 
 def row(label: str, odin: float, peer: str, peer_value: float, unit: str, **more: object) -> dict:

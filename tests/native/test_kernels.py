@@ -1,33 +1,16 @@
-"""Products, fused maps and loops in C, at sizes that cross each block, against NumPy."""
+"""Fused maps and loops in C, at sizes that cross each block, against NumPy."""
 
-import itertools
 import platform
 
 import numpy as np
 import pytest
 
 from odin import backend as K, config, nnet as N
-from odin.backend import host_kernels
+from odin.backend import host_kernels, host_products
 from odin.backend.lowering import lower
 from odin.native import compiler, ir
-from odin.native.runtime import Resources
 from tests.graph.loops.programs import Program, check
 from tests.helpers import normal
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_products_of_any_size_and_strides(target, dtype):
-    resources = Resources(3)
-    resources.memory.allocator = lambda shape, kind: lambda: np.full(shape, np.nan, kind)
-    resources.load([], [dtype])
-    layouts = [np.asarray, np.asfortranarray, lambda x: np.repeat(x, 2, axis=1)[:, ::2]]
-    sizes = [(m, 5, n) for m in range(1, 14) for n in (1, 16, 40, 67)]
-    for m, k, n in [*sizes, (1100, 300, 9), (7, 600, 200), (3, 0, 4), (0, 3, 4)]:
-        a, b = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype, seed=1)
-        for left, right in itertools.product(layouts, repeat=2):
-            (result,) = resources.multiplier(m, k, n, dtype)(left(a), right(b))
-            margin = np.finfo(dtype).eps * 4 * k
-            np.testing.assert_allclose(result, a.astype(float) @ b, rtol=0, atol=margin)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -38,8 +21,9 @@ def test_a_loop_that_crosses_blocks_of_rows_steps_and_columns(target, dtype):
 
 
 def test_the_numpy_engine_gives_the_same_with_fused_maps(target, monkeypatch):
-    for limit in ("_LEAST_ELEMENTS", "_LEAST_RESULTS", "_LEAST_PRODUCT"):
+    for limit in ("_LEAST_ELEMENTS", "_LEAST_RESULTS"):
         monkeypatch.setattr(host_kernels, limit, 0)
+    monkeypatch.setattr(host_products, "_LEAST_PRODUCT", 0)
     x, W = K.placeholder((None, None, 21), "float64"), K.variable(normal(21, 35), "float64")
     y = K.log_softmax(K.tanh(x @ W + W[0]).T, axis=1)
     loss = K.mean(y * y) + K.sum(K.max(y, axis=(0, 2))) + K.sum(K.prod(x, axis=0))

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
-from hypothesis import strategies as st
 
 from odin import backend as K, config, nnet as N
+from odin.native.loop import division
 from tests.graph.loops import reference
 
 
@@ -70,7 +71,7 @@ OTHERS += ["embed", "pick", "choose", "attend", "matrix", "vector", "scatter"]
 OTHERS += ["max", "argmax", "relu", "merged", "merged", "singular"]
 OTHERS += ["while", "while", "custom", "heads", "tiled", "set", "inner"]
 OTHERS += ["top_k", "argsort", "conv", "depthwise", "grouped", "shared_solve"]
-WIDTHS = st.sampled_from([1, 2, 3, 4, 5, 7, 16, 17, 33, 70])
+WIDTHS = [1, 2, 3, 4, 5, 7, 16, 17, 33, 70]
 
 
 @K.custom_gradient
@@ -97,32 +98,38 @@ class Program:
     seed: int
     until: bool = False
     recompute: bool | int | None = None
+    by_columns: bool = False  # whether threads must share products, and not rows
     tape: bool = False
 
 
-@st.composite
-def programs(draw):
-    masked, width = draw(st.booleans()), draw(WIDTHS)
-    widths = st.one_of(st.just(width), WIDTHS)
-    names = [*UNARY, *BINARY, *BINARY, *OTHERS, *OTHERS, *MIXING]
-    op = st.tuples(st.sampled_from(names), st.integers(0, 5), st.integers(0, 9), widths)
+def any_program(rng):
+    """A program drawn from a `random.Random`."""
+    width, names = rng.choice(WIDTHS), [*UNARY, *BINARY, *BINARY, *OTHERS, *OTHERS, *MIXING]
+
+    def size(others=WIDTHS):
+        return rng.choice([width, rng.choice(others)])
+
+    def op():
+        return rng.choice(names), rng.randint(0, 5), rng.randint(0, 9), size()
+
     return Program(
-        batch=draw(st.one_of(st.sampled_from([1, 2, 3, 7, 13, 101]), st.just(width))),
-        time=draw(st.sampled_from([3, 1, 2, 4, 7])),
-        features=draw(widths),
-        states=draw(st.lists(widths, min_size=1, max_size=3)),
-        ops=draw(st.lists(op, min_size=2, max_size=9)),
-        dtype=draw(st.sampled_from(["float64", "float32"])),
-        free=draw(st.booleans()),
-        masked=masked,
-        resets=draw(st.booleans()),
-        backwards=draw(st.booleans()),
-        threads=draw(st.integers(1, 3)),
-        second_order=draw(st.integers(0, 5)) == 5,
-        seed=draw(st.integers(0, 1000)),
-        until=draw(st.integers(0, 4)) == 4,
-        recompute=draw(st.sampled_from([None, None, None, 2, 3, True])),
-        tape=draw(st.integers(0, 4)) == 4,
+        batch=size([1, 2, 3, 7, 13, 101]),
+        time=rng.choice([1, 2, 3, 4, 7]),
+        features=size(),
+        states=[size() for _ in range(rng.randint(1, 3))],
+        ops=[op() for _ in range(rng.randint(2, 8))],
+        dtype=rng.choice(["float64", "float32"]),
+        free=rng.random() < 1 / 2,
+        masked=rng.random() < 1 / 2,
+        resets=rng.random() < 1 / 2,
+        backwards=rng.random() < 1 / 2,
+        threads=rng.choice([1, 2, 3, 7]),
+        second_order=rng.random() < 1 / 8,
+        seed=rng.randint(0, 1000),
+        until=rng.random() < 1 / 5,
+        recompute=rng.choice([None, None, None, 2, 3, True]),
+        by_columns=rng.random() < 1 / 3,
+        tape=rng.random() < 1 / 5,
     )
 
 
@@ -374,7 +381,10 @@ def check(program, *settings):
         account = function.explain()
         if setting["fusion"]:
             assert "engine loop" not in account
-        for result, (wanted, allowed) in zip(function(*data(program)), expected, strict=True):
+        copies = 0 if program.by_columns else division._MOST_COPIES
+        with mock.patch.object(division, "_MOST_COPIES", copies):
+            results = function(*data(program))
+        for result, (wanted, allowed) in zip(results, expected, strict=True):
             assert result.dtype == program.dtype and result.shape == wanted.shape
             wrong = ~(np.abs(result - wanted) <= allowed)
             assert not wrong.any(), (result[wrong], wanted[wrong], allowed[wrong], account)

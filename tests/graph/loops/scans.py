@@ -3,22 +3,26 @@
 import math
 
 import numpy as np
-from hypothesis import strategies as st
 
 from odin import backend as K, config
 
-SIZES = st.sampled_from([3, 1, 2, 5, 17])
-SHAPES = st.lists(SIZES, max_size=3).map(tuple)
+SIZES = [3, 1, 2, 5, 17]
 NAMES = ["dot", "dot", "left", "gram", "meet", "meet", "sum", "max", "swap", "flat", "expand"]
 NAMES += ["join", "slice", "first", "take", "scale", "cumsum", "own", "pad"]
-OPS = st.tuples(st.sampled_from(NAMES), *[st.integers(0, 5)] * 3, SIZES)
-programs = st.tuples(
-    SHAPES,
-    st.lists(SHAPES, max_size=2),
-    st.lists(OPS, min_size=1, max_size=6),
-    st.booleans(),
-    st.integers(0, 255),
-)
+
+
+def any_scan(rng):
+    """The arguments of `check`, drawn from a `random.Random`."""
+
+    def shape():
+        return tuple(rng.choices(SIZES, k=rng.randint(0, 3)))
+
+    def op():
+        return rng.choice(NAMES), *rng.choices(range(6), k=3), rng.choice(SIZES)
+
+    carries = [shape() for _ in range(rng.randint(0, 2))]
+    ops = [op() for _ in range(rng.randint(1, 6))]
+    return shape(), carries, ops, rng.random() < 1 / 2, rng.randint(0, 255)
 
 
 def apply(name, a, b, axis, size, weight):

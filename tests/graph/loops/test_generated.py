@@ -1,28 +1,32 @@
 """Try to make the loop compiler wrong. ODIN_TEST_PROGRAMS and ODIN_TEST_SEED give a longer run."""
 
 import os
+import random
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
 
-from odin.backend.engines import ENGINES, load_engine
+from odin.backend.engines import ENGINES
 from odin.native import runtime
 from tests.graph.loops import scans
-from tests.graph.loops.programs import IllConditionedError, check, programs
+from tests.graph.loops.programs import IllConditionedError, any_program, check
 
 COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "24"))
 
 
-def generated(count, strategy):
+def generated(count, draw):
+    """Make a test of one case run on `count` cases, each from `draw(random.Random)`."""
+
     def decorate(test):
-        limits = settings(
-            max_examples=count,
-            deadline=None,
-            database=None,
-            phases=[Phase.generate],
-            suppress_health_check=list(HealthCheck),
-        )
-        return seed(int(os.environ.get("ODIN_TEST_SEED", "0")))(limits(given(strategy)(test)))
+        def run():
+            rng = random.Random(int(os.environ.get("ODIN_TEST_SEED", "0")))
+            for case in (draw(rng) for _ in range(count)):
+                try:
+                    test(case)
+                except BaseException as error:
+                    error.add_note(f"in {case}")
+                    raise
+
+        return run
 
     return decorate
 
@@ -36,7 +40,7 @@ def check_programs(count, backend):
     """Only a few programs may be left out, or a fault could hide among them."""
     left_out = []
 
-    @generated(count, programs())
+    @generated(count, any_program)
     def check_one(program):
         try:
             check(program, *({"backend": backend, "fusion": fusion} for fusion in (True, False)))
@@ -50,10 +54,9 @@ def check_programs(count, backend):
 
 @pytest.mark.parametrize("backend", ENGINES)
 def test_kernels_and_engine_loops_match_an_unrolled_loop(backend):
-    engine = load_engine(backend)  # PyTensor changes the recursion limit, which Hypothesis watches
-    check_programs(COUNT if engine.on_host else max(4, COUNT // 20), backend)
+    check_programs(COUNT if backend == "numpy" else max(4, COUNT // 20), backend)
 
 
-@generated(COUNT, scans.programs)
+@generated(COUNT, scans.any_scan)
 def test_scans_with_no_batch_axis_match_an_unrolled_loop(program):
     scans.check(*program)
