@@ -1,4 +1,4 @@
-"""ODIN's settings: `backend`, `device`, `floatx`, `seed`, `fusion`, `threads` and `check_nan`.
+"""ODIN's settings, which are the fields of `Settings`.
 
 Each is taken from the strongest source that gives it: `override` or `update`; the variable `ODIN`;
 the file named by `ODIN_CONFIG`; the nearest `odin.toml` from the working folder upward;
