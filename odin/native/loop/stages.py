@@ -82,11 +82,21 @@ class Stages(Fuser):
         """So is a large argument times a few numbers: memory is slower than a multiplication."""
         large = [x for x in node.inputs if x.op is not BROADCAST]
         scales = node.op is MULTIPLY and len(large) == 1 and large[0].op is ARGUMENT
-        return node.op.view or (scales and sizes.estimate(self.shape(node)) >= _LARGE)
+        return node.op.view or (scales and self._is_large(node))
 
     def rank(self, item: Write | Tensor) -> float:
-        """A state changes in place only after all else has read it."""
-        return math.inf if isinstance(item, Tensor) and item.op is COMMIT else super().rank(item)
+        """A state changes in place only after all else has read it.
+
+        Just before that come copies of large states, which so join a nest that reads them anyway.
+        """
+        if isinstance(item, Tensor):
+            return math.inf if item.op is COMMIT else super().rank(item)
+        is_copy = item.source in self.body.loop.carries and not isinstance(item.target, Tensor)
+        is_late = is_copy and not item.last and self._is_large(item.source)
+        return len(self.body.order) * 2 if is_late else super().rank(item)
+
+    def _is_large(self, node: Tensor) -> bool:
+        return sizes.estimate(self.shape(node)) >= _LARGE
 
     def shape(self, node: Tensor) -> Dims:
         return tuple(size for size in self.body.local(node) if size != 1)
