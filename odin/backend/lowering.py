@@ -11,6 +11,7 @@ from odin.graph.passes.hoist import for_engine, for_kernel
 from odin.graph.passes.prune import map_loops, merge_loops, prune
 from odin.graph.passes.recompute import recomputed
 from odin.graph.passes.simplify import simplify
+from odin.graph.primitives.convolution import CONVOLUTIONS
 from odin.graph.primitives.scan import SCAN, Loop, Results
 from odin.graph.stable import stabilise
 from odin.graph.tensor import Tensor
@@ -81,6 +82,7 @@ def _account(loop: Loop, how: str) -> list[str]:
         loop = parts[-1]
         inner = [x.attrs["loop"] for x in walk.body(loop) if x.op is SCAN]
     known = Analysis(loop)
-    count = sum(bool(x.op.product) and known.phase[x] == STEP for x in known.order)
+    products = (x for x in known.order if x.op.product or x.op in CONVOLUTIONS)
+    count = sum(known.phase[x] == STEP for x in products)
     line = f"loop {loop.name!r}: {how}; {count} product{'s' * (count != 1)} per step{note}"
     return [line, *(text for x in inner for text in _account(x, f"inside {loop.name!r}"))]

@@ -10,6 +10,7 @@ from odin.backend.lowering import lower
 from odin.graph import walk
 from odin.graph.primitives.convolution import CONVOLUTIONS
 from odin.graph.primitives.scan import SCAN
+from odin.native.loop import coverage
 from tests.helpers import normal
 
 # The input, the filters, then strides, pad, dilation and groups.
@@ -163,10 +164,17 @@ def test_a_kernel_packs_the_filters_and_takes_the_inputs_half_out_of_the_steps(p
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
 def test_an_engine_loop_keeps_one_of_its_own_convolutions_in_each_step(backend):
-    outputs = lower([conv_cell_gradient()], "off", load_engine(backend).convolves).outputs
-    bodies = [walk.body(x.attrs["loop"]) for x in walk.toposort(outputs) if x.op is SCAN]
+    lowered = lower([conv_cell_gradient()], "off", load_engine(backend).convolves)
+    assert ["; 1 product per step" in line for line in lowered.report] == [True, True]
+    bodies = [walk.body(x.attrs["loop"]) for x in walk.toposort(lowered.outputs) if x.op is SCAN]
     found = [[x.op.name for x in body if x.op in CONVOLUTIONS or x.op.product] for body in bodies]
     assert found == [["conv"], ["conv_input"]]
+
+
+def test_a_step_that_is_too_long_for_a_kernel_does_not_blame_its_convolution(monkeypatch):
+    monkeypatch.setattr(coverage, "_MOST_NODES", 3)
+    report = lower([conv_cell_gradient()], None, lambda node: True).report
+    assert ["more than 3 operations" in line for line in report] == [True, True]
 
 
 def test_a_grouped_layer_is_exported(tmp_path):

@@ -8,7 +8,9 @@ import pytest
 from odin import backend as K, config, nnet as N
 from odin.backend import host_kernels, host_products
 from odin.backend.lowering import lower
+from odin.graph.primitives.reductions import CUMSUM
 from odin.native import compiler, ir
+from odin.native.loop import coverage
 from tests.graph.loops.programs import Program, check
 from tests.helpers import normal
 
@@ -54,6 +56,15 @@ def test_changed_weights_are_packed_again():
     seen.append(read(ones)[0, 0])
     W.set_value(5 * np.eye(3))
     assert [*seen, read(ones)[0, 0]] == [1, 1, 2, 5]
+
+
+def test_a_primitive_that_kernels_lack_sends_its_loop_to_the_engine(monkeypatch):
+    """Today they lack none, but a new one starts out so."""
+    monkeypatch.setattr(coverage, "_COVERED", coverage._COVERED - {CUMSUM})
+    final, _ = K.scan(lambda h, _: (K.cumsum(h), None), K.ones((3,)), length=2)
+    function = K.function([], final)
+    assert "engine loop, because its step uses cumsum" in function.explain()
+    assert function().tolist() == [1, 3, 6]
 
 
 def test_rows_are_split_by_position_and_never_by_size():

@@ -14,6 +14,8 @@ _MOST_NODES = 4000  # beyond this, compiling takes longer than most runs
 def not_covered(loop: Loop) -> str | None:
     """Why `loop` cannot be a kernel, as a clause; None if it can."""
     nodes = list(walk.with_bodies(walk.body(loop)))
+    if len(nodes) > _MOST_NODES:
+        return f"its step has more than {_MOST_NODES} operations"
     for node in nodes:
         op = node.op
         if not (
@@ -24,6 +26,4 @@ def not_covered(loop: Loop) -> str | None:
             or (op is CONSTANT and not node.dims)
         ):
             return f"its step uses {op.name}, which the C generator does not cover"
-    if len(nodes) > _MOST_NODES:
-        return f"its step has more than {_MOST_NODES} operations"
     return None
