@@ -12,7 +12,7 @@ from odin.graph.loops.analysis import STEP, Analysis
 from odin.graph.passes.hoist import for_kernel, without_products
 from odin.graph.passes.prune import map_loops, prune
 from odin.graph.passes.simplify import simplify
-from odin.graph.primitives.elementwise import MINIMUM
+from odin.graph.primitives.elementwise import MINIMUM, select
 from odin.graph.primitives.indexing import GATHER
 from odin.graph.primitives.leaves import IOTA, argument, size_tensor
 from odin.graph.primitives.movement import broadcast, narrow, reshape
@@ -69,7 +69,7 @@ def _saved(outputs: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
             if (
                 is_stack
                 and loop.recompute is not False
-                and loop.limit is None
+                and (loop.limit is None or (loop.recompute and loop.limit.ndim))
                 and all(reverses(y, scan, x) for y in readers[x])
             ):
                 found.setdefault(scan, []).append(x)
@@ -152,8 +152,13 @@ class _Chunks:
             known[x] if x in known else GATHER(self.fixed(whole), self.times, batch=0)
             for x, whole in zip(loop.sequences, sequences, strict=True)
         ]
-        limit = argument((), "int64")
         left = self.fixed(size_tensor(self.length)) - self.start
+        steps = MINIMUM(left, self.fixed(size_tensor(self.interval)))
+        if loop.limit is not None:
+            # A row that has stopped is masked too, so it may run on to the end of its chunk.
+            going = self.start < loop.limit_in(states)
+            steps = select(going, broadcast(steps, going.dims), 0)
+        limit = argument(steps.dims, "int64")
         inner = replace(
             loop,
             carries=(*loop.carries, limit),
@@ -161,12 +166,7 @@ class _Chunks:
             limit=limit,
             recompute=False,
         )
-        operands = [
-            *states,
-            MINIMUM(left, self.fixed(size_tensor(self.interval))),
-            *parts,
-            *map(self.fixed, invariants),
-        ]
+        operands = [*states, steps, *parts, *map(self.fixed, invariants)]
         finals, stacks, totals = run_loop(inner, operands, self.interval)
         return Results(finals[:-1], stacks, totals)
 

@@ -117,15 +117,17 @@ def counting(W, table):
     return step
 
 
-@pytest.mark.parametrize("backwards", [False, True])
-def test_until_is_a_mask_that_the_loop_finds_by_itself(mode, backwards):
+@pytest.mark.parametrize(("backwards", "recompute"), [(False, 3), (True, None)])
+def test_until_is_a_mask_that_the_loop_finds_by_itself(mode, backwards, recompute):
     W, table, x = variables((3, 3), (4, 3), (5, 12, 3))
     rng, start = np.random.default_rng(0), (K.zeros((5, 3), "float64"), K.zeros((5,), "float64"))
     mask, reset = rng.random((5, 12)) < 0.8, rng.random((5, 12)) < 0.05
     arguments = x, rng.integers(0, 4, (5, 12)), *start
     options = {"backwards": backwards, "reset": reset}
     step = counting(W, table)
-    stopped = step(*arguments, mask=mask, until=lambda h, total, y: total > 1.2, **options)
+    stopped = step(
+        *arguments, mask=mask, until=lambda h, total, y: total > 1.2, recompute=recompute, **options
+    )
     order = slice(None, None, -1 if backwards else 1)
     over = (step(*arguments, mask=mask, **options)[1].eval() > 1.2)[:, order]
     ran = mask & (np.cumsum(over, 1) - over == 0)[:, order]
@@ -149,6 +151,25 @@ def test_the_work_ends_when_all_rows_have_stopped(mode, tmp_path):
     )
     found = deploy.Model(tmp_path / "m", backend=mode.backend)(start=[0, 2, 9], n=10**7)
     assert (found["h"].tolist(), found["ran"].tolist()) == ([4, 4, 10], [4, 2, 1])
+
+
+def test_a_loop_that_stops_can_recompute():
+    (W,), x = variables((32, 32)), K.placeholder((None, None, 1), "float64")
+    step = N.rnn_decorator(lambda x, h, t: (K.tanh(x + h @ W / 4), t + 1), "x", ["h", "t"])
+    start, data, found, peaks = K.zeros((3, 32), "float64"), normal(3, 5000, 1), [], []
+    for recompute in (True, False):
+        h, _ = step(
+            x, start, [0, 900, 4000], until=lambda h, t: t > 4500, recompute=recompute
+        ).final
+        function = K.function([x], [h, *K.gradients(K.sum(h), [W, x])])
+        assert ("recomputes" in function.explain()) == recompute
+        tracemalloc.start()
+        found.append(function(data))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[0] < peaks[1] / 3
+    for ours, plain in zip(*found, strict=True):
+        np.testing.assert_allclose(ours, plain, 1e-10, 1e-12)
 
 
 def test_a_step_keeps_its_own_argument_named_until_or_recompute():
