@@ -60,6 +60,31 @@ def test_a_surrogate_in_a_masked_loop_to_second_order(mode):
         np.testing.assert_allclose(ours, wanted, 1e-10, 1e-12)
 
 
+@pytest.mark.parametrize(
+    ("backward", "linear"),
+    [
+        (lambda w, dy: K.clip(dy, -0.1, 0.1), False),
+        (lambda w, dy: K.where(w > 0, dy, 1), False),
+        (lambda w, dy: dy * dy / (1 + abs(dy)), False),
+        (lambda w, dy: w, False),
+        (lambda w, dy: K.where(abs(w) < 1, -dy * w / 2, 0), True),
+    ],
+)
+def test_on_a_weight_inside_a_step_it_applies_at_each_step(backward, linear):
+    binary = K.custom_gradient(lambda w: (K.sign(w), lambda dy: backward(w, dy)))
+    W, xs = K.variable(normal(3, 3), "float64"), K.constant(normal(5, 2, 3), "float64")
+
+    def step(h, x):
+        return K.tanh(x + h @ binary(W) / 3), None
+
+    looped, h = K.scan(step, xs[0], xs)[0], xs[0]
+    for x in xs:
+        h, _ = step(h, x)
+    function = K.function([], [K.gradients(K.sum(y), W) for y in (looped, h)])
+    np.testing.assert_allclose(*function(), 1e-10)
+    assert function.explain().count("rows split") == 1 + linear  # so it still leaves the loop
+
+
 def test_it_trains_further_after_loading(tmp_path):
     x = K.placeholder((None, None, 3), "float64")
     loss, weights = network(spike, x)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from odin.graph import walk
 from odin.graph.loops.analysis import shared_weights
 from odin.graph.primitives.convolution import CONV
+from odin.graph.primitives.custom import CUSTOM, is_linear
 from odin.graph.primitives.elementwise import ADD, IDENTITY, require
 from odin.graph.primitives.leaves import CONSTANT, NOISE, argument
 from odin.graph.primitives.movement import BROADCAST, CONCAT, narrow
@@ -38,7 +39,9 @@ def close(
     order = walk.toposort(results, outer)
     noise = [x for x in order if x.op is NOISE and x.attrs["each_step"] and x not in outer]
     known = {x: argument(x.dims, x.dtype) for x in noise}
-    varying = walk.dependents(order, [*loop.arguments, *noise])
+    # Outside the loop, a custom gradient would get the sum of the steps' cotangents.
+    rules = [x for x in order if x.op is CUSTOM and x not in outer and not is_linear(x)]
+    varying = walk.dependents(order, [*loop.arguments, *noise, *rules])
     captured: dict[Tensor, Tensor] = {}
 
     def inside(x: Tensor) -> Tensor:

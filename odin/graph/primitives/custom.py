@@ -1,6 +1,11 @@
 """The primitives of a custom gradient. They change no value, and no engine ever sees them."""
 
+import numpy as np
+
+from odin.graph import walk
+from odin.graph.primitives import elementwise as e
 from odin.graph.primitives.definition import Primitive, Type
+from odin.graph.primitives.movement import unbroadcast
 from odin.graph.primitives.scan import Loop
 from odin.graph.requirements import Rule
 from odin.graph.tensor import Tensor
@@ -33,3 +38,20 @@ CUSTOM_RESULT = Primitive(
     lambda y, hub, *, index: y,
     ties=lambda node: [range(node.ndim), []],
 )
+
+
+def is_linear(hub: Tensor) -> bool:
+    """Whether the gradient of a `CUSTOM` is seen only to scale its cotangents, or to zero some."""
+    rule: Loop = hub.attrs["loop"]
+    fixed = dict(zip(rule.invariants, hub.inputs[len(rule.sequences) :], strict=False))
+
+    def scales(node: Tensor) -> bool:
+        given = [fixed.get(x) for x in node.inputs]
+        if node.op is e.WHERE:
+            others = [unbroadcast(x).attrs.get("value", 1) for x in given[1:] if x is not None]
+            return given[0] is not None and not any(map(np.any, others))
+        if node.op in (e.MULTIPLY, e.DIVIDE):
+            return given[1] is not None or (node.op is e.MULTIPLY and given[0] is not None)
+        return not given or node.op.view or node.op in (e.NEGATIVE, e.IDENTITY, e.STOP_GRADIENT)
+
+    return fixed.keys().isdisjoint(rule.outputs) and all(map(scales, walk.body(rule)))
