@@ -190,8 +190,8 @@ class Function:
         values = run(*arrays, *current, *drawn)
         if errors:
             for error, failures in zip(errors, values[-len(errors) :], strict=True):
-                if fetch(failures).any():
-                    raise failure(*error)
+                if count := fetch(failures).item():
+                    raise failure(int(count), *error)
         if self._results:
             self._refuse_not_finite(values, arrays, key, stored)
         outputs = []

@@ -7,7 +7,7 @@ import numpy as np
 
 from odin import backend as K
 from odin.graph.ops.coerce import as_float, as_tensor, op
-from odin.graph.primitives.elementwise import CHECK, OutOfRangeError
+from odin.graph.primitives.elementwise import CHECK
 from odin.graph.primitives.indexing import GATHER, checked_indices
 from odin.graph.tensor import Tensor
 from odin.nnet.core.arguments import positive, with_dims
@@ -17,7 +17,7 @@ from odin.nnet.loops.decorator import rnn_decorator
 
 _NEVER = -1e30  # the log of probability 0, kept finite so that gradients are
 _TOO_SHORT = (
-    "ctc: {} has too few frames for its labels. It needs one for each label, and one more "
+    "ctc: a row has too few frames for its labels. It needs one for each label, and one more "
     "between equal neighbours. Leave it out, or use smaller strides."
 )
 
@@ -38,14 +38,9 @@ def ctc(
             "ctc takes logits (batch, time, classes) with a fixed number of classes, and integer "
             f"labels; got shape {logits.shape}, and labels of {labels.dtype}"
         )
-    (batch, time, classes), blank = logits.dims, _blank("ctc", blank, logits.shape[-1])
+    (batch, _, classes), blank = logits.dims, _blank("ctc", blank, logits.shape[-1])
     message = "ctc: the labels must be (batch, labels) for logits of shape {}; got {}"
     labels = with_dims(labels, (batch, (*labels.dims, 1, 1)[1]), message, logits.dims, labels.dims)
-    # On arrays this is computed at once, and can name the row.
-    enough = _has_frames(target, target_mask, mask, time)
-    if not isinstance(enough, Tensor) and not enough.all():
-        raise OutOfRangeError(_TOO_SHORT.format(f"row {enough.argmin()}"))
-
     labels, real = _packed(labels, target_mask)
     message = (
         f"ctc: a label is the blank, {blank}, or is out of range for the output's {{}} classes. "
@@ -54,22 +49,24 @@ def ctc(
     labels = K.where(real, K.where(K.equal(labels, blank), -1, labels), 0)
     labels = checked_indices(labels, classes, message, wrap=False)
     log_p = K.maximum(K.log_softmax(clear(logits, mask, "ctc")), _NEVER)
+    frames, repeats = _flags(mask, logits[..., 0]), _repeats(labels, real)
     never = K.full(labels.dims, _NEVER, logits.dtype)
     histories = _align(
         log_p,
         gap=K.where(K.arange(labels.dims[1]), never, 0),
         label=never,
         labels=labels,
-        repeats=_repeats(labels, real),
+        repeats=repeats,
         blank=blank,
-        mask=None if mask is None else _flags(mask, logits[..., 0]),
+        mask=None if mask is None else frames,
         name="ctc",
     )
     total = GATHER(_ready(*histories.final), K.sum(real, 1), batch=1)
     total = K.where(total < _NEVER / 2, -np.inf, total)
-    total = CHECK(total, as_tensor(enough), message=_TOO_SHORT.format("a row"), size=0)
+    enough = K.sum(real, 1) + K.sum(repeats, 1) <= K.sum(frames, 1)
+    total = CHECK(total, enough, message=_TOO_SHORT, size=batch, kind="row")
     cost = row_mean("ctc", -total, mask)
-    given_tensors = isinstance(output, Tensor) or isinstance(enough, Tensor)
+    given_tensors = any(isinstance(x, Tensor) for x in (output, target, mask, target_mask))
     return cost if given_tensors else K.function([], cost, backend="numpy")()  # `op` runs no loop
 
 
@@ -102,13 +99,6 @@ def _packed(labels: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
 
 def _repeats(labels: Tensor, real: Tensor) -> Tensor:
     return K.pad(K.equal(labels[:, 1:], labels[:, :-1]), [(0, 0), (1, 0)]) & real
-
-
-@op
-def _has_frames(target: Any, target_mask: Any, mask: Any, time: Any) -> Tensor:
-    labels, real = _packed(as_tensor(target), target_mask)
-    frames = _flags(mask, K.zeros((labels.dims[0], time)))
-    return K.sum(real, 1) + K.sum(_repeats(labels, real), 1) <= K.sum(frames, 1)
 
 
 def _blank(place: str, blank: Any, classes: Any) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 from odin import config, nnet as N
 from odin.graph import streams
-from odin.graph.primitives.elementwise import OutOfRangeError
+from odin.graph.primitives.elementwise import SEE_ROW, OutOfRangeError
 from odin.training import checks
 from odin.training.data.batches import Dataset, Piece, Signature, Source, Stream, Table, is_stream
 from odin.training.graphs.compiled import Evaluation, Programs, SharedTraining, Training
@@ -305,15 +305,16 @@ class Trainer:
 
     def _name_row(self, source: Source, error: Exception, pieces: Sequence[Piece]) -> None:
         """If a check on values failed, add to its message the first row that fails it alone."""
+        reason = str(error).partition(SEE_ROW)[0]  # a row of the batch means nothing to the user
         for piece in pieces if isinstance(error, OutOfRangeError) else ():
             evaluation = self._evaluations.get(piece.data.signature, config.current())
             for row in np.sort(piece.indices())[:, None]:
                 try:
                     evaluation(piece._replace(rows=row).arrays(), row)
                 except OutOfRangeError as again:
-                    if again.args == error.args:
+                    if str(again).partition(SEE_ROW)[0] == reason:
                         place = "a batch of " * isinstance(source, Stream) + source.name
-                        error.args = (f"{str(error).rstrip('.')}. See row {row[0]} of {place}.",)
+                        error.args = (f"{reason.rstrip('.')}.{SEE_ROW}{row[0]} of {place}.",)
                         return
 
     def _compile_step(

@@ -41,8 +41,18 @@ def test_values_and_gradients_are_pytorchs_whatever_the_padding_holds(mode):
     assert loss == pytest.approx(each.mean(), rel=1e-12)
     np.testing.assert_allclose(gradient, expected, atol=1e-12)
     assert ("native kernel" in function.explain()) == mode.fusion
-    with pytest.raises(ValueError, match="too few frames"):
-        function(logits[:, :4], LABELS, MASK[:, :4], TARGET_MASK)
+    for first in (0, 1):  # the first two rows need five frames each
+        mask = MASK & ((np.arange(9) < 4) | (np.arange(6) < first)[:, None])
+        with pytest.raises(ValueError, match=f"too few frames.*row {first} of the batch"):
+            function(logits, LABELS, mask, TARGET_MASK)
+
+
+def test_inside_a_loop_no_wrong_row_is_named():
+    def step(total, logits):
+        return total + N.losses.ctc(logits, [[1, 2], [1, 1]]), None
+
+    with pytest.raises(ValueError, match=r"too few frames.*strides\.$"):
+        K.scan(step, K.zeros(()), K.zeros((3, 2, 2, 3)))[0].eval()
 
 
 @pytest.mark.parametrize("blank", [4, -1])
@@ -76,8 +86,8 @@ def test_no_labels_and_impossible_classes():
 @pytest.mark.parametrize(
     ("target", "options", "words"),
     [
-        ([[1, 2, 1], [2, 2, 1]], {}, "row 1 has too few frames"),
-        ([[1], [2]], {"mask": [[0, 0, 0], [1, 1, 1]]}, "row 0 has too few frames"),
+        ([[1, 2, 1], [2, 2, 1]], {}, "too few frames.*row 1 of the batch"),
+        ([[1], [2]], {"mask": [[0, 0, 0], [1, 1, 1]]}, "too few frames.*row 0 of the batch"),
         ([[1], [0]], {}, "is the blank, 0.*target_mask"),
         ([[1], [3]], {}, "3 classes"),
         ([1, 2], {}, r"must be \(batch, labels\)"),

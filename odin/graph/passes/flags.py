@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from odin.graph import walk
 from odin.graph.passes.prune import map_loops
 from odin.graph.primitives.elementwise import CHECK, NOT, cast
-from odin.graph.primitives.reductions import SUM
+from odin.graph.primitives.reductions import CUMSUM, SUM
 from odin.graph.primitives.scan import Results, run_loop
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
@@ -30,6 +30,8 @@ def extract_flags(outputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Flag]]:
         if node.op is not CHECK:
             return walk.remake(node, inputs)
         failed = cast(NOT(inputs[1]), "float32")  # a count in floats cannot wrap round to zero
+        if node.attrs.get("kind") == "row":  # count from the first bad row on, to tell which it is
+            failed = cast(CUMSUM(failed, axis=0) > 0, "float32")
         flags.append(Flag(SUM(failed, axes=tuple(range(node.ndim))), **node.attrs))
         return inputs[0]
 
@@ -39,7 +41,8 @@ def extract_flags(outputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Flag]]:
         counted = loop.with_results([*results, *(flag.failures for flag in inner)])
         values = run_loop(counted, inputs, scan.attrs["length"])
         totals = zip(inner, values.totals[len(loop.totals) :], strict=True)
-        flags.extend(replace(flag, failures=total) for flag, total in totals)
+        for flag, total in totals:  # a sum over steps no longer tells the row
+            flags.append(replace(flag, failures=total, kind=flag.kind.replace("row", "range")))
         return values
 
     return map_loops(outputs, rewrite, visit), flags

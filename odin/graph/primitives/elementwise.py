@@ -203,29 +203,31 @@ class OutOfRangeError(IndexError, ValueError):
     """An index or a label lies outside the axis that it points into."""
 
 
-_ERRORS = {"range": OutOfRangeError, "finite": FloatingPointError}
+_ERRORS = {"range": OutOfRangeError, "row": OutOfRangeError, "finite": FloatingPointError}
+SEE_ROW = " See row "
 
 
 def _infer_check(
     rule: Rule, x: Tensor, valid: Tensor, *, message: str, size: Dim, kind: str = "range"
 ) -> Type:
     rule.dtype(["bool"], valid)
-    rule.check(kind in _ERRORS, f"unknown kind {kind!r}")
+    rule.check(kind in _ERRORS and (kind != "row" or x.ndim == 1), f"unknown kind {kind!r}")
     return _common_dims(rule), x.dtype
 
 
-def failure(message: str, size: int, kind: str = "range") -> Exception:
-    """The error of a failed `CHECK`."""
+def failure(count: int, message: str, size: int, kind: str = "range") -> Exception:
+    """The error of a failed `CHECK`. For one by row, `count` rows remain from the first bad one."""
+    message += f"{SEE_ROW}{size - count} of the batch." if kind == "row" else ""
     return _ERRORS[kind](message.replace("{}", str(size)))
 
 
 def _compute_check(x: np.ndarray, valid: np.ndarray, **attributes: Any) -> np.ndarray:
     if not valid.all():
-        raise failure(**attributes)
+        raise failure(valid.size - int(valid.argmin()), **attributes)
     return x
 
 
 # Passes `x` on, and makes the call fail with `message` (with `size` for its `{}`) unless all of
 # `valid` is true. Compiled code finishes first, so `x` must be harmless either way.
-# `kind` decides the type of the exception.
+# `kind` decides the type of the exception. "row" is for `size` rows, and names the first bad one.
 CHECK = _define("check", _infer_check, _compute_check, lambda node, g, _: g)
