@@ -364,7 +364,7 @@ def _determinant(a: Tensor) -> Tensor:
 
 _PRODUCTS = _table(
     {
-        "mm bmm mv dot": K.matmul,
+        "mm bmm mv dot vdot": K.matmul,
         "addmm baddbmm addmv": _add_product,
         "_trilinear": _trilinear,
         "_scaled_dot_product_flash_attention_for_cpu": _attention,

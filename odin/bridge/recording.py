@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from odin.bridge.aten import OPS
 from odin.bridge.autograd import DTYPE_NAMES
@@ -23,12 +23,14 @@ from odin.bridge.survey import Reads, is_users
 from odin.utils import nest
 
 _APPLY = torch.autograd.Function.apply.__code__
+_PACKS = torch.autograd.graph.saved_tensors_hooks.__enter__.__code__
 _HOOKS = ("register_hook", "register_prehook", "retain_grad")
 _READS = ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_")
 _VALUES = ("_local_scalar_dense", "equal", "allclose")
 _FROM_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor")
 _IGNORED = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit", "out")
 _BRANCH = "it reads a tensor's value in Python, as a branch on it does. Choose with torch.where"
+_OFFSET = "its backward turns a zero gradient into another. Add such a penalty to the loss"
 HOOK = "a backward hook would not run. Change a gradient with an autograd.Function"
 
 
@@ -263,6 +265,12 @@ class Recorder(TorchDispatchMode):
     def _profile(self, frame: types.FrameType, event: str, value: Any) -> None:
         if event == "call":
             self._reads.add(frame)
+            if (
+                frame.f_code is _PACKS
+                and frame.f_back
+                and is_users(frame.f_back.f_code.co_filename)
+            ):
+                self.refuse(HOOK, place(frame))
         elif event == "return" and frame.f_code is _APPLY:
             self._function_ran(frame, value)
         elif event == "c_call" and value.__name__ in _HOOKS:
@@ -308,6 +316,8 @@ class Recorder(TorchDispatchMode):
             found = found if isinstance(found, tuple) else (found,)
             if len(found) < count:
                 raise TypeError(f"the backward of {where} must return {count} gradients")
+            if any(_is_nonzero(found[i]) for i in inputs):  # the loop has zeros for unused values
+                self.refuse(_OFFSET, where)
             gradients = tuple(
                 None if found[i] is None else self._argument(found[i].sum_to_size(x.shape))
                 for i, (x, _) in inputs.items()
@@ -318,6 +328,11 @@ class Recorder(TorchDispatchMode):
             self.refuse("its backward reads a tensor that was changed in place. Clone it", where)
         given_refs = tuple(ref for _, ref in inputs.values())
         self.steps[position] = Custom(given_refs, outputs, slots, steps, gradients, where)
+
+
+def _is_nonzero(x: torch.Tensor | None) -> bool:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        return x is not None and bool(x.nan_to_num().any())
 
 
 def refs(value: Any) -> list[Ref]:

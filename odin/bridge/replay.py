@@ -94,6 +94,8 @@ class Replay:
         def apply(*args: Any) -> list[Tensor]:
             if dtype and isinstance(args[0], Tensor):
                 args = (K.cast(args[0], dtype), *args[1:])
+            if step.name in ELEMENTWISE:
+                args = _narrowed(args)
             extra = {"dtype": dtypes[0]} if step.name == "constant" else {}
             with config.override(floatx=floatx):
                 results = nest.flatten(OPS[step.name](*args, **options, **extra))
@@ -131,6 +133,15 @@ class Replay:
 @K.custom_gradient
 def _straight_through(old: Tensor, new: Tensor) -> Any:
     return new, lambda gradient: (gradient, None)
+
+
+def _narrowed(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """In PyTorch, a float64 without axes does not widen a float32 that has some."""
+    if {x.dtype for x in args if isinstance(x, Tensor) and x.ndim}.intersection(FLOATS) != {
+        "float32"
+    }:
+        return args
+    return tuple(K.cast(x, "float32") if getattr(x, "dtype", "") == "float64" else x for x in args)
 
 
 def _part(rule: Callable[..., Any], args: Sequence[Any], index: int, x: Tensor) -> Any:

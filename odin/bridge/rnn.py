@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils import parametrize
 
 from odin import backend as K
 from odin.bridge.autograd import Operation, dtype_name
@@ -77,7 +78,7 @@ class TorchRNN(torch.nn.Module):
         At a `reset` a row starts again from `reset_to`, by default from `state`. `options` go to
         the cell at every step. Only PyTorch's own cells, which start from zeros, need no `state`.
         """
-        mask, reset = (None if x is None else torch.as_tensor(x) for x in (mask, reset))
+        mask, reset = (None if x is None else torch.as_tensor(x).bool() for x in (mask, reset))
         _check("x", x, 2, "(batch, time, ...)")
         state = self._zeros(x) if state is None else state
         _check("state", state, 1, "(batch, ...)")
@@ -131,23 +132,23 @@ class _Cache:
         """The entry for a call, and the tensors that the cell reads besides its arguments."""
         form = nest.describe(call), backwards, _kinds(call)
         tracked = [x.requires_grad for x in nest.flatten(call)]
-        context = form, len(nest.flatten(call)[0]), torch.is_grad_enabled(), *tracked
-        survey = self.reads.survey(cell, options)
+        modes = torch.is_grad_enabled(), torch.get_default_dtype()
+        context = form, len(nest.flatten(call)[0]), *modes, *tracked
+        roots = cell, options, _cached_weights(cell)
+        survey = self.reads.survey(*roots)
         entry = self.entries.get((context, *survey.facts))
         if entry is None or not all(survey.tensors[i].equal(x) for i, x in entry.watched.items()):
             trace = Tracer(cell, _first_step(call), call.state, options, self.reads).trace()
-            found = {id(x) for x in self.reads.survey(cell, options).tensors}
-            self.reads.loose += [x for x in trace.outside if id(x) not in found]
-            survey = self.reads.survey(cell, options)
+            operation = self._operation(type(cell).__name__, trace, call, backwards, form)
+            entry = _Entry(operation, trace.structure, [], {}, trace.batch is not None)
+            survey = self.reads.survey(*roots)
             positions = {id(x): i for i, x in enumerate(survey.tensors)}
-            entry = _Entry(
-                self._operation(type(cell).__name__, trace, call, backwards, form),
-                trace.structure,
-                [positions[id(x)] for x in trace.outside],
-                {positions[id(x)]: x.clone() for x in trace.watched},
-                trace.batch is not None,
-            )
-            _keep(self.entries, (context, *survey.facts), entry)
+            # Only another trace could tell that a tensor which no survey finds was replaced.
+            if all(id(x) in positions for x in trace.outside):
+                entry.outside.extend(positions[id(x)] for x in trace.outside)
+                entry.watched.update({positions[id(x)]: x.clone() for x in trace.watched})
+                _keep(self.entries, (context, *survey.facts), entry)
+            return entry, trace.outside
         return entry, [survey.tensors[i] for i in entry.outside]
 
     def _operation(
@@ -164,6 +165,14 @@ class _Cache:
                     stacklevel=2,
                 )
         return operation
+
+
+def _cached_weights(cell: torch.nn.Module) -> list[torch.Tensor]:
+    """Inside `parametrize.cached()` these are computed once, here, and the cell only reads them."""
+    modules = filter(
+        parametrize.is_parametrized, cell.modules() if parametrize._cache_enabled else ()
+    )
+    return [getattr(module, name) for module in modules for name in module.parametrizations]
 
 
 def _keep(kept: dict[Hashable, Any], key: Hashable, value: Any) -> None:

@@ -8,6 +8,8 @@ import functools
 import os
 import sysconfig
 import types
+import weakref
+import zlib
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -17,6 +19,8 @@ import torch
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, range)
 _CONTAINERS = (dict, list, set, collections.deque)
 _LIBRARIES = tuple(os.path.dirname(x) + os.sep for x in (torch.__file__, np.__file__, __file__))
+# Their objects hold settings, such as the `padding` of a convolution.
+_HOLDERS = (os.path.dirname(torch.nn.__file__), collections.__file__)
 _PARTS = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -26,7 +30,7 @@ _PARTS = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_ARRAY_COMPARED = 1 << 16  # bytes; a larger array is known by its identity
+_ANY_NAME = {"getattr", "vars"}  # with these, code can work out the name of an attribute
 
 
 @functools.cache
@@ -48,7 +52,6 @@ class Reads:
         self.names = {"forward", "_parameters", "_buffers", "_modules", "_forward_hooks"}
         self.names |= {"_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"}
         self.scopes: dict[int, tuple[dict[str, Any], set[str]]] = {}
-        self.loose: list[torch.Tensor] = []  # that the code found in some other way
         hooks = ("forward", "forward_pre", "backward", "backward_pre")
         self._add_scope(vars(torch.nn.modules.module), [f"_global_{x}_hooks" for x in hooks])
 
@@ -58,14 +61,19 @@ class Reads:
         if is_users(code.co_filename):
             self.names.update(code.co_names, (x for x in code.co_consts if type(x) is str))
             self._add_scope(frame.f_globals, _globals(code))
+        elif code.co_filename.startswith(_HOLDERS):
+            self.names.update(set(code.co_names) - _ANY_NAME)
 
     def _add_scope(self, scope: dict[str, Any], names: Iterable[str]) -> None:
         self.scopes.setdefault(id(scope), (scope, set()))[1].update(scope.keys() & names)
 
+    def shared(self) -> list[tuple[str, Any]]:
+        """The name and the value of each global."""
+        return [(name, scope.get(name)) for scope, names in self.scopes.values() for name in names]
+
     def survey(self, *roots: Any) -> "Survey":
         """Of `roots` and of the globals."""
-        shared = [scope.get(name) for scope, names in self.scopes.values() for name in names]
-        return Survey([*roots, *shared, *self.loose], self.names)
+        return Survey([*roots, *(value for _, value in self.shared())], self.names)
 
 
 class Survey:
@@ -90,6 +98,8 @@ class Survey:
             else:
                 self._seen[id(x)] = len(self._seen), x
                 self._visit(self._parts(x))
+                if getattr(x, "__dict__", None) and not isinstance(x, type | types.ModuleType):
+                    self._visit(self._attributes(x))
 
     def _parts(self, x: Any) -> Iterable[Any]:
         """Note the facts of `x` itself, and return what it holds."""
@@ -106,22 +116,28 @@ class Survey:
             facts.append(len(x))
             return x
         if isinstance(x, np.ndarray):
-            facts += x.shape, x.tobytes() if x.nbytes <= _ARRAY_COMPARED else id(x)
+            facts += x.shape, x.dtype, zlib.crc32(x.tobytes())
             return ()
         if isinstance(x, np.random.Generator | np.random.RandomState):
             return [getattr(x, "_bit_generator").state]  # noqa: B009
+        if isinstance(x, weakref.ref):
+            return [x()]
         if kind in _PARTS or isinstance(x, type | types.ModuleType):
             return self._parts_of_code(x) if self._into_code else ()
         if not hasattr(x, "__dict__"):
             facts.append(x if isinstance(x, Hashable) else id(x))
             return [getattr(x, k, None) for k in self._names & {*getattr(kind, "__slots__", ())}]
+        return [kind]
+
+    def _attributes(self, x: Any) -> Iterable[Any]:
+        every = isinstance(x, torch.nn.Module) and not self._names.isdisjoint(_ANY_NAME)
         held = {
             key: value
             for key, value in vars(x).items()
-            if key in self._names or isinstance(value, (*_PLAIN, torch.Tensor))
+            if every or key in self._names or isinstance(value, (*_PLAIN, torch.Tensor))
         }
-        facts += held
-        return [kind, *held.values()]
+        self.facts += held
+        return held.values()
 
     def _parts_of_code(self, x: Any) -> Iterable[Any]:
         if type(x) in _PARTS:
@@ -143,13 +159,15 @@ def _is_users_owner(x: Any) -> bool:
     return is_users(vars(x).get("__file__") or __file__)
 
 
-def attributes(cell: torch.nn.Module, names: set[str]) -> dict[str, Survey]:
+def attributes(
+    cell: torch.nn.Module, names: set[str], into_code: bool = False
+) -> dict[str, Survey]:
     """A survey of each attribute of `cell` and its submodules, by its path."""
     found = {}
     for path, module in cell.named_modules(prefix="cell"):
         for name, value in (vars(module) | module._buffers).items():
             if name not in ("_modules", "_buffers"):
-                found[f"{path}.{name}"] = Survey([value], names, into_code=False)
+                found[f"{path}.{name}"] = Survey([value], names, into_code)
     return found
 
 

@@ -1,6 +1,7 @@
 """Trace a PyTorch cell into a `Program` that holds for any batch size, or say why there is none."""
 
 import concurrent.futures
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from odin.bridge.recording import HOOK, Recorder, Ref, line
-from odin.bridge.survey import Reads, attributes, undoing
+from odin.bridge.survey import Reads, Survey, attributes, undoing
 from odin.graph import sizes
 from odin.graph.sizes import Dim, Size, Symbol
 from odin.utils import nest
@@ -16,6 +17,11 @@ from odin.utils import nest
 _BATCH = Symbol(None)
 _PROBES = (4, 7)  # the batch sizes from which those of all others are worked out
 _CARRIES = "it carries {} from one call to the next by itself. Pass that in `state`"
+_SCRIPTED = "TorchScript hides its attributes. Pass the plain module"
+_LEAKS = (
+    "it changes what {} holds, but its Python does not run at each step. Return that as an "
+    "output, or pass it in `state`"
+)
 
 
 class Program(NamedTuple):
@@ -83,17 +89,14 @@ class Tracer:
     @torch.compiler.set_stance("force_eager")  # a compiled part would hide its ops
     def _trace(self) -> Trace:
         self._find_hooks()
-        for path, module in self.cell.named_modules(prefix="cell"):
-            if isinstance(module, torch.jit.ScriptModule):
-                self.problems["TorchScript hides its attributes. Pass the plain module", path] = (
-                    None
-                )
         try:
             run = self._settled_run()
         except Exception as error:
             if not self.problems:
                 raise
             raise self._refusal() from error
+        if not self.problems:
+            self._find_side_effects()
         if self.problems:
             raise self._refusal()
         general, recorder = self._for_any_batch(run), run.recorder
@@ -107,19 +110,20 @@ class Tracer:
 
     def _refusal(self) -> NotImplementedError:
         listed = "".join(f"\n- {where}:\n  {what}." for what, where in self.problems)
+        if any(map(torch.nn.utils.parametrize.is_parametrized, self.cell.modules())):
+            listed += "\nInside `with parametrize.cached():`, PyTorch computes its weights itself."
         return NotImplementedError(f"TorchRNN cannot run {type(self.cell).__name__}:{listed}")
 
     def _find_hooks(self) -> None:
-        hooks = [(f"{path}", vars(x), "") for path, x in self.cell.named_modules(prefix="cell")]
-        for path, owner, prefix in [
-            *hooks,
-            ("all modules", vars(torch.nn.modules.module), "_global"),
-        ]:
+        owners = [("all modules", vars(torch.nn.modules.module), "_global")]
+        for path, module in self.cell.named_modules(prefix="cell"):
+            owners.append((path, vars(module), ""))
+            if isinstance(module, torch.jit.ScriptModule):
+                self.problems[_SCRIPTED, path] = None
+        for path, owner, prefix in owners:
             for kind in ("_backward_hooks", "_backward_pre_hooks"):
                 for hook in owner[prefix + kind].values():
-                    code = getattr(hook, "__code__", None)
-                    where = line(code, code.co_firstlineno) if code else repr(hook)
-                    self.problems[HOOK, f"{where}, on {path}"] = None
+                    self.problems[HOOK, f"{_first_line(hook)}, on {path}"] = None
 
     def _settled_run(self) -> _Run:
         """A run in which every state that will need a gradient has one, and which repeats."""
@@ -147,8 +151,7 @@ class Tracer:
                 paths = [path for path, held in before.items() if any(x is y for y in held.tensors)]
                 what = _CARRIES.format(" or ".join(paths) or "a tensor")
                 self.problems[what, second.recorder.first_use[slot]] = None
-        code = getattr(self.cell.forward, "__code__", None)
-        where = line(code, code.co_firstlineno) if code else "forward"
+        where = _first_line(self.cell.forward)
         for path, held in attributes(self.cell, self.reads.names).items():
             if path not in before or held.facts != before[path].facts:
                 self.problems[_CARRIES.format(path), where] = None
@@ -160,6 +163,27 @@ class Tracer:
             where = next((a.place for a, b in pairs if a != b), where)
             what = "it does something else at each call. Pass what changes in `x` or `state`"
             self.problems[what, where] = None
+
+    def _find_side_effects(self) -> None:
+        """What cannot be undone: a count in a global, or values that a hook collects."""
+
+        def look() -> dict[str, Survey]:
+            roots = [
+                *self.reads.shared(),
+                *self.options.items(),
+                ("the cell or its class", self.cell),
+            ]
+            found = attributes(self.cell, self.reads.names, into_code=True)
+            return found | {name: Survey([x], self.reads.names) for name, x in roots}
+
+        before = look()
+        with undoing(self.cell), torch.set_grad_enabled(self.recording):
+            self.cell(*nest.map_leaves(torch.clone, [self.x, self.state]), **self.options)
+        for path, new in look().items():
+            old = before[path]
+            if old.facts != new.facts or any(map(operator.is_not, old.tensors, new.tensors)):
+                self.problems[_LEAKS.format(path), _first_line(self.cell.forward)] = None
+                return
 
     def _for_any_batch(self, run: _Run) -> Program | None:
         probes = []
@@ -230,6 +254,11 @@ class Tracer:
             f"TorchRNN: {name} must return (output, state) or the state, all of tensors. Its state "
             f"is {nest.describe(self.state)}, but it returned {nest.describe(result)}."
         )
+
+
+def _first_line(function: Any) -> str:
+    code = getattr(function, "__code__", None)
+    return line(code, code.co_firstlineno) if code else repr(function)
 
 
 def _agree(a: _Run, b: _Run, same_steps: bool) -> bool:

@@ -1,15 +1,21 @@
 """`TorchRNN` behaves as a PyTorch module does."""
 
+import collections
 import copy
+import functools
 import io
 import types
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 from odin.bridge import TorchRNN
+from odin.bridge.tracing import Tracer
 from odin.native import runtime
 from odin.native.loop.kernel import LoopKernel
 from odin.utils import nest
@@ -174,6 +180,10 @@ class Clip(torch.autograd.Function):
         return g.clamp(-0.1, 0.1), None
 
 
+class Settings(dict):
+    gain = 1
+
+
 spike = Spike.apply
 
 
@@ -184,6 +194,7 @@ spike = Spike.apply
         lambda m, x, h: sum(spike(plain(m, x, h), m.W.bias)[::2]).mul_(0.5),
         lambda m, x, h: Clip.apply(plain(m, x, h), False),
         lambda m, x, h: Clip.apply(plain(m, x, h) * 3, True),
+        lambda m, x, h: torch.tanh(m.W(x) + h @ Clip.apply(m.U, False)),
         lambda m, x, h: plain(m, x, h) * torch.no_grad()(plain)(m, x, h),
         lambda m, x, h: torch.no_grad()(torch.Tensor.round_)(plain(m, x, h) * 3),
         lambda m, x, h: plain(m, x, h) * (h * 1).detach().relu_() + h @ m.U.data,
@@ -222,6 +233,84 @@ def test_whatever_else_the_cell_reads_may_change(monkeypatch, _unfused):
     ):
         change()
         check(rnn, *data())
+
+
+# How the cell reads a value, and a change of it.
+HIDDEN = {
+    "an option of PyTorch's": (
+        lambda m, h: m.conv(h[:, None])[:, 0],
+        lambda m: vars(m.conv).update(padding=(2,), dilation=(2,)),
+    ),
+    "a computed name": (
+        lambda m, h: getattr(m, f"act{h.ndim}")(h),
+        lambda m: setattr(m, "act2", torch.cos),
+    ),
+    "a large array": (lambda m, h: h * torch.tensor(m.array)[:6], lambda m: m.array.fill(0.5)),
+    "on a dict": (lambda m, h: h * m.settings.gain, lambda m: setattr(m.settings, "gain", 0.5)),
+    "in a UserDict": (lambda m, h: h * m.table["a"], lambda m: m.table.update(a=0.5)),
+    "on a tensor": (lambda m, h: h * getattr(m.U, "gain", 1), lambda m: setattr(m.U, "gain", 2)),
+    "a weak reference": (lambda m, h: h * m.parent().gain, lambda m: setattr(m.kept, "gain", 2)),
+    "a cached tensor": (
+        lambda m, h: h * m.cached(),
+        lambda m: (m.cached.cache_clear(), m.cached()),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_change_in_a_far_corner_is_seen(name, _unfused):
+    read, change = HIDDEN[name]
+    kept, cached = Settings(), functools.cache(lambda: torch.rand(6))
+    cached()
+    rnn = make(
+        lambda m, x, h: read(m, plain(m, x, h)),
+        conv=nn.Conv1d(1, 1, 3, padding=1),
+        act2=torch.sin,
+        array=np.ones(50_000, "float32"),
+        settings=Settings(),
+        table=collections.UserDict(a=1),
+        kept=kept,
+        parent=weakref.ref(kept),
+        cached=cached,
+    )
+    check(rnn, *data())
+    change(rnn.cell)
+    check(rnn, *data())
+
+
+def test_the_default_dtype_is_seen(_unfused):
+    rnn = make(lambda m, x, h: plain(m, x, h) * torch.tensor(1 / 3)).double()
+    check(rnn, *data(dtype=torch.float64))
+    torch.set_default_dtype(torch.float64)
+    try:
+        check(rnn, *data(dtype=torch.float64))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_float64_without_axes_widens_nothing(_unfused):
+    level = torch.tensor(0.1, dtype=torch.float64)
+    check(make(lambda m, x, h: plain(m, x, h) + (torch.full_like(h, 0.1) > level)), *data())
+
+
+@pytest.mark.parametrize("constrain", [parametrizations.orthogonal, parametrizations.weight_norm])
+def test_cached_parametrisations_are_fresh_at_each_call(constrain, _unfused):
+    rnn = make()
+    constrain(rnn.cell, "U")
+    optimizer = torch.optim.SGD(wrt := list(rnn.parameters()), 0.1)
+    for _ in range(2):
+        x, h = data()
+        with parametrize.cached():
+            ours = rnn(x, h)
+        theirs = python_loop(rnn.cell, x, h)
+        assert_close([*ours, *gradients(ours, wrt)], [*theirs, *gradients(theirs, wrt)])
+        rnn.cell.U[0].sum().backward()
+        optimizer.step()
+
+
+def test_a_mask_of_bytes(_unfused):
+    rnn, (x, h), mask = make(), data(), torch.rand(3, 5) < 0.6
+    assert_close(rnn(x, h, mask.byte()), python_loop(rnn.cell, x, h, mask))
 
 
 def test_a_number_that_keeps_changing_warns(_unfused):
@@ -338,11 +427,9 @@ def test_a_compiled_cell_is_traced_as_the_plain_one(_unfused):
     assert_close(*([*y, *gradients(y, [x, h, cell.U])] for y in (ours, theirs)))
 
 
-def test_known_calls_do_not_run_the_cell(_unfused):
-    calls = []
-    rnn = make(lambda m, x, h: (calls.append(1), plain(m, x, h))[1])
+def test_known_calls_do_not_run_the_cell(monkeypatch, _unfused):
+    rnn = make()
     rnn(*data())
-    count = len(calls)
+    monkeypatch.setattr(Tracer, "trace", None)
     rnn.cell.U = nn.Parameter(torch.randn(6, 6))
-    rnn(*data(time=9))
-    assert len(calls) == count
+    check(rnn, *data(time=9))

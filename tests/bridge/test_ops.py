@@ -235,6 +235,7 @@ CASES = {
         torch.einsum("bij,bjk->bk", a, b),
         torch.baddbmm(a @ b, a, b, beta=0.5, alpha=2),
         x @ y[0],
+        torch.vdot(x[0], y[0]) * x,
         x * (y[0] @ x[0]),
         torch.addmv(x[:, 0], x, y[0]),
     ],

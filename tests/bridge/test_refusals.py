@@ -98,6 +98,26 @@ class Strange(Stale):
         return g * ctx.x.lgamma() if g.sum() > 0 else g * ctx.x.digamma()
 
 
+class Penalty(Stale):
+    @staticmethod
+    def backward(ctx, g):
+        return g + ctx.x
+
+
+TIME = 0
+
+
+def counting_globally(m, x, h):
+    global TIME
+    TIME += 1
+    return h + x * (TIME > 100)
+
+
+def rounding_what_is_saved(m, x, h):
+    with torch.autograd.graph.saved_tensors_hooks(torch.round, torch.clone):
+        return h * x
+
+
 def stale(m, x, h):
     h = h + x
     return Stale.apply(h) + h.mul_(2)
@@ -114,6 +134,8 @@ STEPS = {
     "a branch on a weight": (lambda m, x, h: h if m.W.bias[0] > 0 else x, "branch"),
     "a branch on noise": (lambda m, x, h: h if torch.rand(()) > 0.5 else x, "branch"),
     "a counter": (counting, "carries cell.t "),
+    "a global counter": (counting_globally, "changes what TIME holds"),
+    "a penalty in a backward": (lambda m, x, h: Penalty.apply(h + x), "zero gradient"),
     "a history": (logging, "carries cell.history "),
     "a hidden neuron": (lambda m, x, h: h + m.neuron(x), "carries cell.neuron.mem "),
     "batch norm": (lambda m, x, h: m.norm(h + x), "in place, so it carries state"),
@@ -124,6 +146,7 @@ STEPS = {
     "through data": (through_data, "autograd does not see"),
     "assigning data": (assigning_data, r"assigns to a tensor's .data"),
     "a hook on a node": (on_a_node, "hook"),
+    "a hook on saved tensors": (rounding_what_is_saved, "hook"),
     "retain_grad": (retaining, "hook"),
     "autograd": (
         lambda m, x, h: torch.autograd.grad(h.sin().sum(), h, create_graph=True)[0],
@@ -154,6 +177,18 @@ def test_a_problem_is_named_and_leaves_the_cell_as_it_was(name):
     assert words in message and "tests/bridge/" in message
     torch.testing.assert_close(cell.state_dict(), before, rtol=0, atol=0)
     assert (cell.t, cell.history, cell.neuron.mem.shape) == (0, [], (0,))
+
+
+@pytest.mark.parametrize("keeps_all", [False, True])
+def test_a_hook_that_collects_values_would_not_get_those_of_the_steps(keeps_all):
+    cell, seen = Cell(lambda m, x, h: m.W(h), W=nn.Linear(4, 4)), {}
+    cell.W.register_forward_hook(lambda module, args, y: seen.update({len(seen) * keeps_all: y}))
+    assert "cell.W._forward_hooks" in refusal(cell)
+
+
+def test_a_parametrisation_without_a_rule_gets_the_way_out():
+    W = nn.utils.parametrizations.orthogonal(nn.Linear(4, 4))
+    assert "parametrize.cached()" in refusal(Cell(lambda m, x, h: m.W(h), W=W))
 
 
 @pytest.mark.parametrize("everywhere", [False, True])
