@@ -5,10 +5,11 @@ from dataclasses import replace
 from odin.graph import walk
 from odin.graph.autodiff import gradients
 from odin.graph.dtypes import FLOATS
-from odin.graph.primitives.elementwise import ADD
+from odin.graph.loops.tracing import before
+from odin.graph.primitives.elementwise import ADD, select
 from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.movement import filled
-from odin.graph.primitives.scan import SCAN, Loop
+from odin.graph.primitives.scan import SCAN, Loop, results_of
 from odin.graph.tensor import Tensor
 
 
@@ -33,4 +34,7 @@ def state_gradients(loss: Tensor, scan: Tensor) -> list[Tensor | None]:
     if not isinstance(loss, Tensor) or scan not in walk.toposort([loss]):
         raise ValueError(f"the loss, {loss!r}, is not computed from this call of {loop.name!r}")
     found = gradients(walk.transform([loss], known=known)[0], zeros)
+    if loop.limit is not None:  # after a row's end, its value would depend on how long others ran
+        ran = loop.limit_in(results_of(known[scan]).finals)
+        found = {i: select(before(ran, g), g, zeros[i]) for i, g in found.items()}
     return [found.get(i) for i in range(len(loop.carries))]

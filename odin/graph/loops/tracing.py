@@ -131,7 +131,7 @@ def trace(
         ran, _ = last.pop(), histories.pop()
         for i in changing[:-1]:
             histories[i] = select(
-                _before(ran, histories[i]), histories[i], broadcast(last[i], histories[i].dims)
+                before(ran, histories[i]), histories[i], broadcast(last[i], histories[i].dims)
             )
     count = len(changing)
     return Traced(
@@ -143,7 +143,7 @@ def trace(
     )
 
 
-def _before(limit: Tensor, stack: Tensor) -> Tensor:
+def before(limit: Tensor, stack: Tensor) -> Tensor:
     """For each element of `stack`, whether its time is below the `limit` of its row."""
     times = reshape(IOTA(size=stack.dims[0]), (stack.dims[0], *[1] * (stack.ndim - 1)))
     return broadcast(

@@ -53,7 +53,7 @@ class Histories(list[Any]):
         """For each state, `(batch, time, ...)`: the derivative of `loss` by it after each step.
 
         That is the whole derivative, through all later steps. It is None for a state that is no
-        float, or that the step hands on untouched.
+        float, or that the step hands on untouched, and zero once `until` has ended the row.
         """
         found = [] if self._scan is None else state_gradients(loss, self._scan)
 

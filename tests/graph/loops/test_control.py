@@ -155,7 +155,8 @@ def test_the_work_ends_when_all_rows_have_stopped(mode, tmp_path):
 
 def test_a_loop_that_stops_can_recompute():
     (W,), x = variables((32, 32)), K.placeholder((None, None, 1), "float64")
-    step = N.rnn_decorator(lambda x, h, t: (K.tanh(x + h @ W / 4), t + 1), "x", ["h", "t"])
+    looped = N.rnn_decorator(sequences="x", states=["h", "t"])
+    step = looped(lambda x, h, t: (K.tanh(x + h @ W / 4), t + 1))
     start, data, found, peaks = K.zeros((3, 32), "float64"), normal(3, 5000, 1), [], []
     for recompute in (True, False):
         h, _ = step(
@@ -271,3 +272,11 @@ def test_the_gradients_of_states_pass_through_later_steps(mode, backwards):
     assert (count, fixed, h, y) == (None, None, [6.25, 6.5, 7, 8], [1, 1, 1, 1])
     with pytest.raises(ValueError, match="not computed from this call"):
         found.gradients(K.constant(1.0))
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_the_gradients_of_a_row_that_stopped_do_not_depend_on_the_others(backwards):
+    halve = N.rnn_decorator(lambda h: h / 2, states="h")
+    run = halve(np.array([1.0, 4]), n_steps=4, until=lambda h: h < 1, backwards=backwards)
+    (found,) = K.eval(run.gradients(K.sum(run.final[0])))
+    assert found[:, :: -1 if backwards else 1].tolist() == [[1, 0, 0, 0], [0.25, 0.5, 1, 0]]
