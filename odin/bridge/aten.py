@@ -65,6 +65,11 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return K.where(x * beta > threshold, x, K.softplus(x * beta) / beta)
 
 
+def _logit(x: Tensor, epsilon: float | None = None) -> Tensor:
+    x = x if epsilon is None else _clamp(x, epsilon, 1 - epsilon)
+    return K.log(x / (1 - x))
+
+
 def _nan_to_num(x: Tensor, nan: Any = None, high: Any = None, low: Any = None) -> Tensor:
     largest = float(np.finfo(x.dtype).max)
     x = K.where(K.equal(x, math.inf), largest if high is None else high, x)
@@ -93,7 +98,10 @@ ELEMENTWISE = _table(
         "tan": lambda x: K.sin(x) / K.cos(x),
         "sinh": lambda x: (K.expm1(x) - K.expm1(-x)) / 2,
         "cosh": lambda x: (K.exp(x) + K.exp(-x)) / 2,
+        "atanh": lambda x: (K.log1p(x) - K.log1p(-x)) / 2,
+        "logit": _logit,
         "sgn": K.sign,
+        "heaviside": lambda x, at_zero: K.where(K.equal(x, 0), at_zero, x > 0),
         "atan": K.arctan,
         "atan2": K.arctan2,
         "trunc": _trunc,
@@ -117,6 +125,7 @@ ELEMENTWISE = _table(
         "softplus": _softplus,
         "log_sigmoid_forward": K.log_sigmoid,
         "softshrink": lambda x, width=0.5: x - _clamp(x, -width, width),
+        "hardshrink": lambda x, width=0.5: K.where(abs(x) <= width, 0, x),
         "masked_fill": lambda x, mask, value: K.where(mask, value, x),
         "eq": K.equal,
         "ne": K.not_equal,
@@ -234,6 +243,9 @@ _ALONG_AXES = _table(
         "min": _extreme(K.min, K.argmin),
         "var": _spread(K.var),
         "std": _spread(K.std),
+        "var_mean": _spread(lambda *a, ddof, **k: (K.var(*a, ddof=ddof, **k), K.mean(*a, **k))),
+        "std_mean": _spread(lambda *a, ddof, **k: (K.std(*a, ddof=ddof, **k), K.mean(*a, **k))),
+        "mse_loss": lambda x, y, reduction=1: (as_tensor, K.mean, K.sum)[reduction]((x - y) ** 2),
         "sort": _sorted,
         "topk": _top,
         "linalg_vector_norm": _vector_norm,

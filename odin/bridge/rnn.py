@@ -55,6 +55,8 @@ class TorchRNN(torch.nn.Module):
                 f"TorchRNN takes a torch.nn.Module that computes one step, got {cell!r}. "
                 "For a step or layer written with K, use odin.bridge.to_torch."
             )
+        if isinstance(cell, torch.nn.RNNBase):
+            raise TypeError(f"TorchRNN takes one step, such as nn.LSTMCell, but {cell} is a loop")
         if any(map(torch.nn.parameter.is_lazy, cell.parameters())):
             raise ValueError("TorchRNN: the cell has lazy parameters. Call it on one step first.")
         self.cell = cell

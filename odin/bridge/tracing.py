@@ -87,6 +87,7 @@ class Tracer:
             return pool.submit(self._trace).result()
 
     @torch.compiler.set_stance("force_eager")  # a compiled part would hide its ops
+    @torch.backends.mkldnn.flags(False, None, None, None)  # and so would oneDNN's nn.LSTM
     def _trace(self) -> Trace:
         self._find_hooks()
         try:

@@ -77,6 +77,16 @@ def test_a_cell_trains_as_in_its_own_loop(name):
     assert_close(list(rnn.parameters()), list(cell.parameters()))
 
 
+def test_a_cell_may_call_an_lstm_layer_on_one_step(_unfused):
+    def step(m, x, state):
+        y, state = m.lstm(x[None], tuple(s[None] for s in state))
+        return y[0], tuple(s[0] for s in state)
+
+    cell = Cell(step, lstm=nn.LSTM(FEATURES, UNITS))
+    check(cell, randn(3, 6, FEATURES), (randn(3, UNITS), randn(3, UNITS)))
+    assert torch.backends.mkldnn.enabled
+
+
 SURROGATES = {
     "atan": surrogate.atan(),
     "fast_sigmoid": surrogate.fast_sigmoid(),

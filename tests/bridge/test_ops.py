@@ -99,6 +99,7 @@ CASES = {
     "logarithms": lambda x, y: [
         f(x.abs() + 0.1) for f in (torch.log, torch.log2, torch.log10, torch.log1p)
     ],
+    "inverses of gates": lambda x, y: [(x / 30).atanh(), (x / 30).sigmoid().logit(), y.logit(0.1)],
     "angles": lambda x, y: [x.sin(), x.cos(), x.tan(), x.atan(), x.atan2(y + 0.1), x.erf()],
     "steps": lambda x, y: [x.sign(), x.sgn(), x.floor(), x.ceil(), x.round(), x.trunc(), x.abs()],
     "not finite": lambda x, y: [
@@ -126,6 +127,8 @@ CASES = {
         F.leaky_relu(x, 0.2),
         F.threshold(x, 0.5, 2),
         F.softshrink(x),
+        F.hardshrink(x),
+        x.detach().heaviside(y.detach() + 0.5),
         F.prelu(x, y[0, :1]),
     ],
     "hard gates": lambda x, y: [F.hardsigmoid(x), F.hardswish(x)],
@@ -190,6 +193,9 @@ CASES = {
         (x > 0).sum(1),
         x.var(1),
         x.std(1, unbiased=False),
+        *torch.var_mean(x, 1, correction=0),
+        *torch.std_mean(x, -1, keepdim=True),
+        *(x + F.mse_loss(x, y, reduction=how) for how in ("none", "mean", "sum")),
         x.float().sum(1, dtype=x.dtype),
     ],
     "over the batch": lambda x, y: [

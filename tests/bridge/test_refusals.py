@@ -209,6 +209,7 @@ X, H = torch.zeros(3, 5, 4), torch.zeros(3, 4)
     ("cell", "args", "error", "words"),
     [
         (torch.tanh, (X, H), TypeError, "takes a torch.nn.Module"),
+        (nn.GRU(4, 4), (X, H), TypeError, "such as nn.LSTMCell"),
         (nn.GRUCell(4, 4), (X.numpy(), H), TypeError, "x must be a tensor"),
         (nn.GRUCell(4, 4), (X[0, 0], H), ValueError, r"x must be \(batch, time"),
         (nn.GRUCell(4, 4), (X, H[:2]), ValueError, r"state has shape \(2, 4\)"),
