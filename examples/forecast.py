@@ -9,6 +9,7 @@ Without a file it uses the weekly CO2 record of Mauna Loa that ships with statsm
 import argparse
 import io
 import re
+import sys
 import unicodedata
 import warnings
 
@@ -362,4 +363,5 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")  # A header may hold what the terminal cannot show.
     main()
