@@ -67,7 +67,7 @@ class Regions:
                 for x in segment.inputs:
                     if x in self.turned:
                         self.host(x)
-                self.actions.append(run_segment(segment))
+                self.actions += map(run_segment, engine.parts(segment))
             for scan in stage:
                 self._add_loop(scan)
         self.outputs = [self.host(x) if self._on_host(x) else x for x in lowered.outputs]

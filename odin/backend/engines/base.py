@@ -49,6 +49,22 @@ class Segment:
                 found += [size for x in node.attrs["loop"].outputs for size in x.dims]
         return tuple(dict.fromkeys(size for size in found if isinstance(size, Size)))
 
+    def cut(self) -> tuple["Segment", "Segment"]:
+        """The part that free sizes bear on, with all that it needs, and then the rest."""
+        free = [
+            x
+            for x in self.nodes
+            if x.op is RESULT or walk.free_sizes(x) or any(None in y.shape for y in x.inputs)
+        ]
+        needed = walk.toposort(free, set(self.inputs))
+        early = {x for x in needed if x.inputs and not x.op.view}.union(free) - set(self.inputs)
+        last = tuple(x for x in self.outputs if x not in early)
+        known = early.union(self.inputs)
+        passed = tuple(x for x in walk.toposort(last, known) if x in known)
+        first = tuple(dict.fromkeys(x for x in (*self.outputs, *passed) if x in early))
+        read = set(needed)
+        return Segment(tuple(x for x in self.inputs if x in read), first), Segment(passed, last)
+
 
 class Engine(ABC):
     """A library that runs segments."""
@@ -66,6 +82,10 @@ class Engine(ABC):
         has exactly the dtype and shape of its node, and nothing changes it afterwards. Only a
         view or a loop's result may share an input's memory, and no input is read after the return.
         """
+
+    def parts(self, segment: Segment) -> list[Segment]:
+        """`segment` as the segments to compile apart, in the order in which they run."""
+        return [segment]
 
     def convolves(self, node: Tensor) -> bool:
         """Whether it has a rule for this convolution. If not, it gets slices and products."""

@@ -32,6 +32,7 @@ from odin.utils.notices import if_slow
 # XLA's algebra changes results: it turns log(exp(x)) into x, and (x + a) + b into x + (a + b).
 _COMPILER_OPTIONS = {"xla_disable_hlo_passes": "algsimp"}
 _EXACT = lax.Precision.HIGHEST  # a GPU would otherwise round float32 operands to 10 bits
+_WORTH_A_CALL = 64  # nodes
 _DIVISION = Division(
     jnp.where, jnp.equal, jnp.zeros_like, jnp.fmod, jnp.rint, lambda x: x.dtype.kind == "f"
 )
@@ -276,7 +277,11 @@ class JaxEngine(Engine):
             return _Translator(segment, sizes).outputs(inputs)
 
         jitted = jax.jit(
-            outputs, static_argnums=0, out_shardings=place, compiler_options=_COMPILER_OPTIONS
+            outputs,
+            static_argnums=0,
+            in_shardings=place,  # or it compiles again when a NumPy input becomes one of its own
+            out_shardings=place,
+            compiler_options=_COMPILER_OPTIONS,
         )
 
         def accept(x: Any) -> Any:
@@ -300,6 +305,11 @@ class JaxEngine(Engine):
             return run
 
         return bind
+
+    def parts(self, segment: Segment) -> list[Segment]:
+        # An optimizer's updates take XLA the longest, yet are the same for every shape of batch.
+        free, fixed = segment.cut()
+        return [free, fixed] if free.outputs and len(fixed.nodes) >= _WORTH_A_CALL else [segment]
 
     def convolves(self, node: Tensor) -> bool:
         # On a CPU, XLA takes ten times as long or more for a depthwise convolution as for its

@@ -82,25 +82,49 @@ def _any_rank(rule: Callable[..., Any]) -> Callable[..., Any]:
     return extended
 
 
-def _window(axis: int, start: Any, step: int, count: Any) -> dict[str, Any]:
-    """The arguments of a strided slice that keeps the axes before `axis` whole."""
-    return {
-        "begin": _vector([0] * axis + [start]),
-        "end": _vector([0] * axis + [start + count * step]),
-        "strides": _vector([1] * axis + [step]),
-        "end_mask": 2**axis - 1,
-    }
-
-
 def _slice(x: Any, *, axis: int, start: Any, step: int, size: Any) -> Any:
-    return tf.raw_ops.StridedSlice(input=x, **_window(axis, start, step, size))
+    if step > 1:  # a strided slice, like its gradient, takes up to forty times as long
+        return tf.gather(x, start + step * tf.range(size, dtype=tf.int64), axis=axis)
+    before, after = [0] * axis, [0] * (x.shape.rank - axis - 1)
+    sizes = [size if i == axis else -1 for i in range(x.shape.rank)]
+    return tf.slice(x, _vector([*before, start, *after]), _vector(sizes))
 
 
 def _pad(x: Any, *, axis: int, start: Any, step: int, size: Any) -> Any:
     dims = _shape(x)
-    window = _window(axis, start, step, dims[axis])
-    dims[axis] = size
-    return tf.raw_ops.StridedSliceGrad(shape=_vector(dims), dy=x, **window)
+
+    def zeros(count: Any) -> Any:
+        return tf.zeros(_vector([*dims[:axis], count, *dims[axis + 1 :]]), x.dtype)
+
+    if step == 1:
+        return tf.concat([zeros(start), x, zeros(size - start - dims[axis])], axis)
+    offsets = tf.range(size, dtype=tf.int64) - start
+    is_taken = (offsets >= 0) & tf.equal(offsets % step, 0) & (offsets // step < dims[axis])
+    places = tf.where(is_taken, offsets // step + 1, 0)
+    return tf.gather(tf.concat([zeros(1), x], axis), places, axis=axis)
+
+
+def _interleaved(parts: Sequence[Any], axis: int) -> Any:
+    """One element of each of `parts` in turn, along `axis`."""
+    dims = _shape(parts[0])
+    dims[axis] *= len(parts)
+    return _reshape(tf.stack(parts, axis + 1), dims)
+
+
+def _is_plain(where: Tensor) -> bool:
+    """Whether the operands of `where` have its shape, but for single numbers to choose from."""
+    condition, *choices = map(movement.unbroadcast, where.inputs)
+    return condition.dims == where.dims and all(x.dims in ((), where.dims) for x in choices)
+
+
+def _plain_where(condition: Any, a: Any, b: Any) -> Any:
+    """`Select`, which does not broadcast, is three times as fast as `tf.where`."""
+    if condition.op.type == "LessEqual" and a.op.type == "Const" and not a.shape.rank:
+        left, right = condition.op.inputs
+        if left is b and right is a and a.dtype.is_floating:  # a rectifier
+            return tf.maximum(b, a)
+    a, b = (x if x.shape.rank else tf.fill(tf.shape(condition, tf.int64), x) for x in (a, b))
+    return tf.raw_ops.Select(condition=condition, x=a, y=b)
 
 
 def _argmax(x: Any, *, axis: int) -> Any:
@@ -149,6 +173,8 @@ def _widened(x: Any, terms: int | None) -> Any:
 
 
 def _sum(x: Any, *, axes: tuple[int, ...]) -> Any:
+    if x.op.type == "Neg":  # as in the gradient of a mean that is subtracted
+        return -_sum(x.op.inputs[0], axes=axes)
     terms = tf.TensorShape([x.shape[axis] for axis in axes]).num_elements()
     is_short = reductions.accumulator(x.dtype.name, terms) == x.dtype.name
     if is_short or reductions.is_trailing(axes, x.shape.rank):
@@ -289,7 +315,7 @@ class _Translator(Translator):
         movement.RESHAPE: _reshape,
         movement.TRANSPOSE: lambda x, *, order: tf.transpose(x, order),
         movement.SLICE: _any_rank(_slice),
-        movement.PAD: _any_rank(_pad),
+        movement.PAD: _pad,
         movement.FLIP: _any_rank(lambda x, *, axis: tf.reverse(x, [axis])),
         movement.CONCAT: lambda *xs, axis: tf.concat(xs, axis) if len(xs) > 1 else _copy(*xs),
         reductions.SUM: _sum,
@@ -312,14 +338,43 @@ class _Translator(Translator):
         products.MATMUL: _matmul,
     }
 
+    def __init__(self, segment: Segment, sizes: Sequence[Any]) -> None:
+        super().__init__(segment, sizes)
+        self.spread: dict[Any, list[tuple[Tensor, Any]]] = {}  # each pad of a sum, and its operand
+
     def value(self, node: Tensor, operands: list[Any]) -> Any:
-        if node.op.elementwise and node.ndim > _MAX_RANK and len(operands) > 1:
+        if node.op is elementwise.WHERE and _is_plain(node):
+            result = _plain_where(*operands)
+        elif node.op is elementwise.ADD and all(x.ref() in self.spread for x in operands):
+            result = self.add_pads(*operands)
+        elif node.op.elementwise and node.ndim > _MAX_RANK and len(operands) > 1:
             result = _on_vectors(self.rules[node.op], operands)
         else:
             result = super().value(node, operands)
         if node.op is not SCAN:
             result.set_shape(node.shape)
+        if node.op is movement.PAD and node.attrs["step"] > 1:
+            self.spread[result.ref()] = [(node, operands[0])]
         return result
+
+    def add_pads(self, a: Any, b: Any) -> Any:
+        """`a + b`, in one pass if their pads fill each other's gaps, as those of pooling do."""
+        pads = self.spread[a.ref()] + self.spread[b.ref()]
+        first, step = pads[0][0], len(pads)
+        axis, dims = first.attrs["axis"], first.inputs[0].dims
+        parts = {
+            pad.attrs["start"]: x
+            for pad, x in pads
+            if pad.inputs[0].dims == dims and pad.attrs | {"start": 0} == first.attrs | {"start": 0}
+        }
+        if first.attrs["step"] != step or parts.keys() != set(range(step)):
+            total = a + b
+            self.spread[total.ref()] = pads
+            return total
+        total = _interleaved([parts[start] for start in range(step)], axis)
+        if first.dims[axis] == dims[axis] * step:
+            return total
+        return _pad(total, axis=axis, start=0, step=1, size=self.shape(first)[axis])
 
     def scan(
         self, loop: Loop, length: Any, states: list[Any], sequences: list[Any], fixed: list[Any]

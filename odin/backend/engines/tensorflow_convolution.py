@@ -42,9 +42,17 @@ class _Ops:
         # Depthwise ops need equal strides, which do no harm on an added axis.
         self.strides = [1, *strides[: len(self.added)], *strides, 1]
         self.dilations = [1, *self.added, *dilation, 1]
+        self.padding = "VALID"
         self.before, self.after = (
             [0, *[0] * len(self.added), *_ints(x), 0] for x in (before, after)
         )
+
+    def let_pad(self, size: Sequence[int]) -> None:
+        """Leave "same" zeros to the ops, which spares a copy and the products with them."""
+        widths, size = self.before + self.after, [1, *self.added, *size, 1]
+        if {*self.strides, *self.dilations} == {1} and all(isinstance(n, int) for n in widths):
+            if widths == [(n - 1) // 2 for n in size] + [n // 2 for n in size]:
+                self.padding, self.before, self.after = "SAME", [0] * len(size), [0] * len(size)
 
     def merged(self, dims: Sequence[Any]) -> list[Any]:
         return [math.prod(dims[: -self.rank - 1]), *self.added, *dims[-self.rank - 1 :]]
@@ -59,7 +67,7 @@ class _Ops:
 
     def run(self, suffix: str, **inputs: Any) -> Any:
         op = getattr(tf.raw_ops, self.name + suffix + "V2" * (bool(suffix) and self.rank == 3))
-        return op(**inputs, strides=self.strides, dilations=self.dilations, padding="VALID")
+        return op(**inputs, strides=self.strides, dilations=self.dilations, padding=self.padding)
 
 
 def _unless_empty(x: Any, compute: Any, shape: Sequence[Any]) -> Any:
@@ -69,6 +77,7 @@ def _unless_empty(x: Any, compute: Any, shape: Sequence[Any]) -> Any:
 def output(x: Any, w: Any, *, dims: Sequence[Any], **attrs: Any) -> Any:
     """The rule of `CONV`."""
     ops = _Ops(**attrs)
+    ops.let_pad(w.shape[:-2])
     shape = [*_shape(x)[: -ops.rank - 1], *_ints(dims), w.shape[-1]]
     inputs = {"input": ops.padded(x), "filter": tf.reshape(w, ops.filters(w.shape))}
     return _unless_empty(x, lambda: tf.reshape(ops.run("", **inputs), shape), shape)
@@ -77,6 +86,7 @@ def output(x: Any, w: Any, *, dims: Sequence[Any], **attrs: Any) -> Any:
 def to_input(w: Any, y: Any, *, dims: Sequence[Any], **attrs: Any) -> Any:
     """The rule of `CONV_INPUT`."""
     ops = _Ops(**attrs)
+    ops.let_pad(w.shape[:-2])
     shape = [*_shape(y)[: -ops.rank - 1], *_ints(dims), w.shape[-2] * ops.groups]
 
     def compute() -> Any:
@@ -94,6 +104,9 @@ def to_input(w: Any, y: Any, *, dims: Sequence[Any], **attrs: Any) -> Any:
 def to_filters(x: Any, y: Any, *, dims: Sequence[int], **attrs: Any) -> Any:
     """The rule of `CONV_FILTERS`. It adds in float64 the sums of pieces: a few rows, or lines."""
     ops = _Ops(**attrs)
+    positions = y.shape[-ops.rank - 1 : -1].num_elements()
+    if positions is not None and positions <= _PIECE:  # no piece cuts a row
+        ops.let_pad(dims)
     shape = [*dims, x.shape[-1] // ops.groups, y.shape[-1]]
     x, y, axis = ops.padded(x), tf.reshape(y, ops.merged(_shape(y))), 1 + len(ops.added)
     batch, (count, *line, _) = _shape(y)[0], _shape(y)[axis:]

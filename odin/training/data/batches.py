@@ -75,6 +75,7 @@ class Dataset:
         if scales and scales[0].row_shape:
             _require_per_target(scales[0], y_columns, own_lengths)
         self._apart = y_columns if own_lengths else []
+        self._own_widths: dict[tuple[Ragged, int], int] = {}
         ragged = [c.lengths for c in self.columns if c.lengths is not None and c not in self._apart]
         self.lengths: np.ndarray | None = np.max(ragged, axis=0) if ragged else None
         self.truncate = truncate
@@ -119,11 +120,19 @@ class Dataset:
                 arrays.append(column.take(rows, slice(start, stop) if timed else None))
             elif column in self._apart:
                 numbers = np.arange(self.rows) if isinstance(rows, slice) else rows
-                arrays.extend(column.take(numbers, slice(0, _rounded(column.lengths[numbers]))))
+                arrays.extend(column.take(numbers, slice(0, self._own_width(column, numbers, stop))))
             else:
                 assert stop is not None and isinstance(rows, np.ndarray)
                 arrays.extend(column.take(rows, slice(start, stop)))
         return arrays
+
+    def _own_width(self, column: Ragged, rows: np.ndarray, stop: int | None) -> int:
+        """The width of targets apart. Each width of the inputs has one, so that shapes stay few."""
+        if self.lengths is None or stop is None or self.truncate is not None:
+            return _rounded(column.lengths[rows])
+        if (column, stop) not in self._own_widths:
+            self._own_widths[column, stop] = _rounded(column.lengths[self.lengths <= stop])
+        return self._own_widths[column, stop]
 
 
 class Piece(NamedTuple):
