@@ -10,6 +10,7 @@ from odin.backend.host_products import build_for, is_accurate
 from odin.backend.long_products import with_long_products
 from odin.backend.lowering import Lowered, lower
 from odin.backend.regions import Regions, viewed
+from odin.backend.small_segments import SMALL_ON_HOST, small_on_host
 from odin.config import Settings
 from odin.graph import walk
 from odin.graph.passes.decompose import is_direct, made_direct
@@ -51,6 +52,9 @@ class Program:
             no_kernels = str(error)
             lowered = _lowered(outputs, no_kernels, engine, resources, settings)
         is_native = engine.on_host and no_kernels is None
+        spares_engine = engine.compiles_each_shape and bool(lowered.kernels)
+        if spares_engine:
+            lowered.report.append(SMALL_ON_HOST)
 
         order = walk.toposort(lowered.outputs)
         self.nodes, self.flags, self.report = order, lowered.flags, lowered.report
@@ -72,11 +76,12 @@ class Program:
                 return with_kernels(segment, resources, any_size)
             with if_slow(f"translating a large graph for {settings.backend}."):
                 binder = engine.compile(segment, device)
-            return Action(
+            action = Action(
                 lambda size_of: binder({size: size_of(size) for size in segment.sizes}),
                 segment.inputs,
                 segment.outputs,
             )
+            return small_on_host(action, segment, engine) if spares_engine else action
 
         regions = Regions(lowered, sources, engine, resources, run_segment)
         self.bind = schedule(regions.actions, sources, regions.outputs)

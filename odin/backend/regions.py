@@ -67,7 +67,8 @@ class Regions:
                 for x in segment.inputs:
                     if x in self.turned:
                         self.host(x)
-                self.actions += map(run_segment, engine.parts(segment))
+                parts = segment.parts() if engine.compiles_each_shape else [segment]
+                self.actions += map(run_segment, parts)
             for scan in stage:
                 self._add_loop(scan)
         self.outputs = [self.host(x) if self._on_host(x) else x for x in lowered.outputs]

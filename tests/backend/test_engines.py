@@ -81,6 +81,51 @@ def test_jax_traces_once_for_each_shape(engine, monkeypatch):
     assert len(traces) == 2
 
 
+@pytest.fixture
+def compilations():
+    """A list that grows whenever XLA compiles."""
+    from jax import monitoring
+
+    seconds = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seconds.append(duration)
+
+    monitoring.register_event_duration_secs_listener(listen)
+    yield seconds
+    monitoring.unregister_event_duration_listener(listen)
+
+
+def test_jax_compiles_once_for_a_small_model_on_bucketed_sequences(compilations):
+    x = [normal(n, 2) for n in range(3, 40)]
+    y = np.arange(len(x)) % 2
+
+    def losses(backend):
+        K.set_seed(0)
+        layers = [N.Conv(4, 3, pad="same"), N.SimpleRNN(4, return_sequences=False), N.Dense(2)]
+        with config.override(backend=backend, fusion=True):
+            trainer = T.Trainer(N.Sequence(layers), N.losses.cross_entropy, T.Adam())
+            history = trainer.fit(x, y, 2, 4, validation=(x[::2], y[::2]))
+        return [history["loss"], history["val_loss"]]
+
+    np.testing.assert_allclose(losses("jax"), losses("numpy"), rtol=1e-5)
+    assert len(compilations) == 1
+
+
+@pytest.mark.parametrize("engine", ["jax"], indirect=True)
+def test_jax_compiles_large_work_beside_a_kernel(engine, compilations):
+    x = K.placeholder((None, None))
+    _, states = K.scan(lambda h, x: (h + x,) * 2, K.zeros(K.shape(x)[1:]), x)
+    with config.override(fusion=True):
+        function = K.function([x], K.max(states * states, 0))
+    assert "NumPy for small work" in function.explain()
+    for width, count in [(3, 0), (5, 0), (1 << 20, 1), (1 << 20, 1), (7, 1)]:
+        value = normal(2, width)
+        np.testing.assert_array_equal(function(value), np.max(value.cumsum(0) ** 2, 0))
+        assert len(compilations) == count
+
+
 @on_libraries
 def test_a_loop_is_the_librarys_own(engine, monkeypatch):
     module, *path, name = {

@@ -200,6 +200,15 @@ def test_such_targets_are_not_padded_to_the_width_of_the_inputs():
     assert [x.shape[1] for x in piece.arrays()] == [200, 200, 8, 8]
 
 
+def test_each_width_of_the_inputs_has_one_width_of_such_targets():
+    x, y = ([np.ones((n, 1)) for n in sizes] for sizes in [(50, 50, 200, 200), (2, 12, 3, 40)])
+    pieces, _ = Table(Dataset(x, y, own_lengths=True), 1).pieces(0)
+    assert {(a.shape[1], b.shape[1]) for a, _, b, _ in (p.arrays() for p in pieces)} == {
+        (50, 16),
+        (200, 64),
+    }
+
+
 def test_a_third_parameter_gets_the_outputs_mask_whatever_its_name():
     def loss(output, target, target_mask):
         return N.losses.cross_entropy(output, target, target_mask)

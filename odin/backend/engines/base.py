@@ -18,6 +18,8 @@ from odin.graph.tensor import Tensor
 Runner: TypeAlias = Callable[..., Sequence[Any]]
 Binder: TypeAlias = Callable[[Mapping[Size, int]], Runner]
 
+_WORTH_A_CALL = 64  # nodes
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -49,8 +51,8 @@ class Segment:
                 found += [size for x in node.attrs["loop"].outputs for size in x.dims]
         return tuple(dict.fromkeys(size for size in found if isinstance(size, Size)))
 
-    def cut(self) -> tuple["Segment", "Segment"]:
-        """The part that free sizes bear on, with all that it needs, and then the rest."""
+    def parts(self) -> list["Segment"]:
+        """What free sizes bear on, and then the rest, such as an optimizer, if that is long."""
         free = [
             x
             for x in self.nodes
@@ -63,7 +65,8 @@ class Segment:
         passed = tuple(x for x in walk.toposort(last, known) if x in known)
         first = tuple(dict.fromkeys(x for x in (*self.outputs, *passed) if x in early))
         read = set(needed)
-        return Segment(tuple(x for x in self.inputs if x in read), first), Segment(passed, last)
+        parts = [Segment(tuple(x for x in self.inputs if x in read), first), Segment(passed, last)]
+        return parts if first and len(parts[1].nodes) >= _WORTH_A_CALL else [self]
 
 
 class Engine(ABC):
@@ -71,6 +74,9 @@ class Engine(ABC):
 
     on_host = False
     """Whether its arrays are NumPy's and it has no compiler, so that kernels may serve any op."""
+
+    compiles_each_shape = False
+    """Whether each new set of sizes costs it a compilation."""
 
     @abstractmethod
     def compile(self, segment: Segment, device: str) -> Binder:
@@ -82,10 +88,6 @@ class Engine(ABC):
         has exactly the dtype and shape of its node, and nothing changes it afterwards. Only a
         view or a loop's result may share an input's memory, and no input is read after the return.
         """
-
-    def parts(self, segment: Segment) -> list[Segment]:
-        """`segment` as the segments to compile apart, in the order in which they run."""
-        return [segment]
 
     def convolves(self, node: Tensor) -> bool:
         """Whether it has a rule for this convolution. If not, it gets slices and products."""

@@ -32,7 +32,6 @@ from odin.utils.notices import if_slow
 # XLA's algebra changes results: it turns log(exp(x)) into x, and (x + a) + b into x + (a + b).
 _COMPILER_OPTIONS = {"xla_disable_hlo_passes": "algsimp"}
 _EXACT = lax.Precision.HIGHEST  # a GPU would otherwise round float32 operands to 10 bits
-_WORTH_A_CALL = 64  # nodes
 _DIVISION = Division(
     jnp.where, jnp.equal, jnp.zeros_like, jnp.fmod, jnp.rint, lambda x: x.dtype.kind == "f"
 )
@@ -270,6 +269,8 @@ def _devices(platform: str) -> Sequence[Any]:
 class JaxEngine(Engine):
     """Runs segments with `jax.jit`, and loops with `lax.scan`."""
 
+    compiles_each_shape = True
+
     def compile(self, segment: Segment, device: str) -> Binder:
         place = jax.sharding.SingleDeviceSharding(pick_device(device, _devices))
 
@@ -305,11 +306,6 @@ class JaxEngine(Engine):
             return run
 
         return bind
-
-    def parts(self, segment: Segment) -> list[Segment]:
-        # An optimizer's updates take XLA the longest, yet are the same for every shape of batch.
-        free, fixed = segment.cut()
-        return [free, fixed] if free.outputs and len(fixed.nodes) >= _WORTH_A_CALL else [segment]
 
     def convolves(self, node: Tensor) -> bool:
         # On a CPU, XLA takes ten times as long or more for a depthwise convolution as for its

@@ -120,7 +120,9 @@ class Dataset:
                 arrays.append(column.take(rows, slice(start, stop) if timed else None))
             elif column in self._apart:
                 numbers = np.arange(self.rows) if isinstance(rows, slice) else rows
-                arrays.extend(column.take(numbers, slice(0, self._own_width(column, numbers, stop))))
+                arrays.extend(
+                    column.take(numbers, slice(0, self._own_width(column, numbers, stop)))
+                )
             else:
                 assert stop is not None and isinstance(rows, np.ndarray)
                 arrays.extend(column.take(rows, slice(start, stop)))
