@@ -103,7 +103,7 @@ def test_jax_compiles_once_for_a_small_model_on_bucketed_sequences(compilations)
 
     def losses(backend):
         K.set_seed(0)
-        layers = [N.Conv(4, 3, pad="same"), N.SimpleRNN(4, return_sequences=False), N.Dense(2)]
+        layers = [N.Conv(4, 3, pad="same"), N.GRU(4, return_sequences=False), N.Dense(2)]
         with config.override(backend=backend, fusion=True):
             trainer = T.Trainer(N.Sequence(layers), N.losses.cross_entropy, T.Adam())
             history = trainer.fit(x, y, 2, 4, validation=(x[::2], y[::2]))
@@ -226,6 +226,31 @@ def test_no_library_rewrites_the_arithmetic(engine):
     with np.errstate(all="ignore"):
         expected = build(x, np)
     np.testing.assert_allclose(run(lambda x: build(x, K), x), expected, rtol=1e-6)
+
+
+@on_libraries
+def test_selections_and_sums_keep_nan_and_the_sign_of_zero(engine):
+    def build(x, xp):
+        bounds = [xp.where(x <= bound, bound, x) for bound in (0.0, -0.0, np.nan)]
+        return [*bounds, xp.sum(-x[:, :2], 1)]
+
+    x = np.tile(np.array([1, -1, 0.0, -0.0, np.nan, np.inf, -np.inf], "float32"), (3, 5))
+    for ours, expected in zip(run(lambda x: build(x, K), x), build(x, np), strict=True):
+        np.testing.assert_array_equal(ours, expected)
+        np.testing.assert_array_equal(np.signbit(ours[ours == 0]), np.signbit(expected[ours == 0]))
+
+
+@pytest.mark.parametrize("starts", [(0, 1), (2, 0, 1), (0, 2), (1, 1), (0, 1, 4)])
+def test_tensorflow_adds_the_gradients_of_strided_slices(starts):
+    x, step = K.placeholder((None, None)), len(starts)
+    whole = x[:, : K.shape(x)[1] // step * step]
+    loss = sum(K.sum(whole[:, start::step] ** (i + 2)) for i, start in enumerate(starts))
+    pooled = K.sum(K.pool(K.pad(x, [(0, 0), (step, 0)])[..., None], step) ** 2)
+    gradients = [K.gradients(y, x) for y in (loss, pooled)]
+    ours, plain = (K.function([x], gradients, backend=name) for name in ("tensorflow", "numpy"))
+    for length in range(8):
+        value = normal(2, length)
+        np.testing.assert_allclose(ours(value), plain(value), rtol=1e-5)
 
 
 @on_libraries

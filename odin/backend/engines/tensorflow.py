@@ -121,7 +121,7 @@ def _plain_where(condition: Any, a: Any, b: Any) -> Any:
     """`Select`, which does not broadcast, is three times as fast as `tf.where`."""
     if condition.op.type == "LessEqual" and a.op.type == "Const" and not a.shape.rank:
         left, right = condition.op.inputs
-        if left is b and right is a and a.dtype.is_floating:  # a rectifier
+        if left is b and right is a and tf.get_static_value(a) == 0:  # a rectifier
             return tf.maximum(b, a)
     a, b = (x if x.shape.rank else tf.fill(tf.shape(condition, tf.int64), x) for x in (a, b))
     return tf.raw_ops.Select(condition=condition, x=a, y=b)
@@ -174,7 +174,7 @@ def _widened(x: Any, terms: int | None) -> Any:
 
 def _sum(x: Any, *, axes: tuple[int, ...]) -> Any:
     if x.op.type == "Neg":  # as in the gradient of a mean that is subtracted
-        return -_sum(x.op.inputs[0], axes=axes)
+        return 0 - _sum(x.op.inputs[0], axes=axes)  # never -0
     terms = tf.TensorShape([x.shape[axis] for axis in axes]).num_elements()
     is_short = reductions.accumulator(x.dtype.name, terms) == x.dtype.name
     if is_short or reductions.is_trailing(axes, x.shape.rank):
@@ -374,7 +374,7 @@ class _Translator(Translator):
         total = _interleaved([parts[start] for start in range(step)], axis)
         if first.dims[axis] == dims[axis] * step:
             return total
-        return _pad(total, axis=axis, start=0, step=1, size=self.shape(first)[axis])
+        return _pad(total, axis=axis, start=0, step=1, size=_shape(a)[axis])
 
     def scan(
         self, loop: Loop, length: Any, states: list[Any], sequences: list[Any], fixed: list[Any]

@@ -50,9 +50,9 @@ class _Ops:
     def let_pad(self, size: Sequence[int]) -> None:
         """Leave "same" zeros to the ops, which spares a copy and the products with them."""
         widths, size = self.before + self.after, [1, *self.added, *size, 1]
-        if {*self.strides, *self.dilations} == {1} and all(isinstance(n, int) for n in widths):
-            if widths == [(n - 1) // 2 for n in size] + [n // 2 for n in size]:
-                self.padding, self.before, self.after = "SAME", [0] * len(size), [0] * len(size)
+        fits = {*self.strides, *self.dilations} == {1} and all(isinstance(n, int) for n in widths)
+        if fits and widths == [(n - 1) // 2 for n in size] + [n // 2 for n in size]:
+            self.padding, self.before, self.after = "SAME", [0] * len(size), [0] * len(size)
 
     def merged(self, dims: Sequence[Any]) -> list[Any]:
         return [math.prod(dims[: -self.rank - 1]), *self.added, *dims[-self.rank - 1 :]]
