@@ -235,7 +235,8 @@ def test_selections_and_sums_keep_nan_and_the_sign_of_zero(engine):
         return [*bounds, xp.sum(-x[:, :2], 1)]
 
     x = np.tile(np.array([1, -1, 0.0, -0.0, np.nan, np.inf, -np.inf], "float32"), (3, 5))
-    for ours, expected in zip(run(lambda x: build(x, K), x), build(x, np), strict=True):
+    given = K.placeholder(x.shape)
+    for ours, expected in zip(K.function([given], build(given, K))(x), build(x, np), strict=True):
         np.testing.assert_array_equal(ours, expected)
         np.testing.assert_array_equal(np.signbit(ours[ours == 0]), np.signbit(expected[ours == 0]))
 

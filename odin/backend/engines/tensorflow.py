@@ -119,10 +119,6 @@ def _is_plain(where: Tensor) -> bool:
 
 def _plain_where(condition: Any, a: Any, b: Any) -> Any:
     """`Select`, which does not broadcast, is three times as fast as `tf.where`."""
-    if condition.op.type == "LessEqual" and a.op.type == "Const" and not a.shape.rank:
-        left, right = condition.op.inputs
-        if left is b and right is a and tf.get_static_value(a) == 0:  # a rectifier
-            return tf.maximum(b, a)
     a, b = (x if x.shape.rank else tf.fill(tf.shape(condition, tf.int64), x) for x in (a, b))
     return tf.raw_ops.Select(condition=condition, x=a, y=b)
 
