@@ -160,7 +160,8 @@ def _add_loop(body: list[Tensor], results: list[Tensor], known: dict[Tensor, Ten
     widths = [sizes.product(x.dims[2:]) for x in body]
     is_long = any(isinstance(n, int) and n >= _LONG_ROW for n in widths)
     timed = is_long and all(x.ndim > 1 and _keeps(x, 1) for x in body)
-    sequences, invariants, copies = dict[Tensor, Tensor](), {}, dict[Tensor, Tensor]()
+    sequences, copies = dict[Tensor, Tensor](), dict[Tensor, Tensor]()
+    invariants: dict[tuple[Tensor, bool], Tensor] = {}
 
     def operand(node: Tensor, i: int, x: Tensor) -> Tensor:
         if x.op is CONSTANT and not x.dims:
