@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 import os
 import platform
+import re
 import statistics
 import sys
 from collections.abc import Iterable
@@ -81,18 +82,28 @@ def comparisons(rows: Iterable[dict]) -> list[Comparison]:
 
 
 def draw(shown: list[Comparison], path: str) -> None:
+    """One panel for each title that the rows give as their `chart`."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
-    figure = Figure(figsize=(8.5, 0.36 * len(shown) + 1), layout="constrained")
-    axes = figure.subplots()
-    labels = [f"{c.rows[0]['label']}  vs  {c.rows[0]['peer'].split(' of ')[0]}" for c in shown]
-    labels = [label.replace("fastest", "the fastest peer") for label in labels]
-    axes.bar_label(axes.barh(labels, [c.ratio for c in shown], color="#3b6ea5"), fmt=" %.2f")
-    axes.axvline(1, color="black", linewidth=1)
-    axes.invert_yaxis()
-    axes.margins(x=0.1)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("times as fast as the peer (forward and gradient)")
+    panels: dict[str, list[Comparison]] = {}
+    for c in shown:
+        panels.setdefault(c.rows[0]["chart"], []).append(c)
+    figure = Figure(figsize=(8.5, 0.24 * len(shown) + 0.4 * len(panels) + 1), layout="constrained")
+    heights = [len(panel) + 0.5 for panel in panels.values()]
+    grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)
+    for axes, (title, panel) in zip(grid[:, 0], panels.items(), strict=True):
+        labels = [re.sub(r", whole step| \(.*", "", c.rows[0]["label"]) for c in panel]
+        bars = axes.barh(labels, [c.ratio - 1 for c in panel], left=1, color="#3b6ea5")
+        axes.bar_label(bars, [f" {c.ratio:.2f} " for c in panel])
+        axes.axvline(1, color="black", linewidth=1)
+        axes.set_title(title, loc="left", fontsize="medium", fontweight="bold")
+        axes.set_ylim(len(panel) - 0.4, -0.6)
+        axes.spines[["top", "right"]].set_visible(False)
+    ratios = [c.ratio for c in shown]
+    axes.set(xscale="log", xlim=(0.7 * min(1, *ratios), 1.5 * max(ratios)))
+    axes.xaxis.set(major_locator=LogLocator(2), major_formatter="{x:g}", minor_formatter="")
+    axes.set_xlabel("times as fast as the peer")
     figure.savefig(path, dpi=110)
 
 
@@ -116,7 +127,7 @@ def main() -> None:
     for name in options.groups or GROUPS:
         for comparison in comparisons(GROUPS[name]()):
             print(comparison.line(), flush=True)
-            shown += [comparison] * comparison.rows[0].get("chart", False)
+            shown += [comparison] * ("chart" in comparison.rows[0])
     if shown:
         draw(shown, options.chart)
         print(f"\nThe chart is in {options.chart}.")

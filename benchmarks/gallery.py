@@ -15,6 +15,8 @@ from benchmarks.timing import assert_agree, row
 from examples import cells
 from odin import backend as K, config, nnet as N
 
+CHART = "Published cells, beside the faster of lax.scan and PyTorch"
+
 
 class Case(NamedTuple):
     label: str
@@ -80,7 +82,7 @@ def measure(names: Iterable[str] = CASES) -> Iterator[dict]:
             times, _ = process.submit(milliseconds, name, False).result()
             ours, peer = times.pop("ODIN"), min(times, key=times.get)
             label = f"{CASES[name].label} {CASES[name].shape[:2]}, one core"
-            yield row(label, ours, peer, times[peer], "ms")
+            yield row(label, ours, peer, times[peer], "ms", chart=CHART)
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from benchmarks.engine_peers import PEERS
 from benchmarks.timing import assert_agree, in_turns, row
 
 ENGINES = {"numpy": "NumPy", "tensorflow": "TensorFlow", "theano": "Theano", "jax": "JAX"}
+CHART = "Flat cells, beside torch.nn.LSTM or the fastest peer"
 
 
 def milliseconds(works: dict[str, Work], rounds: int = 7) -> dict[str, float]:
@@ -49,7 +50,7 @@ def lstm() -> Iterator[dict]:
         ms = milliseconds(works)
         for label in ENGINES.values():
             peer = "torch.nn.LSTM", ms["torch.nn.LSTM"]
-            yield row(f"LSTM on {label}", ms[label], *peer, "ms", size=name, chart=True)
+            yield row(f"LSTM on {label}", ms[label], *peer, "ms", size=name, chart=CHART)
             if name in ("medium", "large"):
                 floor = "the products alone", lstm_products(size) / rate * 1e3
                 yield row(f"LSTM on {label}", ms[label], *floor, "ms", size=name)
@@ -87,7 +88,7 @@ def cells() -> Iterator[dict]:
             ms = milliseconds(works | {"ODIN": odin(cell, size, backend="numpy")}, 5)
             ours, best = ms.pop("ODIN"), min(ms.values())
             peer = "lax.scan" if len(ms) == 1 else f"fastest of {', '.join(ms)}"
-            yield row(label, ours, peer, best, "ms", size=name, chart=True)
+            yield row(label, ours, peer, best, "ms", size=name, chart=CHART)
 
 
 def unfused() -> Iterator[dict]:

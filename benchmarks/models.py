@@ -9,6 +9,7 @@ from benchmarks.timing import assert_agree, in_turns, row
 from odin import backend as K, nnet as N, training as T
 
 RATE = 1e-3
+CHART = "Whole training steps, beside PyTorch's own layers"
 
 
 class Model(NamedTuple):
@@ -94,4 +95,4 @@ def measure(names: Iterable[str] = MODELS) -> Iterator[dict]:
                 assert_agree(*([loss] for loss in losses), f"the loss of {name}")
         seconds = in_turns({"ODIN": ours, "PyTorch": theirs}, 11)
         ms = [1e3 * value for value in seconds.values()]
-        yield row(f"{MODELS[name].label}, whole step", ms[0], "PyTorch", ms[1], "ms", chart=True)
+        yield row(f"{MODELS[name].label}, whole step", ms[0], "PyTorch", ms[1], "ms", chart=CHART)
