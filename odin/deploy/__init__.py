@@ -3,6 +3,7 @@
 from odin import _released
 from odin.deploy.description import describe_file
 from odin.deploy.ensemble import Ensemble
+from odin.deploy.layers import export_layer
 from odin.deploy.model import Model, export, from_tensorflow
 from odin.deploy.tf.registry import UnknownOperationError, register_op
 from odin.utils.tensorfile import FormatError
@@ -14,6 +15,7 @@ __all__ = [
     "UnknownOperationError",
     "describe_file",
     "export",
+    "export_layer",
     "from_tensorflow",
     "register_op",
 ]

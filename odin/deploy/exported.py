@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from odin.backend import function
-from odin.deploy.interface import Line, Run, Spec
+from odin.deploy.interface import Line, Run, Spec, Streaming
 from odin.graph import serialize, sizes, walk
 from odin.graph.arrays import as_array
 from odin.graph.primitives.elementwise import WHERE
@@ -25,8 +25,13 @@ class ExportedProgram:
     """Named input placeholders and output tensors. `states` maps input names to output names."""
 
     def __init__(
-        self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], states: Mapping[str, str]
+        self,
+        inputs: Mapping[str, Tensor],
+        outputs: Mapping[str, Tensor],
+        states: Mapping[str, str],
+        streaming: Streaming | None = None,
     ) -> None:
+        self.streaming = streaming
         _check_interface(inputs, outputs)
         _check_states(inputs, outputs, states)
         self._inputs, self._outputs, self.states = dict(inputs), dict(outputs), dict(states)
@@ -47,7 +52,8 @@ class ExportedProgram:
             if not len(set(names)) == len(names) == len(tensors):
                 raise ValueError(f"the model needs a distinct name for each of its {key}")
             named.append(dict(zip(names, tensors, strict=True)))
-        program = cls(named[0], named[1], field(document, "states", dict[str, str], "the model"))
+        states = field(document, "states", dict[str, str], "the model")
+        program = cls(named[0], named[1], states, _decode_streaming(document))
         for name, x in named[0].items():
             x.name = name  # so that an error about an input uses the name that the caller knows
         return program
@@ -55,7 +61,8 @@ class ExportedProgram:
     def encode(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         graph, arrays = serialize.encode([*self._inputs.values()], [*self._outputs.values()])
         names = {"inputs": list(self.inputs), "outputs": list(self.outputs), "states": self.states}
-        return {**names, "graph": graph}, arrays
+        extras = {} if self.streaming is None else {"stream": self.streaming._asdict()}
+        return {**names, **extras, "graph": graph}, arrays
 
     def compile(self, backend: str) -> Run:
         return function([*self._inputs.values()], [*self._outputs.values()], backend=backend).run
@@ -128,6 +135,16 @@ class ExportedProgram:
     def lines(self) -> tuple[list[Line], list[str]]:
         names = {node: name for name, node in reversed(self.tensors.items())}
         return _lines(self._nodes, names, "%"), [names[x] for x in self._outputs.values()]
+
+
+def _decode_streaming(document: dict[str, Any]) -> Streaming | None:
+    if "stream" not in document:
+        return None
+    data, place = field(document, "stream", dict, "the model"), "the model's stream"
+    stride, least = (field(data, key, int, place) for key in ("stride", "least"))
+    if stride < 1:
+        raise ValueError(f"{place} has a stride of {stride}")
+    return Streaming(stride, least, field(data, "problem", str | None, place))
 
 
 def _recurrent(loop: Loop) -> list[Tensor]:

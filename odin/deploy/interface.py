@@ -26,6 +26,25 @@ class Line(NamedTuple):
     text: str
 
 
+class Streaming(NamedTuple):
+    """What `export_layer` found: the lengths that a chunk of `x` may have, or why none will do."""
+
+    stride: int = 1
+    least: int = 0
+    problem: str | None = None
+
+    def check_chunk(self, shape: Sequence[int]) -> None:
+        """Raise unless a stream can take an `x` of `shape`."""
+        if len(shape) > 1 and (shape[1] % self.stride or shape[1] < self.least):
+            fitting = -(-max(shape[1], self.least) // self.stride) * self.stride
+            needs = [f"a multiple of {self.stride}, for its strides"] * (self.stride > 1)
+            needs += [f"at least {self.least}"] * (shape[1] < self.least)
+            raise ValueError(
+                f"x has {shape[1]} steps, but a chunk of this model needs {', and '.join(needs)}. "
+                f"Collect {fitting} steps before the call."
+            )
+
+
 class Program(Protocol):
     """A graph with named inputs and outputs. `states` maps an input to the output that feeds it."""
 
@@ -33,6 +52,7 @@ class Program(Protocol):
     outputs: dict[str, Spec]
     states: dict[str, str]
     tensors: dict[str, Any]
+    streaming: Streaming | None
 
     def compile(self, backend: str) -> Run:
         """Return the function from the inputs, in order, to the outputs, in order."""

@@ -66,10 +66,16 @@ class Model(NamedTensors):
         """Start a stream: it is called like the model, and carries the states from call to call.
 
         `states` gives initial values; the others start from zeros. The first stream warns if
-        the model has a loop whose state a stream cannot carry.
+        the model has a loop whose state a stream cannot carry. One from `export_layer` raises.
         """
+        streaming = self._program.streaming
+        if streaming is not None and streaming.problem:
+            raise ValueError(
+                f"this model cannot stream: {streaming.problem}. "
+                "You can still call it on a whole sequence."
+            )
         check_names(states, self._program.states, "state")
-        if not self._streamed and (problem := self._program.stream_problem()):
+        if not (streaming or self._streamed) and (problem := self._program.stream_problem()):
             warnings.warn(f"in a stream of this model, {problem}", stacklevel=2)
         self._streamed = True
         return Stream(self, states)
@@ -100,6 +106,8 @@ class Stream:
         self.states = {name: np.array(value) for name, value in states.items()}
 
     def __call__(self, /, **arrays: Any) -> dict[str, np.ndarray]:
+        if (streaming := self._model._program.streaming) is not None:
+            streaming.check_chunk(np.shape(arrays.get("x", ())))
         results = self._model._run(self.states | arrays)
         # Copies, because the results are the caller's to change.
         self.states = {name: results[output].copy() for name, output in self._feeds}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from odin.deploy.interface import Line, Run, Spec
+from odin.deploy.interface import Line, Run, Spec, Streaming
 from odin.deploy.tf import halves
 from odin.deploy.tf.graph import DTYPES, Graph, Node, decode, encode, has_shape, needed, with_bodies
 from odin.deploy.tf.interpreter import Runner, compile_graph
@@ -46,6 +46,8 @@ class ImportedTensor:
 
 class ImportedProgram:
     """`inputs` and `outputs` give the graph's inputs and outputs, in order, their public names."""
+
+    streaming: Streaming | None = None
 
     def __init__(self, graph: Graph, inputs: dict[str, Spec], outputs: list[str]) -> None:
         specs = {

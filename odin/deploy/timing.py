@@ -1,0 +1,220 @@
+"""Follow the time axis through the primitives that need no memory of earlier chunks.
+
+In a stream, a tensor with a time axis holds the end of what it would hold for the whole sequence
+so far. Its size there is `rate * steps + extra` for a chunk of `steps`, so the next chunk starts
+`rate * steps` elements further on: padding adds `extra` elements, and a slice takes some away.
+"""
+
+import math
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import NamedTuple
+
+from odin.graph import sizes, walk
+from odin.graph.primitives.convolution import CONV
+from odin.graph.primitives.custom import CUSTOM
+from odin.graph.primitives.movement import BROADCAST, RESHAPE, SLICE
+from odin.graph.primitives.scan import RESULT, SCAN
+from odin.graph.sizes import Dim, Symbol
+from odin.graph.tensor import Tensor
+
+AHEAD = 'looks ahead in time. A convolution or a pooling does not with pad="causal"'
+MIXES = "mixes the steps in a way that no state of a fixed size can carry"
+
+
+class UnstreamableError(Exception):
+    """`node`, or else the one at hand, cannot be computed chunk by chunk."""
+
+    def __init__(self, reason: str = MIXES, node: Tensor | None = None) -> None:
+        self.reason, self.node = reason, node
+
+
+class Line(NamedTuple):
+    """A size, as `rate * steps + extra`."""
+
+    rate: Fraction
+    extra: int
+
+
+class Timing(NamedTuple):
+    """How time runs through a tensor.
+
+    Attributes:
+        ready: its first `rate * steps + ready` elements are final, whatever chunks follow. It is
+            infinite if all the elements are alike, and negative since `cause` looked ahead.
+        outer: how many sequences lie end to end on the axis, after a reshape.
+    """
+
+    axis: int
+    ready: float
+    outer: Dim = 1
+    cause: Tensor | None = None
+
+
+class Timings(dict[Tensor, Timing]):
+    """The timing of each node that has a time axis, for chunks whose length is the symbol `time`.
+
+    All of it holds for chunks of at least `least` steps, and of a multiple of `stride`.
+    """
+
+    def __init__(self, time: Dim) -> None:
+        (self.time,) = sizes.symbols(time)
+        self.stride, self.least = 1, 0
+        self.results: dict[Tensor, list[Timing | None]] = {}  # of each loop
+
+    def vary(self, dims: Iterable[Dim]) -> bool:
+        """Whether any of `dims` depends on the length of the chunk."""
+        return any(self.time in sizes.symbols(size) for size in dims)
+
+    def line(self, size: Dim) -> Line:
+        """`size` as a line, which no other free size may change."""
+        first, second = self._lines(size)
+        if first != second:
+            raise UnstreamableError
+        return first
+
+    def is_proportional(self, size: Dim) -> bool:
+        """Whether the values of `size` for the chunks add up to its value for the whole."""
+        return all(rate > 0 and extra == 0 for rate, extra in self._lines(size))
+
+    def _lines(self, size: Dim) -> list[Line]:
+        others = sizes.symbols(size) - {self.time}
+        return [self._line(sizes.substitute(size, dict.fromkeys(others, n))) for n in (101, 103)]
+
+    def _line(self, size: Dim) -> Line:
+        total = Line(Fraction(0), 0)
+        for monomial, coefficient in sizes.terms_of(size).items():
+            rate, extra = Fraction(0), coefficient
+            for a, b in (self._atom(atom) for atom, power in monomial for _ in range(power)):
+                if a and rate:
+                    raise UnstreamableError
+                rate, extra = rate * b + extra * a, extra * b
+            total = Line(total.rate + rate, total.extra + extra)
+        return total
+
+    def _atom(self, atom: sizes.Atom) -> Line:
+        if isinstance(atom, Symbol):
+            return Line(Fraction(1), 0)
+        a, b = self._line(atom.left), self._line(atom.right)
+        if atom.function == "floordiv" and not b.rate and b.extra:
+            self.stride = math.lcm(self.stride, (a.rate / b.extra).denominator)
+            return Line(a.rate / b.extra, a.extra // b.extra)
+        if atom.function not in ("max", "min"):
+            raise UnstreamableError
+        if a.rate != b.rate:  # from where the lines cross, the same one always wins
+            self.least = max(self.least, math.ceil((b.extra - a.extra) / (a.rate - b.rate)))
+        return max(a, b) if atom.function == "max" else min(a, b)
+
+    def plain(self, x: Tensor) -> tuple[Timing, Line]:
+        """The timing and the length of `x`, whose time axis must hold one sequence."""
+        timing, line = self[x], self.line(x.dims[self[x].axis])
+        if timing.outer != 1 or line.rate <= 0:
+            raise UnstreamableError
+        return timing._replace(ready=min(timing.ready, line.extra)), line
+
+    def require_tiling(self, x: Tensor) -> None:
+        """Require that the chunks of `x` are final, with neither gaps nor overlaps."""
+        if self[x].ready < 0:
+            raise UnstreamableError(AHEAD, self[x].cause)
+        if not self.is_proportional(x.dims[self[x].axis]):
+            raise UnstreamableError("gets a sequence whose length is out of step with the input's")
+
+    def note(self, node: Tensor, source: Tensor) -> None:
+        """Find the timing of `node`, if it has one. `source` is the node to blame for it."""
+        if node.op is SCAN:
+            self.results[node] = self._through_loop(node, source)
+        elif node.op is not CUSTOM:
+            timing = self._follow(node, source)
+            axes = [axis for axis, size in enumerate(node.dims) if self.vary([size])]
+            if axes != ([] if timing is None else [timing.axis]):
+                raise UnstreamableError
+            if timing is not None:
+                self[node] = timing
+
+    def _follow(self, node: Tensor, source: Tensor) -> Timing | None:
+        if node.op is RESULT:
+            return self.results[node.inputs[0]][node.attrs["index"]]
+        x = node.inputs[0] if node.inputs else node
+        axis = next((i for i, size in enumerate(node.dims) if self.vary([size])), None)
+        if node.op is BROADCAST and x not in self:
+            return None if axis is None else Timing(axis, math.inf)
+        if node.op is RESHAPE and x in self and axis is not None:
+            return self._reshaped(node, x, axis)
+        if node.op is SLICE and x in self and node.attrs["axis"] == self[x].axis:
+            return self._slid(node, node.attrs["start"], node.attrs["step"], source)
+        if (i := self.spatial_axis(node)) is not None:
+            span = (node.inputs[1].dims[i] - 1) * node.attrs["dilation"][i]
+            return self._slid(
+                node, span - node.attrs["before"][i], node.attrs["strides"][i], source
+            )
+        if node.op is not BROADCAST and self.vary(walk.free_sizes(node)):
+            raise UnstreamableError("depends on the length of the whole sequence")
+        if not any(x in self for x in node.inputs):
+            return None
+        if node.op.ties is None or axis is None:
+            raise UnstreamableError
+        for x, ties in zip(node.inputs, node.op.ties(node), strict=True):
+            if (ties[self[x].axis] != axis) if x in self else (axis in ties):
+                raise UnstreamableError
+        return _together([self[x] for x in node.inputs if x in self])._replace(axis=axis)
+
+    def spatial_axis(self, node: Tensor) -> int | None:
+        """Which of its spatial axes is time, if `node` is a convolution that slides along it."""
+        if node.op is not CONV or node.inputs[0] not in self or node.inputs[1] in self:
+            return None
+        rank = len(node.attrs["dims"])
+        i = self[node.inputs[0]].axis - (node.ndim - rank - 1)
+        return i if 0 <= i < rank else None
+
+    def _slid(self, node: Tensor, last: Dim, step: int, source: Tensor) -> Timing:
+        """For a node whose element `i` reads its input up to the element `last + i * step`."""
+        timing, given = self.plain(node.inputs[0])
+        made, offset = self.line(node.dims[timing.axis]), self.line(last)
+        if offset.rate or made.rate * step != given.rate:
+            raise UnstreamableError
+        ready = min(-((offset.extra - timing.ready) // step), made.extra)
+        cause = timing.cause if timing.ready < 0 else source
+        return Timing(timing.axis, ready, 1, cause)
+
+    def _reshaped(self, node: Tensor, x: Tensor, axis: int) -> Timing:
+        old = self[x]
+        before, rest = sizes.product(x.dims[: old.axis]), sizes.product(node.dims[:axis])
+        if before == rest and x.dims[old.axis] == node.dims[axis]:
+            return old._replace(axis=axis)
+        self.require_tiling(x)
+        outer = sizes.floordiv(before * old.outer, rest)
+        if outer * rest != before * old.outer or not self.is_proportional(node.dims[axis]):
+            raise UnstreamableError
+        self._lines(sizes.floordiv(node.dims[axis], outer))  # each sequence needs whole elements
+        return Timing(axis, 0, outer)
+
+    def _through_loop(self, scan: Tensor, source: Tensor) -> list[Timing | None]:
+        """For a loop that runs along something else, and must treat each time by itself."""
+        loop = scan.attrs["loop"]
+        if self.vary([scan.attrs["length"]]):
+            raise UnstreamableError
+        for argument, x in zip(loop.arguments, scan.inputs, strict=True):
+            if x in self:
+                self[argument] = self[x]._replace(axis=self[x].axis - (argument in loop.sequences))
+        steps = walk.body(loop)[len(loop.arguments) :]
+        carries = {a: b for a, b in zip(loop.carries, loop.nexts, strict=True) if a in self}
+        while True:
+            for node in steps:
+                if self.spatial_axis(node) is not None or (
+                    node.op is SLICE and self.vary([node.inputs[0].dims[node.attrs["axis"]]])
+                ):
+                    raise UnstreamableError  # each step would need a context of its own
+                self.note(node, source)
+            merged = {a: _together([self[a], self.get(b, self[a])]) for a, b in carries.items()}
+            if all(self[a] == timing for a, timing in merged.items()):
+                break
+            self.update(merged)
+        stacks = [t and t._replace(axis=t.axis + 1) for t in map(self.get, loop.outputs)]
+        return [*map(self.get, loop.carries), *stacks, *map(self.get, loop.totals)]
+
+
+def _together(timings: list[Timing]) -> Timing:
+    """The timing of what is made from these, element by element."""
+    if len({timing.outer for timing in timings if timing.ready < math.inf}) > 1:
+        raise UnstreamableError
+    return min(timings, key=lambda timing: timing.ready)
