@@ -30,7 +30,7 @@ from odin.utils.locks import ForkSafeLock
 
 Updates = Iterable[tuple[Variable, Any]] | Mapping[Variable, Any]
 
-_SIGNATURES_KEPT = 256
+SIGNATURES_KEPT = 256
 _storage = operator.attrgetter("storage")
 
 
@@ -166,8 +166,8 @@ class Function:
             for node in self._program.noises
         ]
         errors = [(flag.message, size_of(flag.size), flag.kind) for flag in self._program.flags]
-        if len(self._bound) >= _SIGNATURES_KEPT:
-            self._bound = dict(list(self._bound.items())[_SIGNATURES_KEPT // 2 :])
+        if len(self._bound) >= SIGNATURES_KEPT:
+            self._bound = dict(list(self._bound.items())[SIGNATURES_KEPT // 2 :])
         bound = self._bound[signature] = self._program.bind(size_of), noises, errors
         return bound
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from odin.backend import function
+from odin.backend.one_call import OneCallFunction
 from odin.deploy.interface import Line, Run, Spec, Streaming
 from odin.graph import serialize, sizes, walk
 from odin.graph.arrays import as_array
@@ -64,8 +64,14 @@ class ExportedProgram:
         extras = {} if self.streaming is None else {"stream": self.streaming._asdict()}
         return {**names, **extras, "graph": graph}, arrays
 
-    def compile(self, backend: str) -> Run:
-        return function([*self._inputs.values()], [*self._outputs.values()], backend=backend).run
+    def compile(self, backend: str) -> tuple[Run, Run]:
+        function = OneCallFunction([*self._inputs.values()], [*self._outputs.values()], backend)
+        return function.run, function.run_whole
+
+    @property
+    def graph(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The inputs and the outputs, by name."""
+        return self._inputs, self._outputs
 
     def zero_states(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
         shapes = tuple(
@@ -76,7 +82,7 @@ class ExportedProgram:
         return {name: np.zeros(shape, self.inputs[name].dtype) for name, shape in missing}
 
     def _state_shapes(self, given: Shapes) -> Shapes:
-        known, shapes = self._solve_sizes(given), []
+        known, shapes = self.solve_sizes(given), []
         for name in sorted(self.states.keys() - dict(given).keys()):
             state = self._inputs[name]
             shape: list[Any] = [sizes.substitute(size, known) for size in state.dims]
@@ -88,7 +94,7 @@ class ExportedProgram:
             shapes.append((name, tuple(shape)))
         return tuple(shapes)
 
-    def _solve_sizes(self, given: Shapes) -> dict[sizes.Symbol, int]:
+    def solve_sizes(self, given: Shapes) -> dict[sizes.Symbol, int]:
         """The sizes of the `given` inputs, and those that the graph requires to equal them."""
         equal: list[tuple[sizes.Dim, sizes.Dim]] = []
         for name, shape in given:

@@ -54,8 +54,8 @@ class Program(Protocol):
     tensors: dict[str, Any]
     streaming: Streaming | None
 
-    def compile(self, backend: str) -> Run:
-        """Return the function from the inputs, in order, to the outputs, in order."""
+    def compile(self, backend: str) -> tuple[Run, Run]:
+        """Functions from the inputs to the outputs, in order: for any call, and for streams."""
 
     def zero_states(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Zeros for each state that `given` lacks, sized to suit the inputs that it holds."""

@@ -2,14 +2,14 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from odin.deploy import description, storage
+from odin.deploy import description, storage, to_c
 from odin.deploy.exported import ExportedProgram
-from odin.deploy.interface import Program
+from odin.deploy.interface import Program, Run
 from odin.deploy.names import NamedTensors, check_names
 from odin.graph.tensor import Tensor
 
@@ -42,7 +42,7 @@ class Model(NamedTensors):
         self._program, self._tensors = program, program.tensors
         self._input_names, self._output_names = tuple(program.inputs), tuple(program.outputs)
         self._streamed = False
-        self._function, self._backend = program.compile(backend), backend
+        (self._function, self._for_streams), self._backend = program.compile(backend), backend
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._program.encode(), self.metadata, self._backend
@@ -52,14 +52,14 @@ class Model(NamedTensors):
         self._start(storage.decode(*encoded), metadata, backend)
 
     def __call__(self, /, **arrays: Any) -> dict[str, np.ndarray]:
-        return self._run(arrays)
+        return self._run(self._function, arrays)
 
-    def _run(self, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+    def _run(self, function: Run, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
         if arrays.keys() != self._program.inputs.keys():
             required = (name for name in self._input_names if name not in self._program.states)
             check_names(arrays, self._input_names, "input", required)
             arrays = self._program.zero_states(arrays) | arrays
-        results = self._function([arrays[name] for name in self._input_names])
+        results = function([arrays[name] for name in self._input_names])
         return dict(zip(self._output_names, results))  # noqa: B905  (on the path of every call)
 
     def stream(self, /, **states: Any) -> "Stream":
@@ -83,6 +83,16 @@ class Model(NamedTensors):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, with its variables' present values, to one file."""
         storage.save(path, self._program, self.metadata)
+
+    def to_c(
+        self, path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int]] | None = None
+    ) -> None:
+        """Write the model and its weights as `NAME.c` and `NAME.h`, with `NAME` from `path`.
+
+        `shapes` fixes the inputs that have free axes: ``{"x": (1, 1, 8)}`` is one frame a call.
+        One ValueError lists all that C cannot express, and then no file is written.
+        """
+        to_c.write(self._program, path, {} if shapes is None else shapes)
 
     def describe(self, max_depth: int | None = None) -> str:
         """Return the interface and the nodes as text, up to `max_depth` nodes from an output."""
@@ -108,7 +118,7 @@ class Stream:
     def __call__(self, /, **arrays: Any) -> dict[str, np.ndarray]:
         if (streaming := self._model._program.streaming) is not None:
             streaming.check_chunk(np.shape(arrays.get("x", ())))
-        results = self._model._run(self.states | arrays)
+        results = self._model._run(self._model._for_streams, self.states | arrays)
         # Copies, because the results are the caller's to change.
         self.states = {name: results[output].copy() for name, output in self._feeds}
         return results

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from odin.graph.dtypes import FLOATS
+from odin.graph.dtypes import FLOATS, INTEGERS
 from odin.graph.sizes import Size
 from odin.native import ir
 from odin.native.convention import C_TYPES, c_text, fields, struct
@@ -35,28 +35,39 @@ _FUNCTIONS = {
     *("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf"),
     *("floor", "ceil", "round", "arctan2"),
 }
+_WRAPPING = {"add", "subtract", "multiply", "negative"}  # so are these, for integers
 OPS = {*_OPERATORS, *_FUNCTIONS, "cast"}  # besides which a plan may ask for "fma"
 
 
 def source(plan: ir.Plan) -> str:
     """C that defines a `task_function` for each part between barriers: `odin_part0` and so on."""
-    widths = sorted(np.dtype(dtype).itemsize for dtype in plan.floats)
     members = fields(plan.interface)
-    real = max(widths, default=8)
-    lines = [f"#define MOST_BYTES {plan.lanes * real}", c_text("base.h")]
-    lines += [f"#define REAL_BYTES {real}", c_text("vector.h")]
-    lines += [f"#define MATH_BYTES {width}\n{c_text('math.h')}" for width in widths]
-    lines.append(struct("call", members))
+    lines = [*preamble(plan), struct("call", members)]
     groups = itertools.groupby(plan.body, lambda statement: isinstance(statement, ir.Barrier))
     for number, part in enumerate(list(group) for is_barrier, group in groups if not is_barrier):
-        known = {name: f"{kind} const {name} = call->{name};" for name, kind in members.items()}
-        known |= {x.buffer.name: _line(x) for x in part if isinstance(x, ir.Carve)}
-        printer = _Functions(known, lines)
-        body = printer.statements(
-            [x for x in part if not isinstance(x, ir.Carve)], ["task", "tasks"]
-        )
-        printer.define(f"void odin_part{number}(const void *job, i64 task, i64 tasks)", body)
+        lines += function(f"void odin_part{number}", members, part, ["task", "tasks"])
     return "\n".join(lines)
+
+
+def preamble(plan: ir.Plan) -> tuple[str, str]:
+    """The C of the basic types, and that of the vectors and functions which `plan` computes on."""
+    widths = sorted(np.dtype(dtype).itemsize for dtype in plan.floats)
+    real = max(widths, default=8)
+    lines = [f"#define REAL_BYTES {real}", c_text("vector.h")]
+    lines += [f"#define MATH_BYTES {width}\n{c_text('math.h')}" for width in widths]
+    return f"#define MOST_BYTES {plan.lanes * real}\n{c_text('base.h')}", "\n".join(lines)
+
+
+def function(
+    name: str, members: Mapping[str, str], body: Sequence[ir.Statement], integers: list[str]
+) -> list[str]:
+    """The lines of a function of a `struct call` with `members`, and of `integers`."""
+    known = {member: f"{kind} const {member} = call->{member};" for member, kind in members.items()}
+    known |= {x.buffer.name: _line(x) for x in body if isinstance(x, ir.Carve)}
+    printer = _Functions(known, [])
+    own = printer.statements([x for x in body if not isinstance(x, ir.Carve)], integers)
+    printer.define(f"{name}(const void *job{''.join(f', i64 {x}' for x in integers)})", own)
+    return printer.lines
 
 
 class _Functions:
@@ -87,7 +98,7 @@ class _Functions:
                     lines += [f"#pragma GCC unroll {unroll}"] * bool(unroll)
                     lines += _braces(header, self.statements(inner, [*integers, i]))
                 case ir.If(test, inner, otherwise):
-                    lines += _braces(f"if ({text(test)})", self.statements(inner, integers))
+                    lines += _braces(f"if ({text(test)} != 0)", self.statements(inner, integers))
                     lines += (
                         _braces("else", self.statements(otherwise, integers)) if otherwise else []
                     )
@@ -117,7 +128,8 @@ def _braces(header: str, lines: Iterable[str]) -> list[str]:
     return [f"{header} {{".lstrip(), *(f"    {line}" for line in lines), "}"]
 
 
-def _literal(value: Any, dtype: str) -> str:
+def literal(value: Any, dtype: str) -> str:
+    """A number in C."""
     if isinstance(value, Size):
         return text(value)
     if dtype not in FLOATS:
@@ -143,7 +155,7 @@ def _expression(x: ir.Expression) -> str:
         case ir.Value(name):
             return name
         case ir.Number(number):
-            return f"splat_{kind}({_literal(number, x.dtype)})"
+            return f"splat_{kind}({literal(number, x.dtype)})"
         case ir.Load(ir.Address(stride=0) as address):
             return f"splat_{kind}({_element(address)})"
         case ir.Load(ir.Address(stride=1) as address, used):
@@ -160,7 +172,7 @@ def _expression(x: ir.Expression) -> str:
             return f"convert({'-' * (operand.dtype == 'bool')}{_expression(operand)}, {kind}v)"
     assert isinstance(x, ir.Apply)
     operands = list(map(_expression, x.operands))
-    if x.op in _OPERATORS:
+    if x.op in _OPERATORS and not (x.op in _WRAPPING and x.dtype in INTEGERS):
         return _OPERATORS[x.op].format(*operands)
     return f"{x.op}_{kind}({', '.join(operands)})"
 
@@ -182,7 +194,7 @@ def _line(statement: ir.Statement) -> str:
             size = f"({text(length)}) * sizeof *{address.buffer.name}"
             return f"__builtin_memset({_pointer(address)}, 0, {size});"
         case ir.Fill(address, length, number):
-            each = f"({_pointer(address)})[f] = {_literal(number, address.buffer.dtype)}"
+            each = f"({_pointer(address)})[f] = {literal(number, address.buffer.dtype)}"
             return f"for (i64 f = 0; f < {text(length)}; f++) {each};"
         case ir.Prefetch(address):
             return f"__builtin_prefetch({_pointer(address)});"

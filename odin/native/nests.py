@@ -17,6 +17,7 @@ from odin.graph.tensor import Tensor
 from odin.native import ir
 from odin.native.fuser import Write
 from odin.native.ir import LANES, Address, Apply, Buffer, Expression, Statement, variable
+from odin.native.windows import WINDOWS, seen_by
 
 COMBINE: dict[Primitive | None, str] = {SUM: "add", PROD: "multiply", MAX: "maximum"}
 LANE_SUM = 8 * SHORT_SUM  # as many terms as the lanes of a vector may add in float32
@@ -143,6 +144,8 @@ class Elements:
             return tuple(0 if size == 1 else next(rest) for size in dims)
         if view.op is TRANSPOSE:
             return tuple(index[attrs["order"].index(axis)] for axis in range(len(dims)))
+        if view.op is WINDOWS:
+            return seen_by(view, index)
         axis = attrs["axis"]
         if view.op is SLICE:
             return resized(

@@ -94,7 +94,7 @@ class ImportedProgram:
         }
         return document, arrays
 
-    def compile(self, backend: str) -> Run:
+    def compile(self, backend: str) -> tuple[Run, Run]:
         if backend != "numpy":
             raise ValueError(
                 f"a model imported from TensorFlow runs only with backend='numpy', not {backend!r}."
@@ -106,7 +106,7 @@ class ImportedProgram:
             arrays = [_as_input(name, value, spec) for (name, spec), value in pairs]
             return _run(runner, arrays, self.outputs.values())
 
-        return run
+        return run, run
 
     def zero_states(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
         return {}

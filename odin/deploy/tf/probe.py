@@ -16,7 +16,7 @@ _SIZES = ((3, 5), (2, 32), (1, 96), (1, 224))
 
 def compare(program: ImportedProgram, call: Callable[..., Any], signature: Any) -> None:
     """Raise ValueError if `program` and `call` differ on the first made-up input that suits."""
-    run = program.compile("numpy")
+    run, _ = program.compile("numpy")
     is_random = any("seed" in node.attrs for node in with_bodies(program.graph.nodes))
     for arrays in _samples(list(program.inputs.values())):
         specs = tf.nest.flatten(signature)

@@ -21,7 +21,7 @@ def unrolled(loop: Loop, outer: MadeBefore) -> Loop:
     if not any(node.op is SCAN and node not in outer for node in order):
         return loop
     return loop.with_results(
-        map_loops(loop.results, _written_out, known={x: x for x in order if x in outer})
+        map_loops(loop.results, written_out, known={x: x for x in order if x in outer})
     )
 
 
@@ -33,7 +33,8 @@ def _copy_at(moment: tuple[str, int], node: Tensor, inputs: list[Tensor]) -> Ten
     return copy
 
 
-def _written_out(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
+def written_out(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
+    """The results of `scan`, from a copy of its body for each step if it is short."""
     loop, length = scan.attrs["loop"], scan.attrs["length"]
     is_short = isinstance(length, int) and 0 < length <= _MOST_STEPS
     prints = any(x.op is DEBUG_PRINT for x in walk.with_bodies(walk.body(loop)))

@@ -12,8 +12,14 @@
 #define VECTOR_BYTES 16
 #endif
 
+#ifdef __OPTIMIZE__
 #define INLINE static inline __attribute__((always_inline))
-#ifdef __clang__
+#else
+#define INLINE static inline
+#endif
+#ifndef __OPTIMIZE__
+#define UNROLL
+#elif defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")

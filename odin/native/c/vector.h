@@ -7,6 +7,8 @@ typedef f32 f32v __attribute__((vector_size(4 * LANES)));
 typedef f64 f64v __attribute__((vector_size(8 * LANES)));
 typedef i32 i32v __attribute__((vector_size(4 * LANES)));
 typedef i64 i64v __attribute__((vector_size(8 * LANES)));
+typedef uint32_t u32v __attribute__((vector_size(4 * LANES)));
+typedef uint64_t u64v __attribute__((vector_size(8 * LANES)));
 typedef b8 bytev __attribute__((vector_size(LANES)));
 typedef int16_t i16v __attribute__((vector_size(2 * LANES)));
 #if REAL_BYTES == 4
@@ -120,32 +122,41 @@ INLINE b8v first_lanes(i64 n) {
         if (LANES > 2) v = name##_##T(v, exchange(Bits, v, 2));                                   \
         return name##_##T(v, exchange(Bits, v, 1));                                               \
     }
-#define DEFINE_NUMBER(T, Bits)                                                                    \
-    INLINE T##v add_##T(T##v a, T##v b) { return a + b; }                                         \
-    INLINE T##v multiply_##T(T##v a, T##v b) { return a * b; }                                    \
+/* Integers wrap round, for which C needs the unsigned type `Ring`. */
+#define DEFINE_NUMBER(T, Bits, Ring)                                                              \
+    INLINE T##v add_##T(T##v a, T##v b) { return (T##v)((Ring)a + (Ring)b); }                     \
+    INLINE T##v subtract_##T(T##v a, T##v b) { return (T##v)((Ring)a - (Ring)b); }                \
+    INLINE T##v multiply_##T(T##v a, T##v b) { return (T##v)((Ring)a * (Ring)b); }                \
+    INLINE T##v negative_##T(T##v x) { return (T##v)-(Ring)x; }                                   \
     INLINE T##v maximum_##T(T##v a, T##v b) { return where_##T(truth((a > b) | (a != a)), a, b); } \
     INLINE T##v minimum_##T(T##v a, T##v b) { return where_##T(truth((a < b) | (a != a)), a, b); } \
     INLINE T##v sign_##T(T##v x) {                                                                \
         return where_##T(truth(x == x), convert((x < 0) - (x > 0), T##v), x);                    \
     }                                                                                             \
     DEFINE_FOLD(add, T, Bits) DEFINE_FOLD(multiply, T, Bits) DEFINE_FOLD(maximum, T, Bits)
-DEFINE_NUMBER(f32, i32v) DEFINE_NUMBER(f64, i64v) DEFINE_NUMBER(i32, i32v) DEFINE_NUMBER(i64, i64v)
+DEFINE_NUMBER(f32, i32v, f32v) DEFINE_NUMBER(f64, i64v, f64v)
+DEFINE_NUMBER(i32, i32v, u32v) DEFINE_NUMBER(i64, i64v, u64v)
 
 /* Rounding towards minus infinity, as NumPy does. Dividing by zero gives zero, and never traps. */
 #define DEFINE_INTEGER(T)                                                                         \
-    INLINE T##v abs_##T(T##v x) { return where_##T(truth(x < 0), -x, x); }                       \
+    INLINE T##v abs_##T(T##v x) { return where_##T(truth(x < 0), negative_##T(x), x); }           \
     static inline T##v floor_divide_##T(T##v a, T##v b) {                                         \
         EACH_LANE {                                                                               \
             T x = a[lane], y = b[lane];                                                           \
-            a[lane] = y == 0 ? 0 : y == -1 ? -x : x / y - (x % y != 0 && (x < 0) != (y < 0));     \
+            if (y == 0 || y == -1) a[lane] = (T)((uint64_t)x * (uint64_t)y);                      \
+            else a[lane] = x / y - (x % y != 0 && (x < 0) != (y < 0));                            \
         }                                                                                         \
         return a;                                                                                 \
     }                                                                                             \
-    INLINE T##v mod_##T(T##v a, T##v b) { return (a - floor_divide_##T(a, b) * b) & (b != 0); }   \
+    INLINE T##v mod_##T(T##v a, T##v b) {                                                         \
+        return subtract_##T(a, multiply_##T(floor_divide_##T(a, b), b)) & (b != 0);               \
+    }                                                                                             \
     static inline T##v power_##T(T##v a, T##v b) {                                                \
-        T##v result = splat_##T(1);                                                               \
-        EACH_LANE for (T x = a[lane], y = b[lane]; y > 0; y >>= 1, x *= x)                        \
-            if (y & 1) result[lane] *= x;                                                         \
-        return result;                                                                            \
+        EACH_LANE {                                                                               \
+            uint64_t result = 1, x = a[lane];                                                     \
+            for (T y = b[lane]; y > 0; y >>= 1, x *= x) result *= y & 1 ? x : 1;                  \
+            a[lane] = (T)result;                                                                  \
+        }                                                                                         \
+        return a;                                                                                 \
     }
 DEFINE_INTEGER(i32) DEFINE_INTEGER(i64)

@@ -32,7 +32,7 @@ class Division(NamedTuple):
 
 def divide(body: Body, size_of: SizeOf, batch: int, length: int, resources: Resources) -> Division:
     """The quicker way to run `length` steps of `batch` rows, among those that spare memory."""
-    own, products = _work(body, size_of)
+    own, products = step_work(body, size_of)
     tasks = max(1, min(batch, resources.tasks(batch * length * (own + sum(products)))))
     shared = (y for y in body.loop.totals if y not in body.rows)
     copy = sum(math.prod(map(size_of, y.dims)) * np.dtype(y.dtype).itemsize for y in shared)
@@ -47,12 +47,12 @@ def divide(body: Body, size_of: SizeOf, batch: int, length: int, resources: Reso
     return Division(1, resources.threads) if is_better else Division(tasks, 1)
 
 
-def _work(body: Body, size_of: SizeOf) -> tuple[int, list[int]]:
+def step_work(body: Body, size_of: SizeOf) -> tuple[int, list[int]]:
     """The cost of one step of one row: apart from the shared products, and of each of those."""
     own, products = _STEP_WORK, []
     for node in body.order:
         if node.op is SCAN:
-            steps, inner = size_of(node.attrs["length"]), _work(body.inner[node], size_of)
+            steps, inner = size_of(node.attrs["length"]), step_work(body.inner[node], size_of)
             own += steps * inner[0]
             products += [steps * work for work in inner[1]]
         elif node.op.product:

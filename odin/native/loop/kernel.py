@@ -14,7 +14,7 @@ from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 from odin.native.ir import Barrier, text
 from odin.native.loop.body import Body
-from odin.native.loop.division import divide
+from odin.native.loop.division import divide, step_work
 from odin.native.loop.plan import plan_loop
 from odin.native.loop.storage import LINE, CallStorage
 from odin.native.runtime import Kernel, Resources, packed_size
@@ -59,7 +59,7 @@ class LoopKernel(Kernel):
         if any(extent != batch * span for extent, span in extents):
             raise ValueError(f"the values of loop {loop.name!r} differ in their number of rows")
         tasks, product_threads = divide(body, size_of, batch, length, resources)
-        integers = self._integers(size_of, batch, length, tasks)
+        integers = self.integers(size_of, batch, length, tasks)
         integers["product_threads"] = product_threads
 
         def shape(x: Tensor, timed: bool = False) -> tuple[int, ...]:
@@ -91,7 +91,12 @@ class LoopKernel(Kernel):
         wanted = [shape(y, i in stacks) for i, y in enumerate(self.loop.results)]
         return run if wanted == [x for x, _ in made[:-1]] else _reshaped(run, [*wanted, (-1,)])
 
-    def _integers(self, size_of: SizeOf, batch: int, length: int, tasks: int) -> dict[str, int]:
+    def work(self, size_of: SizeOf) -> int:
+        """The cost of one step of one row, in multiply-adds."""
+        own, products = step_work(self._body, size_of)
+        return own + sum(products)
+
+    def integers(self, size_of: SizeOf, batch: int, length: int, tasks: int) -> dict[str, int]:
         """The value of each integer of the plan."""
         storage, share = self._storage, max(1, -(-batch // tasks))
         row_bytes = {

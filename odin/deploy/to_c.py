@@ -1,0 +1,145 @@
+"""`Model.to_c`: fix a model's sizes, refuse what C cannot run, and write its two files."""
+
+import operator
+import os
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from odin.backend.shapes import resolve, size_inputs
+from odin.backend.whole import Whole
+from odin.deploy.exported import ExportedProgram
+from odin.deploy.interface import Program
+from odin.deploy.names import check_names
+from odin.deploy.tf.graph import with_bodies
+from odin.deploy.tf.imported import ImportedProgram
+from odin.graph import sizes, walk
+from odin.graph.loops.unrolling import written_out
+from odin.graph.passes.prune import map_loops
+from odin.graph.primitives.leaves import NOISE, PLACEHOLDER
+from odin.graph.primitives.printing import DEBUG_PRINT
+from odin.graph.primitives.scan import SCAN, Results, run_loop
+from odin.graph.substitution import substitute
+from odin.graph.tensor import Tensor
+from odin.native import standalone
+from odin.native.standalone import Port
+from odin.utils.files import atomic_write
+
+Shapes = Mapping[str, Sequence[int]]
+_ADVICE = {
+    NOISE: "noise: C has no generator, so make the random numbers an input, and build the graph "
+    "outside K.training()",
+    DEBUG_PRINT: "debug_print: take it out",
+}
+
+
+def write(program: Program, path: str | os.PathLike[str], shapes: Shapes) -> None:
+    """Write `NAME.c` and `NAME.h`, or else raise and write nothing."""
+    target = Path(path)
+    if target.suffix not in (".c", "") or not re.fullmatch(r"[A-Za-z]\w*", target.stem, re.ASCII):
+        raise ValueError(
+            f"the file's name gives the C functions theirs, so {target.name!r} will not do. Use "
+            "letters, digits and _, with a letter first, as in 'my_model.c'."
+        )
+    if isinstance(program, ImportedProgram):
+        ops = ", ".join(sorted({node.op for node in with_bodies(program.graph.nodes)}))
+        raise _refusal([f"imported TensorFlow ops ({ops}): write the model with K ops"])
+    assert isinstance(program, ExportedProgram)
+    whole = _whole(program, shapes)
+
+    inputs, outputs = list(program.inputs), list(program.outputs)
+    feeding = program.states.values()
+    ports = (
+        [Port(x, i) for i, x in enumerate(inputs) if x not in program.states],
+        [Port(y, i) for i, y in enumerate(outputs) if y not in feeding],
+        [Port(x, inputs.index(x), outputs.index(y)) for x, y in program.states.items()],
+    )
+    weights = whole.weights([x.get_value() for x in whole.variables])
+    header, source = standalone.files(target.stem, whole.kernel, weights, ports)
+    with atomic_write(target.with_suffix(".h")) as h, atomic_write(target.with_suffix(".c")) as c:
+        h.write(header.encode())
+        c.write(source.encode())
+
+
+def _refusal(problems: Sequence[str]) -> ValueError:
+    lines = "".join(f"\n- {problem}" for problem in dict.fromkeys(problems))
+    return ValueError(f"this model cannot be written as C, so no file was made:{lines}")
+
+
+def _whole(program: ExportedProgram, shapes: Shapes) -> Whole:
+    """The model at `shapes`. One error lists all that stands in the way."""
+    inputs, outputs = program.graph
+    nodes = list(walk.with_bodies(walk.toposort(outputs.values())))
+    new, problems = _fixed_inputs(program, nodes, shapes)
+    results = list(outputs.values())
+    if not problems:
+        results = substitute(results, dict(zip(inputs.values(), new, strict=True)))
+        _check_stream(program, new, results)
+        before, after = (
+            dict(zip(inputs, new, strict=True)),
+            dict(zip(outputs, results, strict=True)),
+        )
+        problems += [
+            f"state {x!r} changes its shape, from {before[x].shape} to {after[y].shape}"
+            for x, y in program.states.items()
+            if before[x].shape != after[y].shape
+        ]
+    whole = Whole(new, map_loops(results, _without_single_steps))
+    for node in whole.uncovered:
+        problems.append(_ADVICE.get(node.op, f"{node.op.name}: the C generator does not cover it"))
+    if problems:
+        raise _refusal(problems)
+    return whole
+
+
+def _fixed_inputs(
+    program: ExportedProgram, nodes: Sequence[Tensor], shapes: Shapes
+) -> tuple[list[Tensor], list[str]]:
+    """Placeholders with no free axes; or the model's own, and why their sizes are not known."""
+    inputs = program.graph[0]
+    try:
+        given = tuple((name, tuple(map(operator.index, shapes[name]))) for name in shapes.keys())  # noqa: SIM118
+    except (TypeError, AttributeError):
+        raise TypeError(
+            f'shapes must map names to tuples of integers, as in {{"x": (1, 1, 8)}}, not {shapes!r}'
+        ) from None
+    check_names(shapes, inputs, "input")
+    if negative := [pair for pair in given if min(pair[1], default=0) < 0]:
+        raise ValueError("input {!r} cannot have the shape {}".format(*negative[0]))
+    known, old, names = program.solve_sizes(given), list(inputs.values()), list(inputs)
+    dims = {name: tuple(sizes.substitute(n, known) for n in x.dims) for name, x in inputs.items()}
+    dims.update(given)
+    problems = [
+        f"input {name!r} has free axes, {own}: give its shape in `shapes`"
+        for name, own in dims.items()
+        if not all(isinstance(size, int) for size in own)
+    ]
+    problems += [
+        f"input {names[i]!r} is used as a size: make it a number" for i in size_inputs(old, nodes)
+    ]
+    if problems:
+        return old, problems
+    new = [PLACEHOLDER(dims=dims[name], dtype=x.dtype) for name, x in inputs.items()]
+    arrays = [np.broadcast_to(0, x.shape) for x in new]
+    resolve(old, [f"input {name!r}" for name in names], arrays, walk.requirements(nodes), ())
+    return new, []
+
+
+def _check_stream(program: ExportedProgram, new: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    """Object if runs are meant to continue each other, and would not give what the whole gives."""
+    streaming = program.streaming
+    if streaming and not streaming.problem:
+        streaming.check_chunk([size or 0 for size in new[0].shape])
+    lengths = [node.attrs["length"] for node in walk.toposort(results) if node.op is SCAN]
+    problem = streaming.problem if streaming else program.stream_problem()
+    if problem and (program.states or 1 in lengths):
+        warnings.warn(f"runs of this model's C do not add up to a stream: {problem}", stacklevel=5)
+
+
+def _without_single_steps(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
+    """A loop of one step would only copy its states in and out."""
+    loop, length = scan.attrs["loop"], scan.attrs["length"]
+    return written_out(scan, inputs) if length == 1 else run_loop(loop, inputs, length)
