@@ -53,7 +53,51 @@ def _parser() -> argparse.ArgumentParser:
     inspect = commands.add_parser("inspect", help="describe saved weights or an exported model")
     inspect.add_argument("file", metavar="FILE")
     inspect.set_defaults(run=_inspect)
+
+    convert = commands.add_parser("convert", help="write an exported model as ONNX or as C")
+    convert.add_argument("model", metavar="MODEL")
+    convert.add_argument("output", metavar="OUT", help="NAME.onnx, or NAME.c (with NAME.h)")
+    convert.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        type=_named_shape,
+        metavar="INPUT=SIZES",
+        help="for C, the shape of an input that has free axes, as in x=1,1,8; once for each",
+    )
+    convert.set_defaults(run=_convert)
     return parser
+
+
+def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, shape = text.rpartition("=")
+    sizes = [size.strip() for size in shape.split(",") if shape]
+    if not name or not all(size.isdecimal() for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name and sizes, as in x=1,1,8")
+    return name, tuple(map(int, sizes))
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    from odin.deploy import Model
+
+    output, shapes = arguments.output, dict(arguments.shape)
+    if not output.endswith((".onnx", ".c")):
+        raise ValueError(f"{output} must end in .onnx or .c, which chooses the format")
+    if len(shapes) < len(arguments.shape):
+        raise ValueError("--shape names an input twice; give each one shape")
+    if shapes and output.endswith(".onnx"):
+        raise ValueError("--shape is only for C; ONNX keeps the free axes, so leave it out")
+    if os.path.realpath(output) == os.path.realpath(arguments.model):
+        raise ValueError(f"{output} is the model itself, which would be lost; choose another name")
+    model = Model(arguments.model)
+    try:
+        if output.endswith(".c"):
+            model.to_c(output, shapes=shapes)
+        else:
+            model.to_onnx(output)
+    except (TypeError, IndexError, ImportError) as error:  # an unknown input, or a missing extra
+        raise ValueError(str(error)) from None
+    print(f"wrote {output}" + f" and {output.removesuffix('.c')}.h" * output.endswith(".c"))
 
 
 def _set(arguments: argparse.Namespace) -> None:

@@ -29,6 +29,7 @@ ENGINE_USERS = {
     "pytensor": ("odin.backend.engines.theano",),
     "jax": ("odin.backend.engines.jax",),
     "torch": ("odin.bridge",),
+    "onnx": ("odin.deploy.to_onnx",),
 }
 IMPORTED_WHEN_NEEDED = {
     *ENGINE_USERS,

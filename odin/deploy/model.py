@@ -94,6 +94,22 @@ class Model(NamedTensors):
         """
         to_c.write(self._program, path, {} if shapes is None else shapes)
 
+    def to_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as an ONNX file of standard ops, with its names, free axes and metadata.
+
+        States are inputs and outputs. One ValueError lists all that ONNX cannot express, and then
+        no file is written.
+        """
+        try:
+            from odin.deploy import to_onnx
+        except ModuleNotFoundError as error:
+            if error.name != "onnx":
+                raise
+            raise ModuleNotFoundError(
+                "to_onnx needs the onnx package: pip install 'odin-nn[onnx]'", name=error.name
+            ) from error
+        to_onnx.write(self._program, path, storage.plain(self.metadata))
+
     def describe(self, max_depth: int | None = None) -> str:
         """Return the interface and the nodes as text, up to `max_depth` nodes from an output."""
         return description.describe_model(self._program, self.metadata, max_depth)

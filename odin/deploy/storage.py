@@ -29,7 +29,7 @@ _FOREIGN_SUFFIXES = {
 def save(path: str | os.PathLike[str], program: Program, metadata: Mapping[str, Any]) -> None:
     """Write a model file, unless `load` would refuse it."""
     document, arrays = program.encode()
-    document["metadata"] = _plain(metadata)
+    document["metadata"] = plain(metadata)
     try:
         decode(document, arrays)
     except ValueError as error:
@@ -59,7 +59,7 @@ def decode(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Program:
     return ExportedProgram.decode(document, arrays)
 
 
-def _plain(metadata: Any) -> dict[str, Any]:
+def plain(metadata: Any) -> dict[str, Any]:
     """`metadata` as JSON data. NumPy values and tuples become numbers and lists."""
 
     def convert(value: Any, place: str, depth: int) -> Any:

@@ -128,7 +128,9 @@ def _fixed_inputs(
     return new, []
 
 
-def _check_stream(program: ExportedProgram, new: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+def _check_stream(
+    program: ExportedProgram, new: Sequence[Tensor], results: Sequence[Tensor]
+) -> None:
     """Object if runs are meant to continue each other, and would not give what the whole gives."""
     streaming = program.streaming
     if streaming and not streaming.problem:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -332,3 +333,12 @@ def test_a_file_with_an_unsound_stream_is_refused(stream, path):
     tensorfile.write(path, "model", 1, document | {"stream": stream}, arrays)
     with pytest.raises(deploy.FormatError, match="stream"):
         deploy.Model(path)
+
+
+def test_a_stored_file_still_streams():
+    """It holds the running sum of `Pool(3, strides=2, pad="causal")`."""
+    stream = deploy.Model(Path(__file__).parent / "fixtures/layer_v1.safetensors").stream()
+    pieces = [stream(x=np.reshape(x, (1, 2, 1)))["y"].item() for x in ([-1, 5], [2, 0], [1, 9])]
+    assert pieces == [-1, 4, 6]
+    with pytest.raises(ValueError, match="multiple of 2"):
+        stream(x=np.zeros((1, 1, 1)))
