@@ -106,8 +106,7 @@ class _Functions:
                     own, name = self.statements(inner, integers), f"stage{len(self.lines)}"
                     passed = sorted((_words(own) | {"task"}).intersection(integers))
                     parameters = "".join(f", i64 {x}" for x in passed)
-                    kind = "static __attribute__((noinline)) void"
-                    self.define(f"{kind} {name}(const void *job{parameters})", own)
+                    self.define(f"APART void {name}(const void *job{parameters})", own)
                     lines.append(f"{name}({', '.join(['job', *passed])});")
                 case ir.Block(remark, inner):
                     lines += _braces(

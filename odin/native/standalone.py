@@ -119,7 +119,7 @@ def files(
     layout = _Layout(kernel, weights, given)
     body = fixed(kernel.plan.body, layout.integers, layout.names)
     members = {member: kind for member, (kind, _) in layout.pointers.items()}
-    model = [struct("call", members), *c_printer.function("static void compute", members, body, [])]
+    model = [struct("call", members), *c_printer.function("APART void compute", members, body, [])]
     fields = {"name": name, "parameters": ", ".join(parameters)}
     header = _HEADER.format(
         **fields,

@@ -17,6 +17,13 @@
 #else
 #define INLINE static inline
 #endif
+/* GCC 12 may take a loop's address for a null pointer, and then drop the call as having no effect.
+ * With `noipa` it draws no conclusions from a function's body. */
+#ifdef __clang__
+#define APART static __attribute__((noinline))
+#else
+#define APART static __attribute__((noipa))
+#endif
 #ifndef __OPTIMIZE__
 #define UNROLL
 #elif defined(__clang__)

@@ -8,7 +8,12 @@
 #pragma GCC diagnostic ignored "-Wunused-function"
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 #pragma GCC diagnostic ignored "-Wunused-variable"
+#pragma GCC diagnostic ignored "-Wunused-const-variable"
 #pragma GCC diagnostic ignored "-Wpsabi"
+#if defined(__x86_64__) && !defined(__clang__)
+/* No pragma stops GCC's note on how vectors are passed, but this convention has none. */
+#define inline inline __attribute__((ms_abi))
+#endif
 #else
 #include <math.h>
 #include <string.h>

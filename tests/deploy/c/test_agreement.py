@@ -1,0 +1,92 @@
+"""Every primitive, the gallery and generated programs: through C, and in one native call."""
+
+import numpy as np
+import pytest
+
+from examples.cells import GALLERY
+from odin import backend as K, config, nnet as N
+from odin.graph.dtypes import DTYPES
+from odin.graph.primitives.definition import PRIMITIVES
+from odin.utils import nest
+from tests.deploy.c.building import CLANG, exported, layer_model, numbered, run, runs
+from tests.graph.loops import programs
+from tests.graph.loops.test_generated import COUNT, generated
+from tests.graph.primitive_cases import TABLE, cases_of
+from tests.helpers import TOLERANCES, assert_same, normal
+
+REFUSED = {"noise": "noise: C has no generator", "debug_print": "debug_print: take it out"}
+
+
+def model_of(cases):
+    """One model for all `cases`, its arrays, and the case and the expected value of each output."""
+    inputs, arrays, outputs, wanted = [], [], [], []
+    for case in cases:
+        xs = case.placeholders()
+        inputs, arrays = inputs + xs, arrays + list(case.inputs)
+        outputs += nest.flatten(case.op(*xs))
+        with np.errstate(all="ignore"):
+            wanted += [(case, np.asarray(y)) for y in nest.flatten(case.reference(*case.inputs))]
+    with config.override(fusion=False):  # it is not run, so it needs no kernels
+        model = exported(numbered("x", inputs), numbered("y", outputs))
+    return model, numbered("x", arrays), wanted
+
+
+@pytest.mark.parametrize("flags", [[], ["-DODIN_PLAIN"]], ids=["vectors", "plain"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_primitive_that_is_not_refused(dtype, flags):
+    names = [name for name in PRIMITIVES if name not in REFUSED and dtype in TABLE[name][0]]
+    model, arrays, wanted = model_of(case for name in names for case in cases_of(name, dtype))
+    results, failures = run(model, arrays, *flags), []
+    for result, (case, expected) in zip(results.values(), wanted, strict=True):
+        narrow = "float32" in (dtype, expected.dtype)
+        try:
+            assert_same(result, expected, TOLERANCES["float32" if narrow else "float64"][0])
+        except AssertionError as error:
+            failures.append(f"{case.name}: {error}")
+    assert not failures, "\n\n".join(failures)
+
+
+def test_the_other_primitives_are_refused_together_by_name(tmp_path):
+    model, arrays, _ = model_of(case for name in REFUSED for case in cases_of(name, "float32"))
+    with pytest.raises(ValueError, match="no file was made") as error:
+        model.to_c(tmp_path / "model.c", {name: x.shape for name, x in arrays.items()})
+    assert [text for text in REFUSED.values() if text not in str(error.value)] == []
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", GALLERY)
+def test_a_cell_of_the_gallery_streams_as_the_live_layer_runs(name):
+    config.update(fusion=False)
+    features, layer = GALLERY[name].features, N.RNN(GALLERY[name].make())
+    x, tensor = normal(2, 6, *features, dtype="float32"), K.placeholder((None, None, *features))
+    y = layer(tensor)
+    for seed, variable in enumerate(layer.variables):
+        variable.set_value(variable.get_value() + 0.3 * normal(*variable.shape, seed=seed))
+    expected, model = y.eval({tensor: x}), layer_model(layer, tensor.shape)
+    assert np.abs(expected).max() > 0
+    # A single step is written out, and several are a loop.
+    for steps, options in (1, {}), (3, {"compiler": [*CLANG, "-O1"]}):
+        found = runs(model, [{"x": part} for part in np.split(x, 6 // steps, 1)], **options)
+        assert_same(np.concatenate([y["y"] for _, y in found], 1), expected, 2e-5)
+
+
+def test_generated_programs_and_their_gradients():
+    left_out, count = [], COUNT // 4
+
+    @generated(count, programs.programs())
+    def check(program):
+        try:
+            expected = programs.expectations(program)
+        except programs.IllConditionedError:
+            return left_out.append(program)
+        inputs, outputs = programs.graph(program, programs.looped, program.dtype, program.free)
+        with config.override(fusion=False):
+            model = exported(numbered("x", inputs), numbered("y", outputs))
+        flags = ["-DODIN_PLAIN"] * (program.threads == 1)
+        results = run(model, numbered("x", programs.data(program)), *flags)
+        for result, (wanted, allowed) in zip(results.values(), expected, strict=True):
+            assert result.dtype == program.dtype and result.shape == wanted.shape
+            assert (np.abs(result - wanted) <= allowed).all()
+
+    check()
+    assert len(left_out) <= round(0.03 * count), left_out
