@@ -7,6 +7,7 @@ import functools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,16 +18,16 @@ FEATURES, UNITS = 32, 128
 ROUNDS = 15
 
 
-def lstm_weights() -> list[np.ndarray]:
+def lstm_weights(units: int) -> list[np.ndarray]:
     """Input weights, recurrent weights and bias, with the gates in the order i, f, g, o."""
     rng = np.random.default_rng(0)
-    shapes = [(FEATURES, 4 * UNITS), (UNITS, 4 * UNITS), (4 * UNITS,)]
+    shapes = [(FEATURES, 4 * units), (units, 4 * units), (4 * units,)]
     return [rng.uniform(-0.1, 0.1, shape).astype("float32") for shape in shapes]
 
 
-def export_lstm(path: Path) -> None:
+def export_lstm(path: Path, units: int = UNITS) -> None:
     """Export an LSTM that is written as a user would write it."""
-    W, U, b = (K.variable(value, "float32") for value in lstm_weights())
+    W, U, b = (K.variable(value, "float32") for value in lstm_weights(units))
 
     @N.rnn_decorator(sequences="x", states=["h", "c"])
     def step(x, h, c):
@@ -35,42 +36,53 @@ def export_lstm(path: Path) -> None:
         return K.sigmoid(o) * K.tanh(c), c
 
     inputs = {"x": K.placeholder((None, None, FEATURES), "float32")}
-    inputs |= {name: K.placeholder((None, UNITS), "float32") for name in "hc"}
+    inputs |= {name: K.placeholder((None, units), "float32") for name in "hc"}
     run = step(**inputs)
     outputs = {"y": run[0], "next_h": run.final[0], "next_c": run.final[1]}
     deploy.export(path, inputs, outputs, states={"h": "next_h", "c": "next_c"})
 
 
-def onnx_stream(threads: int) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from (time, 1, features) to (time, 1, 1, units) that carries its state."""
+def onnx_gates(array: np.ndarray) -> np.ndarray:
+    """An LSTM's weights in the order and layout of ONNX."""
+    i, f, g, o = np.split(array, 4, axis=-1)
+    return np.concatenate([i, o, f, g], axis=-1).T[None]
+
+
+def onnx_session(nodes: list, inputs: dict, outputs: dict, weights: dict, threads: int) -> Any:
+    """`inputs` and `outputs` give the shape of each name."""
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
-    def gates(array: np.ndarray) -> np.ndarray:
-        i, f, g, o = np.split(array, 4, axis=-1)
-        return np.concatenate([i, o, f, g], axis=-1).T[None]
-
-    def typed(**shapes: list) -> list:
+    def typed(shapes: dict) -> list:
         return [helper.make_tensor_value_info(n, TensorProto.FLOAT, s) for n, s in shapes.items()]
 
-    W, U, b = map(gates, lstm_weights())
-    weights = {"W": W, "U": U, "b": np.concatenate([b, np.zeros_like(b)], axis=1)}
-    state = [1, 1, UNITS]
-    node = helper.make_node(
-        "LSTM", ["x", *weights, "", "h", "c"], ["y", "next_h", "next_c"], hidden_size=UNITS
-    )
-    graph = helper.make_graph(
-        [node],
-        "lstm",
-        typed(x=["time", 1, FEATURES], h=state, c=state),
-        typed(y=["time", *state], next_h=state, next_c=state),
-        [numpy_helper.from_array(value, name) for name, value in weights.items()],
-    )
+    arrays = [numpy_helper.from_array(value, name) for name, value in weights.items()]
+    graph = helper.make_graph(nodes, "peer", typed(inputs), typed(outputs), arrays)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    h = c = np.zeros(state, "float32")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def onnx_lstm(threads: int, units: int = UNITS) -> Any:
+    """A session from `x` of (time, 1, features), `h` and `c` to `y`, `next_h` and `next_c`."""
+    from onnx import helper
+
+    W, U, b = map(onnx_gates, lstm_weights(units))
+    weights = {"W": W, "U": U, "b": np.concatenate([b, np.zeros_like(b)], axis=1)}
+    state = [1, 1, units]
+    node = helper.make_node(
+        "LSTM", ["x", *weights, "", "h", "c"], ["y", "next_h", "next_c"], hidden_size=units
+    )
+    inputs = {"x": ["time", 1, FEATURES], "h": state, "c": state}
+    outputs = {"y": ["time", *state], "next_h": state, "next_c": state}
+    return onnx_session([node], inputs, outputs, weights, threads)
+
+
+def onnx_stream(threads: int) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from (time, 1, features) to (time, 1, 1, units) that carries its state."""
+    session = onnx_lstm(threads)
+    h = c = np.zeros((1, 1, UNITS), "float32")
 
     def call(x: np.ndarray) -> np.ndarray:
         nonlocal h, c
