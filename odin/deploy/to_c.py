@@ -133,7 +133,7 @@ def _check_stream(
 ) -> None:
     """Object if runs are meant to continue each other, and would not give what the whole gives."""
     streaming = program.streaming
-    if streaming and not streaming.problem:
+    if streaming and not streaming.problem and program.graph[0]["x"].shape[1] is None:
         streaming.check_chunk([size or 0 for size in new[0].shape])
     lengths = [node.attrs["length"] for node in walk.toposort(results) if node.op is SCAN]
     problem = streaming.problem if streaming else program.stream_problem()

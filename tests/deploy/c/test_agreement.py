@@ -5,6 +5,7 @@ import pytest
 
 from examples.cells import GALLERY
 from odin import backend as K, config, nnet as N
+from odin.backend import one_call
 from odin.graph.dtypes import DTYPES
 from odin.graph.primitives.definition import PRIMITIVES
 from odin.utils import nest
@@ -70,8 +71,11 @@ def test_a_cell_of_the_gallery_streams_as_the_live_layer_runs(name):
         assert_same(np.concatenate([y["y"] for _, y in found], 1), expected, 2e-5)
 
 
-def test_generated_programs_and_their_gradients():
-    left_out, count = [], COUNT // 4
+@pytest.mark.filterwarnings("ignore:in a stream of this model")
+@pytest.mark.parametrize("streams", [False, True], ids=["to_c", "one call"])
+def test_generated_programs_and_their_gradients(streams, monkeypatch):
+    monkeypatch.setattr(one_call, "_MOST_WORK", np.inf)
+    left_out, count = [], COUNT // (12 if streams else 6)
 
     @generated(count, programs.programs())
     def check(program):
@@ -80,10 +84,10 @@ def test_generated_programs_and_their_gradients():
         except programs.IllConditionedError:
             return left_out.append(program)
         inputs, outputs = programs.graph(program, programs.looped, program.dtype, program.free)
-        with config.override(fusion=False):
+        with config.override(fusion=streams):
             model = exported(numbered("x", inputs), numbered("y", outputs))
-        flags = ["-DODIN_PLAIN"] * (program.threads == 1)
-        results = run(model, numbered("x", programs.data(program)), *flags)
+        arrays, flags = numbered("x", programs.data(program)), ["-DODIN_PLAIN"] * (program.seed % 2)
+        results = model.stream()(**arrays) if streams else run(model, arrays, *flags)
         for result, (wanted, allowed) in zip(results.values(), expected, strict=True):
             assert result.dtype == program.dtype and result.shape == wanted.shape
             assert (np.abs(result - wanted) <= allowed).all()
