@@ -20,6 +20,7 @@ STRICT = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
 CC = shlex.split(os.environ.get("ODIN_TEST_CC", "cc -O1"))
 RUNNER = shlex.split(os.environ.get("ODIN_TEST_RUNNER", ""))
 CLANG = [sys.executable, "-m", "ziglang", "cc"]
+SECOND_CC = CC if "ODIN_TEST_CC" in os.environ else [*CLANG, "-O1"]
 
 # Every array has memory of its own, of its exact size, for a sanitizer to watch.
 MAIN = """

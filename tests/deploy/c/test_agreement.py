@@ -9,7 +9,7 @@ from odin.backend import one_call
 from odin.graph.dtypes import DTYPES
 from odin.graph.primitives.definition import PRIMITIVES
 from odin.utils import nest
-from tests.deploy.c.building import CLANG, exported, layer_model, numbered, run, runs
+from tests.deploy.c.building import SECOND_CC, exported, layer_model, numbered, run, runs
 from tests.graph.loops import programs
 from tests.graph.loops.test_generated import COUNT, generated
 from tests.graph.primitive_cases import TABLE, cases_of
@@ -66,7 +66,7 @@ def test_a_cell_of_the_gallery_streams_as_the_live_layer_runs(name):
     expected, model = y.eval({tensor: x}), layer_model(layer, tensor.shape)
     assert np.abs(expected).max() > 0
     # A single step is written out, and several are a loop.
-    for steps, options in (1, {}), (3, {"compiler": [*CLANG, "-O1"]}):
+    for steps, options in (1, {}), (3, {"compiler": SECOND_CC}):
         found = runs(model, [{"x": part} for part in np.split(x, 6 // steps, 1)], **options)
         assert_same(np.concatenate([y["y"] for _, y in found], 1), expected, 2e-5)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from odin import backend as K, config, deploy, nnet as N
+from odin import backend as K, cli, config, deploy, nnet as N
 from tests.deploy.c.building import (
     CLANG,
     STRICT,
@@ -18,6 +18,7 @@ from tests.deploy.c.building import (
     runs,
 )
 from tests.helpers import assert_same, normal
+from tests.test_docs import FENCED, ROOT
 
 
 @pytest.fixture(autouse=True)
@@ -193,3 +194,15 @@ def test_frames_that_cannot_continue_each_other_warn(tmp_path):
         assert caught[0].filename == __file__
         model.to_c(tmp_path / "whole.c", {"x": (1, 9, 2)})
         assert "each run stands alone" in (tmp_path / "whole.h").read_text()
+
+
+def test_the_manual_goes_from_a_trainer_to_a_running_program(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    python, c, shell = (code for _, code in FENCED.findall((ROOT / "docs/c.md").read_text())[:3])
+    exec(python, {})
+    Path("main.c").write_text(c)
+    printed = command("sh", "-c", shell, folder=tmp_path).split()
+    np.testing.assert_allclose(list(map(float, printed)), [0, 1, -1, 0.5], atol=0.1)
+    source = Path("echo.c").read_text()
+    cli.main(["convert", "echo.safetensors", "echo.c", "--shape", "x=1,1,1"])
+    assert Path("echo.c").read_text() == source
