@@ -82,6 +82,8 @@ def _plain(op: str, for_integers: str | None = None) -> Rule:
 
 def _repeat(count: Dim, step: Callable[..., Sequence[Tensor]], *states: Tensor) -> list[Tensor]:
     """`states` after `states = step(j, *states)` for each `j`, which has the shape (1,)."""
+    if count == 0:
+        return [*states]
     j, carries = argument((1,), "int64"), tuple(argument(x.dims, x.dtype) for x in states)
     loop = Loop(carries, (j,), (), tuple(step(j, *carries)))
     return run_loop(loop, [*states, reshape(IOTA(size=count), (count, 1))], count).finals
@@ -144,7 +146,7 @@ def _erf(node: Tensor, x: Tensor) -> Tensor:
     if x.dtype == "float32":
         return onnx("Erf", node, x)
     # The integral itself, by Gauss's rule. From 6 on, it rounds to 1.
-    points, weights = (K.constant(a[24:], x.dtype) for a in np.polynomial.legendre.leggauss(48))
+    points, weights = (K.constant(a[28:], x.dtype) for a in np.polynomial.legendre.leggauss(56))
     area = K.sum(K.exp(-K.square(x[..., None] * points)) * weights, -1)
     return K.where(abs(x) >= 6, K.sign(x), x * area * (2 / math.sqrt(math.pi)))
 
@@ -358,7 +360,7 @@ def _solve(node: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return x if unit else _or_nan(x, abs(a) > 0)
 
 
-_SAME_NAME = "abs add ceil cos equal exp floor less log round sigmoid sign sin sqrt tanh"
+_SAME_NAME = "abs add ceil cos equal exp floor less log round sign sin sqrt tanh"
 _RENAMED = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg"}
 _RENAMED |= {"maximum": "Max", "minimum": "Min", "less_equal": "LessOrEqual"}
 _RENAMED |= dict.fromkeys(("dot", "matmul"), "MatMul")
@@ -373,6 +375,7 @@ RULES: dict[str, Rule] = {
     "floor_divide": _floor_divide,
     "mod": _mod,
     "power": _power,
+    "sigmoid": lambda node, x: 1 / (1 + K.exp(-x)),  # ONNX Runtime's own is 2% off at -12
     "expm1": _expm1,
     "log1p": _log1p,
     "erf": _erf,

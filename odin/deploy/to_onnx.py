@@ -101,12 +101,14 @@ def _problems(
 
 
 def _broken(requirements: Sequence[Requirement]) -> list[tuple[Tensor, str]]:
-    """For each requirement, whether it fails. ONNX would broadcast or clamp, without a word."""
-    distinct = {(r.right - r.left, r.exact): r for r in reversed(requirements)}
-    return [
-        ((K.not_equal if exact else K.less)(vector(slack), 0), r.message.replace("{}", "?"))
-        for (slack, exact), r in distinct.items()
-    ]
+    """By how much each requirement fails. ONNX would broadcast or clamp, without a word."""
+    distinct: dict[Any, tuple[Tensor, str]] = {}
+    for r in requirements:
+        over = r.left - r.right
+        excess = abs(vector(over)) if r.exact else K.maximum(vector(over), 0)
+        key = frozenset([over, -over]) if r.exact else over
+        distinct.setdefault(key, (excess, r.message.replace("{}", "?")))
+    return [*distinct.values()]
 
 
 def _axis_names(
@@ -147,16 +149,19 @@ class _Writer:
     def finish(
         self, outputs: Mapping[str, Tensor], failures: list[tuple[Tensor, str]]
     ) -> list[Any]:
-        """The nodes of the graph. A run in which one of `failures` is true ends in an error."""
-        names, zero = dict(self.inputs), size_tensor(0)
+        """The nodes of the graph. A run in which one of `failures` is not 0 ends in an error."""
+        names, zero = dict(self.inputs), vector(0)
         # ONNX has no assertion, but an index out of range is an error, which names its node.
-        zeros = []
-        for number, (failed, message) in enumerate(failures):
-            index = cast(reshape(failed, ()), "int64")
-            zeros.append(onnx("Gather", zero, vector(0), index, name=f"check {number}: {message}"))
-        index = sum(zeros[1:], zeros[0]) if zeros else None
+        zeros = [
+            onnx(
+                "Gather", zero, zero, reshape(cast(x, "int64"), (1,)), name=f"check {i}: {message}"
+            )
+            for i, (x, message) in enumerate(failures)
+        ]
         for name, y in outputs.items():
-            y = y if index is None else onnx("Gather", y, reshape(y, (1, *y.dims)), index)
+            if zeros:  # the outputs read the checks, or a runtime might leave them out
+                index = reshape(sum(zeros[1:], zeros[0]), ())
+                y = onnx("Gather", y, onnx("Unsqueeze", y, y, zero), index)
             self.scopes[0].append(helper.make_node("Identity", [self.value(y, names)], [name]))
         return self.scopes[0]
 
@@ -184,6 +189,9 @@ class _Writer:
             return self.loop(node, names)
         if node.op is RESULT:
             return names[node.inputs[0]][node.attrs["index"]]
+        if node.op is not ONNX and 0 in node.dims:  # optimisers take a size of 0 for a 1, or fail
+            empty = onnx("ConstantOfShape", cast(node, "float32"), vector(*node.dims))
+            return self.value(onnx("Cast", node, empty, to=np.dtype(node.dtype)), names)
         if node.op is not ONNX:
             return self.value(RULES[node.op.name](node, *node.inputs), names)
         op, inputs = node.attrs["op"], [self.value(x, names) for x in node.inputs]

@@ -13,6 +13,7 @@ from odin.utils import tensorfile
 from tests.helpers import assert_same, normal
 
 FREE = (None, None, 4)
+COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "24"))
 
 
 def pad(x, before, after=0, **options):
@@ -206,7 +207,7 @@ def test_the_gallery(name, path):
     check_stream(model, live, features)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ODIN_TEST_PROGRAMS", "24"))))
+@pytest.mark.parametrize("seed", range(COUNT))
 def test_compositions(seed, path):
     rng = np.random.default_rng(seed)
     makers = [*rng.choice([*SEQUENCES.values()], 3), *rng.choice([*SUMMARIES.values()], seed % 2)]
@@ -342,3 +343,36 @@ def test_a_stored_file_still_streams():
     assert pieces == [-1, 4, 6]
     with pytest.raises(ValueError, match="multiple of 2"):
         stream(x=np.zeros((1, 1, 1)))
+
+
+def random_part(rng):
+    a, b, c = (int(n) for n in rng.integers(0, 4, 3))
+    padding = str(rng.choice(["causal", "same", "valid"]))
+    parts = [
+        *[lambda: lambda x: pad(x, a, b // 2, constant_values=c % 2)] * 3,
+        *[lambda: lambda x: x[:, a // 2 : -b or None : 1 + c // 3]] * 2,
+        lambda: lambda x: pad(x[:, a : -b or None], a + b),
+        lambda: lambda x: pad(x, a, max(c - a, b))[:, c : c + K.shape(x)[1]] + x,
+        lambda: N.Conv(4, a + 1, b // 2 + 1, padding, c // 2 + 1),
+        lambda: N.Pool(a + 1, "avg" if c % 2 else "max", b + 1, padding),
+        lambda: N.Sequence(rng.choice([*SEQUENCES.values()])()),
+    ]
+    return parts[rng.integers(len(parts))]()
+
+
+def test_any_padding_and_slicing_streams_rightly_or_raises(path):
+    streamed = 0
+    for seed in range(4 * COUNT):
+        rng, summary = np.random.default_rng(seed), seed % 3 == 0
+        parts = [random_part(rng) for _ in range(rng.integers(1, 5))]
+        layer = N.Sequence(parts + rng.choice([*SUMMARIES.values()])() * summary)
+        model, live = exported(path, layer)
+        stride, least, problem = model._program.streaming
+        if problem is None:
+            streamed += 1
+            try:
+                check_stream(model, live, summary=summary, seed=seed)
+            except (ValueError, IndexError):  # a chunk that the layer itself is too wide for
+                with pytest.raises((ValueError, IndexError)):
+                    live(normal(2, max(1, -(-least // stride)) * stride, 4))
+    assert streamed >= COUNT // 2

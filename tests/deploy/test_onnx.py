@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -92,7 +93,8 @@ def check_cases(cases):
 
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_each_primitive_in_all_of_its_dtypes(name):
-    check_cases([case for dtype in TABLE[name][0] for case in cases_of(name, dtype)])
+    cases = [case for dtype in TABLE[name][0] for case in cases_of(name, dtype)]
+    check_cases(cases + [replace(case, free=False) for case in cases_of(name, TABLE[name][0][0])])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
