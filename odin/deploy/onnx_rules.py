@@ -17,7 +17,7 @@ from odin.graph.dtypes import FLOATS
 from odin.graph.ops.tiling import extend
 from odin.graph.primitives.definition import Primitive, resized
 from odin.graph.primitives.elementwise import cast
-from odin.graph.primitives.leaves import IOTA, argument, size_tensor
+from odin.graph.primitives.leaves import CONSTANT, IOTA, argument, size_tensor
 from odin.graph.primitives.linalg import above_diagonal
 from odin.graph.primitives.movement import (
     CONCAT,
@@ -27,6 +27,7 @@ from odin.graph.primitives.movement import (
     reshape,
     swap,
     transpose,
+    unbroadcast,
     without_broadcasts,
 )
 from odin.graph.primitives.products import DOT
@@ -97,6 +98,13 @@ def _where(node: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     if node.dtype == "bool":
         return (condition & a) | (~condition & b)
     return onnx("Where", node, *without_broadcasts(node))
+
+
+def _divide(node: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    top = unbroadcast(a)
+    if top.op is CONSTANT and (top.attrs["value"] == 1).all():
+        return onnx("Reciprocal", node, b)  # ONNX Runtime's optimiser breaks `1 / b * c`
+    return _plain("Div")(node)
 
 
 _DIVISION = Division(
@@ -361,7 +369,7 @@ def _solve(node: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 _SAME_NAME = "abs add ceil cos equal exp floor less log round sign sin sqrt tanh"
-_RENAMED = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg"}
+_RENAMED = {"subtract": "Sub", "multiply": "Mul", "negative": "Neg"}
 _RENAMED |= {"maximum": "Max", "minimum": "Min", "less_equal": "LessOrEqual"}
 _RENAMED |= dict.fromkeys(("dot", "matmul"), "MatMul")
 # The writer has leaves and loops. Passes take out the others, and turn each check into a flag.
@@ -372,6 +380,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("identity", "debug_print"), lambda node, x, *_: x),
     "where": _where,
     "cast": lambda node, x: onnx("Cast", node, x, to=np.dtype(node.dtype)),
+    "divide": _divide,
     "floor_divide": _floor_divide,
     "mod": _mod,
     "power": _power,

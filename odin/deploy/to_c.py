@@ -77,7 +77,7 @@ def _whole(program: ExportedProgram, shapes: Shapes) -> Whole:
     results = list(outputs.values())
     if not problems:
         results = substitute(results, dict(zip(inputs.values(), new, strict=True)))
-        _check_stream(program, new, results)
+        _check_stream(program, new)
         before, after = (
             dict(zip(inputs, new, strict=True)),
             dict(zip(outputs, results, strict=True)),
@@ -128,17 +128,19 @@ def _fixed_inputs(
     return new, []
 
 
-def _check_stream(
-    program: ExportedProgram, new: Sequence[Tensor], results: Sequence[Tensor]
-) -> None:
-    """Object if runs are meant to continue each other, and would not give what the whole gives."""
-    streaming = program.streaming
-    if streaming and not streaming.problem and program.graph[0]["x"].shape[1] is None:
-        streaming.check_chunk([size or 0 for size in new[0].shape])
-    lengths = [node.attrs["length"] for node in walk.toposort(results) if node.op is SCAN]
+def _check_stream(program: ExportedProgram, new: Sequence[Tensor]) -> None:
+    """Object if runs may be meant to continue each other, and would not give what the whole does."""
+    streaming, (inputs, outputs) = program.streaming, program.graph
+    scans = (node for node in walk.toposort(outputs.values()) if node.op is SCAN)
+    lengths = [*(inputs["x"].dims[1:2] if streaming else ()), *(x.attrs["length"] for x in scans)]
+    is_whole = not program.states and all(isinstance(n, int) and n != 1 for n in lengths)
     problem = streaming.problem if streaming else program.stream_problem()
-    if problem and (program.states or 1 in lengths):
-        warnings.warn(f"runs of this model's C do not add up to a stream: {problem}", stacklevel=5)
+    if problem and not is_whole:
+        advice = ". If each run is a whole sequence, export the model with that length fixed"
+        message = f"runs of this model's C do not add up to a stream: {problem.rstrip('.')}"
+        warnings.warn(message + advice * (not program.states), stacklevel=5)
+    elif streaming and not problem and inputs["x"].shape[1] is None:
+        streaming.check_chunk([size or 0 for size in new[0].shape])
 
 
 def _without_single_steps(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:

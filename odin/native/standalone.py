@@ -30,7 +30,7 @@ _HEADER = """\
 extern "C" {{
 #endif
 
-/* The number of elements of each array. Arrays are in row-major order, at any alignment. */
+/* The number of elements of each array. Arrays are row-major, with no special alignment. */
 {sizes}
 
 /* All that a stream needs. It may be copied; use each from one thread at a time. */

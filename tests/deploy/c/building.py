@@ -36,6 +36,7 @@ int main(void) {{
     memset(s, 255, sizeof *s);
     model_reset(s);
     while (getchar() != EOF) {{
+        memset(s->scratch, 255, sizeof s->scratch);
         for (int i = 0; i < {inputs}; i++)
             if (fread(a[i], 1, sizes[i], stdin) != sizes[i]) return 2;
         putchar(model_run(s{arguments}));

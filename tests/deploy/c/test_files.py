@@ -184,14 +184,18 @@ def test_bad_arguments(accumulator, tmp_path, name, shapes, error, message):
     assert list(folder.iterdir()) == []
 
 
-def test_frames_that_cannot_continue_each_other_warn(tmp_path):
-    x = K.placeholder((None, None, 2))
-    forgetful = exported({"x": x}, {"y": N.GRU(3)(x)})
-    looks_ahead, _ = built(N.Sequence([N.Conv(2, 3, pad="same"), N.GRU(3)]), x.shape)
-    for model, problem in (forgetful, "restarts at each call"), (looks_ahead, "Conv"):
+@pytest.mark.parametrize("steps", [1, 9])
+def test_runs_that_cannot_continue_each_other_warn_unless_their_length_was_fixed(steps, tmp_path):
+    def models(shape):
+        x = K.placeholder(shape)
+        yield exported({"x": x}, {"y": N.GRU(3)(x)}), "restarts at each call"
+        yield built(N.Conv(2, 3, pad="same"), shape)[0], "Conv"
+
+    for model, problem in models((None, None, 2)):
         with pytest.warns(UserWarning, match=f"do not add up to a stream.*{problem}") as caught:
-            model.to_c(tmp_path / "frame.c", {"x": (1, 1, 2)})
+            model.to_c(tmp_path / "frame.c", {"x": (1, steps, 2)})
         assert caught[0].filename == __file__
+    for model, _ in models((None, 9, 2)):
         model.to_c(tmp_path / "whole.c", {"x": (1, 9, 2)})
         assert "each run stands alone" in (tmp_path / "whole.h").read_text()
 
