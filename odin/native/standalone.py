@@ -18,6 +18,7 @@ from odin.native.fixing import fixed
 from odin.native.loop.kernel import LoopKernel
 from odin.native.loop.storage import LINE
 
+_PANEL = 128  # columns; a multiple of the width of any tile
 _PUBLIC_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
 _PUBLIC_TYPES |= {"int32": "int32_t", "int64": "int64_t"}
 
@@ -57,7 +58,7 @@ _SOURCE = """\
 
 /******** The arithmetic ********/
 {arithmetic}
-/******** The weights. A matrix has its rows padded to whole lines of 64 bytes. ********/
+/******** The weights. A matrix is padded, and laid out in panels of columns. ********/
 {weights}
 /******** The model ********/
 {model}
@@ -164,7 +165,7 @@ class _Layout:
                 self.bytes += -(-_count(x) * np.dtype(x.dtype).itemsize // LINE) * LINE
             elif x in weights:
                 own = f"weights{len(self.definitions)}"
-                self.definitions.append(_definition(own, weights[x], padded=i >= first_packed))
+                self.definitions.append(_definition(own, weights[x], packed=i >= first_packed))
             else:
                 own = given[x].replace("s->state", "old")  # inner loops have a `state0` too
                 self.pointers[own] = f"const {kind} *", given[x]
@@ -185,18 +186,19 @@ def _harmless(label: str) -> str:
 def _arithmetic(kernel: LoopKernel) -> str:
     types, vectors = c_printer.preamble(kernel.plan)
     parts = [c_text("portable.h"), types, "#ifdef ODIN_PLAIN", c_text("plain.h")]
-    parts += ["#else", vectors, "#endif"]
+    parts += ["#else", vectors, "#endif", f"#define PANEL {_PANEL}"]
     for kind in map(C_TYPES.get, kernel.plan.interface.products):
         parts += [f"#define T {kind}", f"#define TYPED(before, after) before##{kind}##after"]
         parts.append(c_text("fixed_products.h"))
     return "\n".join(parts)
 
 
-def _definition(name: str, array: np.ndarray, padded: bool) -> str:
+def _definition(name: str, array: np.ndarray, packed: bool) -> str:
     """A constant array. Each number has the fewest digits that give back its bits."""
     remark, dtype = f"/* {array.shape} */", array.dtype.name
-    if padded:
+    if packed:
         array = np.pad(array, [(0, 0), (0, -array.shape[1] % (LINE // array.itemsize))])
+        array = np.concatenate(np.hsplit(array, range(_PANEL, array.shape[1], _PANEL)), axis=None)
     values = array.ravel() if array.size else np.zeros(1, dtype)
     suffix = "f" * (dtype == "float32")
     numbers = (

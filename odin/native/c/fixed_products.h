@@ -1,5 +1,6 @@
 /* c[m,n] = a[m,k] @ b[k,n], inlined so that its sizes are constants. The rows of b and c are
- * padded to whole lines of 64 bytes. This text is included for each float type T. */
+ * padded to whole lines of 64 bytes, and b is in panels of up to PANEL columns, one after another.
+ * This text is included for each float type T. */
 #define V TYPED(, v)
 
 /* A tile of c stays in registers. A small one has several sums, so that none waits for another. */
@@ -25,18 +26,18 @@ INLINE void TYPED(tile_, )(const int rows, const int vectors, i64 k, const T *a,
 /* `m` rows of c, which are a multiple of `rows`. Long sums go in parts, to keep the error small. */
 INLINE void TYPED(strips_, )(const int rows, i64 m, i64 n, i64 k, const T *a, i64 a_row,
                              const T *b, T *c, i64 c_row) {
-    const i64 line = 64 / sizeof(T), b_row = (n + line - 1) / line * line;
+    const i64 line = 64 / sizeof(T), padded = (n + line - 1) / line * line;
     const int vectors = rows == 1 ? 8 : (VECTOR_BYTES == 64 ? 16 : 8) / rows;
     const i64 count = (n + LANES - 1) / LANES, whole = count / vectors * vectors * LANES;
+#define COLUMNS(vectors, j)                                                                       \
+    for (i64 i = 0; i < m; i += rows) {                                                           \
+        const i64 first = j / PANEL * PANEL, b_row = min(padded - first, PANEL);                  \
+        TYPED(tile_, )(rows, vectors, min(k - l, 512), a + i * a_row + l, a_row,                  \
+                       b + first * k + l * b_row + j - first, b_row, c + i * c_row + j, c_row, l > 0); \
+    }
     for (i64 l = 0; l == 0 || l < k; l += 512) {
-        const i64 depth = min(k - l, 512);
-        for (i64 j = 0; j < whole; j += vectors * LANES)
-            for (i64 i = 0; i < m; i += rows)
-                TYPED(tile_, )(rows, vectors, depth, a + i * a_row + l, a_row, b + l * b_row + j,
-                               b_row, c + i * c_row + j, c_row, l > 0);
-        for (i64 i = 0; i < m && count % vectors; i += rows)
-            TYPED(tile_, )(rows, (int)(count % vectors), depth, a + i * a_row + l, a_row,
-                           b + l * b_row + whole, b_row, c + i * c_row + whole, c_row, l > 0);
+        for (i64 j = 0; j < whole; j += vectors * LANES) COLUMNS(vectors, j)
+        if (count % vectors) COLUMNS((int)(count % vectors), whole)
     }
 }
 

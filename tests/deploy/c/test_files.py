@@ -39,7 +39,7 @@ def characters():
 
 @pytest.mark.parametrize("flags", [["-O2", "-march=native"], ["-DODIN_PLAIN"]], ids=" ".join)
 def test_products_of_every_tile_and_tail(flags):
-    sides = [(1, 3, 1), (1, 33, 17), (1, 5, 150), (2, 7, 40), (7, 1030, 70), (4, 2, 16)]
+    sides = [(1, 3, 1), (1, 33, 17), (1, 5, 150), (2, 7, 300), (7, 1030, 140), (4, 2, 16)]
     kinds = [(*side, "float32") for side in sides] + [(3, 9, 11, "float64")] * (len(flags) == 1)
     arrays = [normal(m, k, dtype=dtype) for m, k, _, dtype in kinds]
     weights = [normal(k, n, dtype=dtype) / k**0.5 for _, k, n, dtype in kinds]
