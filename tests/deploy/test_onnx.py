@@ -114,7 +114,7 @@ def test_the_gallery(name, dtype):
 def test_generated_programs():
     left_out = []
 
-    @generated(COUNT, programs.programs())
+    @generated(COUNT, programs.any_program)
     def check_one(program):
         try:
             expected = programs.expectations(program)

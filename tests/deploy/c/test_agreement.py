@@ -77,7 +77,7 @@ def test_generated_programs_and_their_gradients(streams, monkeypatch):
     monkeypatch.setattr(one_call, "_MOST_WORK", np.inf)
     left_out, count = [], COUNT // (12 if streams else 6)
 
-    @generated(count, programs.programs())
+    @generated(count, programs.any_program)
     def check(program):
         try:
             expected = programs.expectations(program)
