@@ -15,6 +15,8 @@ from tests.graph.loops.test_generated import COUNT, generated
 from tests.graph.primitive_cases import TABLE, cases_of
 from tests.helpers import TOLERANCES, assert_same, normal
 
+# Each run here is a whole sequence.
+pytestmark = pytest.mark.filterwarnings("ignore:.*this model.*(restarts|backwards)")
 REFUSED = {"noise": "noise: C has no generator", "debug_print": "debug_print: take it out"}
 
 
@@ -71,7 +73,6 @@ def test_a_cell_of_the_gallery_streams_as_the_live_layer_runs(name):
         assert_same(np.concatenate([y["y"] for _, y in found], 1), expected, 2e-5)
 
 
-@pytest.mark.filterwarnings("ignore:in a stream of this model")
 @pytest.mark.parametrize("streams", [False, True], ids=["to_c", "one call"])
 def test_generated_programs_and_their_gradients(streams, monkeypatch):
     monkeypatch.setattr(one_call, "_MOST_WORK", np.inf)
