@@ -89,7 +89,8 @@ def _convert(arguments: argparse.Namespace) -> None:
         raise ValueError("--shape is only for C; ONNX keeps the free axes, so leave it out")
     if os.path.realpath(output) == os.path.realpath(arguments.model):
         raise ValueError(f"{output} is the model itself, which would be lost; choose another name")
-    model = Model(arguments.model)
+    with config.override(fusion=False):  # it is not run, so it needs no kernels
+        model = Model(arguments.model)
     try:
         if output.endswith(".c"):
             model.to_c(output, shapes=shapes)

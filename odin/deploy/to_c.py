@@ -129,7 +129,7 @@ def _fixed_inputs(
 
 
 def _check_stream(program: ExportedProgram, new: Sequence[Tensor]) -> None:
-    """Object if runs may be meant to continue each other, and would not give what the whole does."""
+    """Object if runs may be meant as a stream, and would not give what the whole does."""
     streaming, (inputs, outputs) = program.streaming, program.graph
     scans = (node for node in walk.toposort(outputs.values()) if node.op is SCAN)
     lengths = [*(inputs["x"].dims[1:2] if streaming else ()), *(x.attrs["length"] for x in scans)]

@@ -171,7 +171,7 @@ class _Layout:
                 self.pointers[own] = f"const {kind} *", given[x]
             self.names[array.buffer.name] = own
             for stride, axis in array.strides.items():
-                self.integers[stride] = math.prod(shape[axis + 1 :])  # type: ignore
+                self.integers[stride] = math.prod(shape[axis + 1 :])  # type: ignore[arg-type]
 
 
 def _count(x: Tensor) -> int:

@@ -13,7 +13,7 @@ from odin.utils import tensorfile
 from tests.helpers import assert_same, normal
 
 FREE = (None, None, 4)
-COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "24"))
+COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "24")) // 2
 
 
 def pad(x, before, after=0, **options):

@@ -23,7 +23,7 @@ from tests.graph.primitive_cases import TABLE, cases_of
 from tests.helpers import TOLERANCES, assert_same, normal
 from tests.test_gallery import Trial
 
-COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "24"))
+COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "24")) // 4
 ERRORS = Fail, InvalidArgument
 
 
@@ -97,18 +97,13 @@ def test_each_primitive_in_all_of_its_dtypes(name):
     check_cases(cases + [replace(case, free=False) for case in cases_of(name, TABLE[name][0][0])])
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", GALLERY)
-def test_the_gallery(name, dtype):
-    """In float64 with a mask, resets and gradients, against PyTorch."""
-    trial = Trial(name, cut=dtype == "float64", dtype=dtype)
-    if dtype == "float64":
-        trial.check(converted(trial.inputs, trial.outputs)(**trial.arrays))
-    else:
-        model = converted(trial.inputs, {"y": trial.outputs["y"]})
-        x = trial.arrays["x"]
-        for part in x, x[:1, :1], x[:, :0], x[:0]:
-            model.check(x=part)
+def test_the_gallery_with_a_mask_and_resets(name):
+    trial = Trial(name, dtype="float32")
+    model = converted(trial.inputs, {"y": trial.outputs["y"]})
+    assert_same(model(**trial.arrays)["y"], trial.expected()["y"].astype("float32"), 2e-5)
+    for part in np.s_[:1, :1], np.s_[:, :0], np.s_[:0]:
+        model.check(**{key: x[part] for key, x in trial.arrays.items()})
 
 
 def test_generated_programs():

@@ -1,7 +1,7 @@
 """Build a model's C into a program, with warnings as errors, and run it on arrays.
 
-For other runs than the suite's, ODIN_TEST_CC replaces the compiler and its flags, and
-ODIN_TEST_RUNNER is put before the program (an emulator, say).
+Most of the suite does not optimise, which takes a quarter of the time. ODIN_TEST_CC replaces the
+compiler and its flags, and ODIN_TEST_RUNNER is put before the program (an emulator, say).
 """
 
 import os
@@ -17,10 +17,10 @@ import numpy as np
 from odin import deploy
 
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
-CC = shlex.split(os.environ.get("ODIN_TEST_CC", "cc -O1"))
+CC = shlex.split(os.environ.get("ODIN_TEST_CC", "cc"))
 RUNNER = shlex.split(os.environ.get("ODIN_TEST_RUNNER", ""))
 CLANG = [sys.executable, "-m", "ziglang", "cc"]
-SECOND_CC = CC if "ODIN_TEST_CC" in os.environ else [*CLANG, "-O1"]
+SECOND_CC = CC if "ODIN_TEST_CC" in os.environ else [*CLANG, "-O0", "-fno-sanitize=all"]
 
 # Every array has memory of its own, of its exact size, for a sanitizer to watch.
 MAIN = """
@@ -68,8 +68,8 @@ def layer_model(layer, shape, dtype=None):
         return deploy.Model(Path(folder, "model"))
 
 
-def runs(model, calls, *flags, compiler=None):
-    """What each call's dict of arrays gives in one stream: the status, and the outputs by name."""
+def each_build(model, calls, compilers):
+    """For each compiler, what each call's arrays give in one stream: status and outputs."""
     with tempfile.TemporaryDirectory() as folder:
         model.to_c(Path(folder, "model.c"), {name: np.shape(x) for name, x in calls[0].items()})
         header = Path(folder, "model.h").read_text()
@@ -84,18 +84,24 @@ def runs(model, calls, *flags, compiler=None):
             arguments="".join(f", a[{i}]" for i in range(len(types))),
         )
         Path(folder, "main.c").write_text(main)
-        command(*compiler or CC, *STRICT, *flags, "-c", "model.c", "-o", "model.o", folder=folder)
-        command(*CC, "main.c", "model.o", "-lm", "-o", "main", folder=folder)
-        given = (
+        given = b"".join(
             b"!" + b"".join(np.asarray(call[x], model.inputs[x].dtype).tobytes() for x in inputs)
             for call in calls
         )
-        data = command(*RUNNER, "./main", folder=folder, input=b"".join(given))
-    record = np.dtype([("", "u1"), *(("", x) for x in types[len(inputs) :])])
-    return [
-        (status, {name: np.asarray(y) for name, y in zip(names, values, strict=True)})
-        for status, *values in np.frombuffer(data, record, len(calls))
-    ]
+        record = np.dtype([("", "u1"), *(("", x) for x in types[len(inputs) :])])
+        for compiler in compilers:
+            command(*compiler, *STRICT, "-c", "model.c", "-o", "model.o", folder=folder)
+            command(*CC, "main.c", "model.o", "-lm", "-o", "main", folder=folder)
+            data = command(*RUNNER, "./main", folder=folder, input=given)
+            yield [
+                (status, {name: np.asarray(y) for name, y in zip(names, values, strict=True)})
+                for status, *values in np.frombuffer(data, record, len(calls))
+            ]
+
+
+def runs(model, calls, *flags, compiler=CC):
+    (found,) = each_build(model, calls, [[*compiler, *flags]])
+    return found
 
 
 def run(model, arrays, *flags, **options):

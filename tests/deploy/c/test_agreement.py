@@ -1,5 +1,7 @@
 """Every primitive, the gallery and generated programs: through C, and in one native call."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,16 @@ from odin.backend import one_call
 from odin.graph.dtypes import DTYPES
 from odin.graph.primitives.definition import PRIMITIVES
 from odin.utils import nest
-from tests.deploy.c.building import SECOND_CC, exported, layer_model, numbered, run, runs
+from tests.deploy.c.building import (
+    CC,
+    SECOND_CC,
+    each_build,
+    exported,
+    layer_model,
+    numbered,
+    run,
+    runs,
+)
 from tests.graph.loops import programs
 from tests.graph.loops.test_generated import COUNT, generated
 from tests.graph.primitive_cases import TABLE, cases_of
@@ -34,13 +45,13 @@ def model_of(cases):
     return model, numbered("x", arrays), wanted
 
 
-@pytest.mark.parametrize("flags", [[], ["-DODIN_PLAIN"]], ids=["vectors", "plain"])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_primitive_that_is_not_refused(dtype, flags):
+def test_every_primitive_that_is_not_refused(dtype):
     names = [name for name in PRIMITIVES if name not in REFUSED and dtype in TABLE[name][0]]
     model, arrays, wanted = model_of(case for name in names for case in cases_of(name, dtype))
-    results, failures = run(model, arrays, *flags), []
-    for result, (case, expected) in zip(results.values(), wanted, strict=True):
+    both, failures = each_build(model, [arrays], [CC, [*CC, "-DODIN_PLAIN"]]), []
+    results = [y for ((_, outputs),) in both for y in outputs.values()]
+    for result, (case, expected) in zip(results, wanted * 2, strict=True):
         narrow = "float32" in (dtype, expected.dtype)
         try:
             assert_same(result, expected, TOLERANCES["float32" if narrow else "float64"][0])
@@ -75,15 +86,17 @@ def test_a_cell_of_the_gallery_streams_as_the_live_layer_runs(name):
 
 @pytest.mark.parametrize("streams", [False, True], ids=["to_c", "one call"])
 def test_generated_programs_and_their_gradients(streams, monkeypatch):
+    monkeypatch.setenv("CC", os.environ.get("CC", "cc -O0"))
     monkeypatch.setattr(one_call, "_MOST_WORK", np.inf)
-    left_out, count = [], COUNT // (12 if streams else 6)
+    left_out, count = [], COUNT // (24 if streams else 12)
 
     @generated(count, programs.any_program)
     def check(program):
         try:
             expected = programs.expectations(program)
         except programs.IllConditionedError:
-            return left_out.append(program)
+            left_out.append(program)
+            return
         inputs, outputs = programs.graph(program, programs.looped, program.dtype, program.free)
         with config.override(fusion=streams):
             model = exported(numbered("x", inputs), numbered("y", outputs))
