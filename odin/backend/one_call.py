@@ -83,6 +83,7 @@ class OneCallFunction(Function):
             values = whole.weights(now)
             arrays = [np.array(values[x], order="C") for x in whole.kernel.arguments if x in values]
             for x in whole.kernel.packed:
-                arrays += self._resources.packer(*values[x].shape, x.dtype)(values[x])
+                k, n = values[x].shape
+                arrays += self._resources.packer(k, n, x.dtype)(values[x])
             self._prepared = now, arrays
         return arrays

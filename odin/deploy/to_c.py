@@ -123,7 +123,7 @@ def _fixed_inputs(
     if problems:
         return old, problems
     new = [PLACEHOLDER(dims=dims[name], dtype=x.dtype) for name, x in inputs.items()]
-    arrays = [np.broadcast_to(0, x.shape) for x in new]
+    arrays = [np.broadcast_to(0, [size or 0 for size in x.shape]) for x in new]
     resolve(old, [f"input {name!r}" for name in names], arrays, walk.requirements(nodes), ())
     return new, []
 

@@ -102,7 +102,7 @@ def files(
     for kind, group in zip(("input", "output", "state"), ports, strict=True):
         for i, port in enumerate(group):
             x = (loop.outputs if kind == "output" else loop.sequences)[port.position]
-            own, public, count = f"{kind}{i}", _PUBLIC_TYPES[x.dtype], _count(x)
+            own, public, count = f"{kind}{i}", _PUBLIC_TYPES[x.dtype], _count(x.shape)
             remark = f"/* {_harmless(port.label)}: {x.dtype} {x.shape} */"
             sizes.append(f"#define {name}_{own.upper()}_SIZE {count} {remark}")
             if kind == "state":
@@ -162,7 +162,7 @@ class _Layout:
             if i >= first_result:
                 own = "failed" if i == len(tensors) - 1 else f"new{i - first_result}"
                 self.pointers[own] = f"{kind} *", f"(void *)(scratch + {self.bytes})"
-                self.bytes += -(-_count(x) * np.dtype(x.dtype).itemsize // LINE) * LINE
+                self.bytes += -(-_count(x.shape) * np.dtype(x.dtype).itemsize // LINE) * LINE
             elif x in weights:
                 own = f"weights{len(self.definitions)}"
                 self.definitions.append(_definition(own, weights[x], packed=i >= first_packed))
@@ -171,11 +171,11 @@ class _Layout:
                 self.pointers[own] = f"const {kind} *", given[x]
             self.names[array.buffer.name] = own
             for stride, axis in array.strides.items():
-                self.integers[stride] = math.prod(shape[axis + 1 :])  # type: ignore[arg-type]
+                self.integers[stride] = 0 if axis is None else _count(shape[axis + 1 :])
 
 
-def _count(x: Tensor) -> int:
-    return math.prod(size or 0 for size in x.shape)
+def _count(shape: Sequence[int | None]) -> int:
+    return math.prod(size or 0 for size in shape)
 
 
 def _harmless(label: str) -> str:
