@@ -18,7 +18,7 @@ def fixed(
     known = {_symbol(ir.variable(name)): value for name, value in integers.items()}
     while True:
         simpler = _Pass(body, names).block(body, known)
-        if len(list(_records(simpler))) == len(list(_records(body))):
+        if len(list(_statements(simpler))) == len(list(_statements(body))):
             return simpler
         body, names, known = simpler, {}, {}
 
@@ -28,11 +28,12 @@ def _symbol(variable: Size) -> Symbol:
     return symbol
 
 
-def _records(item: Any) -> Iterator[Any]:
-    """`item`, and all that it holds."""
-    yield item
-    for part in item if isinstance(item, tuple | list) else ():
-        yield from _records(part)
+def _statements(body: Sequence[Statement]) -> Iterator[Statement]:
+    """Those of `body`, at any depth."""
+    for x in body:
+        yield x
+        if isinstance(x, ir.Loop | ir.If | ir.Block):
+            yield from _statements([*x.body, *getattr(x, "otherwise", ())])
 
 
 def _read(item: Any) -> set[Symbol]:
@@ -47,7 +48,7 @@ def _read(item: Any) -> set[Symbol]:
 class _Pass:
     def __init__(self, body: Sequence[Statement], names: Mapping[str, str]) -> None:
         self.names, self.read = names, _read(body)
-        self.changing = {x.variable for x in _records(body) if isinstance(x, ir.Set)}
+        self.changing = {x.variable for x in _statements(body) if isinstance(x, ir.Set)}
 
     def put(self, item: Any, known: Mapping[Symbol, int]) -> Any:
         """A part of a statement, with the `known` numbers and the new names."""

@@ -116,7 +116,8 @@ INLINE V F(tanh)(V x) {
 /* Write x as m * 2**n with m near 1; log(m) is 2*atanh(s) for s = (m - 1)/(m + 1). */
 INLINE V F(log)(V x) {
     b8v subnormal = truth(x < (T)0x1p-126);
-    Bits bits = (Bits)F(where)(subnormal, x * (T)0x1p60, x);
+    /* The bits of a negative x would overflow below. */
+    Bits bits = (Bits)F(abs)(F(where)(subnormal, x * (T)0x1p60, x));
     Bits whole = (bits - (Bits)ALL(0.7071067811865476)) >> MANTISSA;
     V n = (V)(whole + (Bits)ALL(ROUNDER)) - ROUNDER - F(where)(subnormal, ALL(60), ALL(0));
     V f = (V)(bits - (whole << MANTISSA)) - 1, s = f / (f + 2), sum = ALL(0);
