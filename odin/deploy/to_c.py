@@ -112,11 +112,9 @@ def _fixed_inputs(
     known, old, names = program.solve_sizes(given), list(inputs.values()), list(inputs)
     dims = {name: tuple(sizes.substitute(n, known) for n in x.dims) for name, x in inputs.items()}
     dims.update(given)
-    problems = [
-        f"input {name!r} has free axes, {own}: give its shape in `shapes`"
-        for name, own in dims.items()
-        if not all(isinstance(size, int) for size in own)
-    ]
+    free = [name for name, own in dims.items() if not all(isinstance(size, int) for size in own)]
+    free = [name for name in free if name not in program.states] or free  # states mostly follow
+    problems = [f"input {x!r} has free axes, {dims[x]}: give its shape in `shapes`" for x in free]
     problems += [
         f"input {names[i]!r} is used as a size: make it a number" for i in size_inputs(old, nodes)
     ]

@@ -11,8 +11,9 @@
 #pragma GCC diagnostic ignored "-Wunused-const-variable"
 #pragma GCC diagnostic ignored "-Wpsabi"
 #if defined(__x86_64__) && !defined(__clang__)
-/* No pragma stops GCC's note on how vectors are passed, but this convention has none. */
-#define inline inline __attribute__((ms_abi))
+/* No pragma stops GCC's note on how vectors are passed, but this convention has none. Nor does
+ * one reach the copies that GCC makes of a function for constant arguments. */
+#define inline inline __attribute__((ms_abi, noclone))
 #endif
 #else
 #include <math.h>

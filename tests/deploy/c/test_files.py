@@ -65,7 +65,7 @@ def test_convolutions_stream_and_a_wide_one_is_short(tmp_path):
 def test_a_convolution_of_images():
     model, live = built(N.Conv(3, (2, 3), (2, 1), "same", (1, 2)), (None, 5, 6, 2))
     x = normal(2, 5, 6, 2, dtype="float32")
-    assert_same(run(model, {"x": x})["y"], live(x), 1e-5)
+    assert_same(run(model, {"x": x}, "-O2", "-march=native")["y"], live(x), 1e-5)
 
 
 def test_a_failed_run_changes_no_state_and_no_output():
@@ -168,6 +168,7 @@ def test_all_refusals_come_at_once_and_old_files_stay(tmp_path):
         ("model.cpp", {"x": (1, 1, 1)}, ValueError, "'model.cpp' will not do"),
         ("none/model.c", {"x": (1, 1, 1)}, FileNotFoundError, "none"),
         ("model.c", {"y": (1, 1, 1)}, TypeError, "unknown input 'y'"),
+        ("model.c", None, ValueError, "made:\n- input 'x' has free axes.*$"),
         ("model.c", (1, 1, 1), TypeError, "shapes must map names"),
         ("model.c", {"x": (1, None, 1)}, TypeError, "tuples of integers"),
         ("model.c", {"x": (1, -1, 1)}, ValueError, r"cannot have the shape \(1, -1, 1\)"),
