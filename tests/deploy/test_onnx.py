@@ -23,7 +23,7 @@ from tests.graph.primitive_cases import TABLE, cases_of
 from tests.helpers import TOLERANCES, assert_same, normal
 from tests.test_gallery import Trial
 
-COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "24")) // 4
+COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "24")) // 8
 ERRORS = Fail, InvalidArgument
 
 

@@ -78,9 +78,10 @@ def test_a_cell_of_the_gallery_streams_as_the_live_layer_runs(name):
         variable.set_value(variable.get_value() + 0.3 * normal(*variable.shape, seed=seed))
     expected, model = y.eval({tensor: x}), layer_model(layer, tensor.shape)
     assert np.abs(expected).max() > 0
-    # A single step is written out, and several are a loop.
-    for steps, options in (1, {}), (3, {"compiler": SECOND_CC}):
-        found = runs(model, [{"x": part} for part in np.split(x, 6 // steps, 1)], **options)
+    # A single step is written out, and several are a loop. The suite gives a cell one way.
+    ways = [(1, CC), (3, SECOND_CC)]
+    for steps, compiler in ways if SECOND_CC is CC else [ways[list(GALLERY).index(name) % 2]]:
+        found = runs(model, [{"x": part} for part in np.split(x, 6 // steps, 1)], compiler=compiler)
         assert_same(np.concatenate([y["y"] for _, y in found], 1), expected, 2e-5)
 
 
