@@ -158,12 +158,13 @@ class _Layout:
         first_packed, first_result = len(kernel.arguments), len(arrays) - 1 - len(outputs)
         tensors = [*kernel.arguments, *kernel.packed, *outputs]
         for i, (x, array) in enumerate(zip(tensors, arrays[:-1], strict=True)):
-            kind, shape = C_TYPES[x.dtype], (1,) * (x not in weights) + x.shape
+            is_weight = i < first_result and x in weights  # a weight may be a result as well
+            kind, shape = C_TYPES[x.dtype], x.shape if is_weight else (1, *x.shape)
             if i >= first_result:
                 own = "failed" if i == len(tensors) - 1 else f"new{i - first_result}"
                 self.pointers[own] = f"{kind} *", f"(void *)(scratch + {self.bytes})"
                 self.bytes += -(-_count(x.shape) * np.dtype(x.dtype).itemsize // LINE) * LINE
-            elif x in weights:
+            elif is_weight:
                 own = f"weights{len(self.definitions)}"
                 self.definitions.append(_definition(own, weights[x], packed=i >= first_packed))
             else:

@@ -80,6 +80,7 @@ def test_a_failed_run_changes_no_state_and_no_output():
 def test_weights_keep_their_bits():
     bits = np.random.default_rng(0).integers(-(2**63), 2**63, 500)
     arrays = [bits, bits.view("int32"), bits.view("float32"), bits.view("float64")]
+    arrays += [bits.reshape(20, 25), bits.view("float32").reshape(10, 20, 5)]
     model = exported({}, numbered("y", [K.variable(x, x.dtype) for x in arrays]))
     for y, x in zip(run(model, {}).values(), arrays, strict=True):
         np.testing.assert_array_equal(y, x, strict=True)
