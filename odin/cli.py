@@ -44,6 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     info.add_argument("--json", action="store_true", help="print one JSON object")
     info.set_defaults(run=_info)
 
+    check = commands.add_parser("check", help="compare kernels with engine loops on the device")
+    check.set_defaults(run=_check)
+
     actions = commands.add_parser("config", help=f"edit {FILE_NAME}").add_subparsers(required=True)
     edit = actions.add_parser("set", help=f"set a key in the nearest {FILE_NAME}, or in a new one")
     edit.add_argument("key", metavar="KEY", help=", ".join(KEYS))
@@ -99,6 +102,12 @@ def _convert(arguments: argparse.Namespace) -> None:
     except (TypeError, IndexError, ImportError) as error:  # an unknown input, or a missing extra
         raise ValueError(str(error)) from None
     print(f"wrote {output}" + f" and {output.removesuffix('.c')}.h" * output.endswith(".c"))
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    from odin.backend.checking import check
+
+    check()
 
 
 def _set(arguments: argparse.Namespace) -> None:

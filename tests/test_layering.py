@@ -30,6 +30,8 @@ ENGINE_USERS = {
     "jax": ("odin.backend.engines.jax",),
     "torch": ("odin.bridge",),
     "onnx": ("odin.deploy.to_onnx",),
+    "cupy": ("odin.native.cuda", "odin.backend", "odin.bridge.autograd"),
+    "nvmath": ("odin.native.cuda.graphs",),
 }
 IMPORTED_WHEN_NEEDED = {
     *ENGINE_USERS,

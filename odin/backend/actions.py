@@ -1,7 +1,7 @@
 """Run a list of actions in order, with as little Python between them as possible."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -28,9 +28,11 @@ class Action:
     cheap: bool = False
 
 
-def numpy_action(node: Tensor, inputs: Sequence[Hashable], output: Hashable) -> Action:
-    """The action that computes `node` with its NumPy implementation."""
-    compute = node.op.compute
+def numpy_action(
+    node: Tensor, inputs: Sequence[Hashable], output: Hashable, rules: Mapping[Any, Any] = {}
+) -> Action:
+    """The action that computes `node` with its NumPy implementation, unless `rules` has another."""
+    compute: Callable[..., Any] | None = rules.get(node.op, node.op.compute)
     assert compute is not None
 
     def bind(size_of: SizeOf) -> Callable[..., Any]:

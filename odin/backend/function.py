@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from odin import config
-from odin.backend import blame
-from odin.backend.devices import choose_device
+from odin.backend import blame, checking
+from odin.backend.devices import choose_device, program_on
 from odin.backend.engines import load_engine
 from odin.backend.interpreter import as_written, if_printing
-from odin.backend.program import Program
+from odin.backend.residents import Resident
 from odin.backend.shapes import resolve, size_inputs
 from odin.graph import roles, sizes, streams, walk
 from odin.graph.arrays import as_array, frozen_copy
@@ -92,9 +92,12 @@ class Function:
         self._noise_keys = sorted({node.attrs["key"] for node in nodes if node.op is NOISE})
         self._stream = streams.kept()
         self._device = choose_device(nodes, settings, self._engine)
-        self._program = if_printing(self._inputs, results, nodes) or Program(
-            self._inputs, results, settings, self._engine, self._device, self._any_size
+        self._program = if_printing(self._inputs, results, nodes) or program_on(
+            *(self._device, self._inputs, results, settings),
+            no_kernels=checking.doubt(self._device, settings),
+            any_size=self._any_size,
         )
+        self._on_host = self._engine.on_host and self._device == "cpu"
         self._refuse_missing_inputs()
 
         # A new array goes to the first update or output that has it; the others get copies.
@@ -183,10 +186,10 @@ class Function:
         key: tuple[int, ...] = ()
         if self._noise_keys:
             key = self._stream().advance()
-            drawn = [draw(node, shape, (*key, rank)) for node, shape, rank in noises]
+            drawn = [self._program.draw(node, shape, (*key, rank)) for node, shape, rank in noises]
         # Variables are read, and below written, in one call into C: no thread or signal cuts in.
         stored = list(map(_storage, self._program.variables))
-        current = map(np.asarray, stored) if self._engine.on_host else stored
+        current = map(np.asarray, stored) if self._on_host else stored
         values = run(*arrays, *current, *drawn)
         if errors:
             for error, failures in zip(errors, values[-len(errors) :], strict=True):
@@ -197,14 +200,24 @@ class Function:
         outputs = []
         for value, copy in zip(values[len(self._updated) :], self._copy_outputs):  # noqa: B905
             if type(value) is not np.ndarray:
-                value, copy = fetch(value), True
-            outputs.append(value.copy() if copy or not value.flags.carray else value)
+                outputs.append(self._returned(value, copy))
+            else:
+                outputs.append(value.copy() if copy or not value.flags.carray else value)
         if self._updated:
             pairs = zip(values, self._copy_updates, strict=False)
-            new = [frozen_copy(fetch(value)) if copy else value for value, copy in pairs]
+            new = [self._kept(value) if copy else value for value, copy in pairs]
             stored += map(_storage, self._updated)  # freeing an old value could switch threads
             collections.deque(map(setattr, self._updated, itertools.repeat("storage"), new), 0)
         return outputs
+
+    def _returned(self, value: Any, is_shared: bool) -> Any:
+        """An output for the caller to own, from an engine's array."""
+        return self._engine.fetch(value).copy()
+
+    def _kept(self, value: Any) -> Any:
+        """An update that may share an input's memory. What is on a GPU is a copy already."""
+        is_safe = self._device != "cpu" and not isinstance(value, np.ndarray)
+        return value if is_safe else frozen_copy(self._engine.fetch(value))
 
     def _refuse_not_finite(
         self, values: Sequence[Any], arrays: Sequence[Any], key: tuple[int, ...], stored: list[Any]
@@ -242,6 +255,33 @@ class Function:
                 given[x] = np.zeros([size or 0 for size in x.shape], x.dtype)
         labels = dict(zip(self._inputs, self._labels, strict=True))
         return blame.locate(outputs, given, labels, size_of)
+
+
+class GpuFunction(Function):
+    """A function of the NumPy engine on a GPU that gives CuPy's arrays, and may be given them.
+
+    Those that it is given must be on its device, and have the dtypes of its inputs.
+    """
+
+    def current_device(self) -> Any:
+        """A context in which its GPU is CuPy's current one."""
+        import cupy
+
+        return cupy.cuda.Device(int(self._device.removeprefix("gpu:")))
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        import cupy
+
+        with self.current_device():
+            given = [Resident(x) if isinstance(x, cupy.ndarray) else x for x in arrays]
+            return list(map(cupy.asarray, super().run(given)))  # debug_print runs on the host
+
+    def _converted(self, arrays: Sequence[Any]) -> list[Any]:
+        return list(arrays)
+
+    def _returned(self, value: Any, is_shared: bool) -> Any:
+        array = value.array
+        return array.copy("C") if is_shared or not array.flags.c_contiguous else array
 
 
 def _checked_inputs(inputs: Sequence[Tensor] | Tensor) -> list[Tensor]:

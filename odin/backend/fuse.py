@@ -1,17 +1,19 @@
 """`fuse`: run a function of arrays as one kernel, with no temporaries. A cache of `Function`s."""
 
 import contextlib
+import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from odin import config
-from odin.backend.function import Function
+from odin.backend.function import Function, GpuFunction
 from odin.graph import sizes, walk
 from odin.graph.arrays import as_array, floatx
-from odin.graph.dtypes import FLOATS, INTEGERS
+from odin.graph.dtypes import DTYPES, FLOATS, INTEGERS
 from odin.graph.ops.coerce import as_tensor
 from odin.graph.ops.creation import placeholder
 from odin.graph.primitives.movement import BROADCAST
@@ -27,29 +29,42 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
 
     The result takes arrays and numbers by position, which broadcast as in NumPy. It is built once
     for each combination of dtypes, ranks and keyword arguments. Given a tensor, it joins the graph.
-    Without a C compiler, or with `fusion` off, NumPy computes the same values.
+    Without a C compiler, or with `fusion` off, NumPy computes the same values. Given an array
+    of CuPy's, it runs on that array's GPU, and returns CuPy's arrays.
     """
     name = getattr(function, "__name__", "the function")
     traces: dict[Hashable, _Traces] = {}
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
+        device = "cpu"
         for i, x in enumerate(args):
             if not isinstance(x, Tensor | np.ndarray | np.generic | int | float):
-                raise TypeError(
-                    f"argument {i} of the fused {name} must be an array or a number, got "
-                    f"{type(x).__name__}. Pass options, such as axis=, by keyword."
-                )
+                device = _gpu_of(x, f"argument {i} of the fused {name}", device)
         if any(isinstance(x, Tensor) for x in (*args, *options.values())):
             return function(*args, **options)
         arrays, settings = _as_arrays(args, name), config.current()
         keywords = [(k, _as_key(k, options[k], name)) for k in sorted(options)]
-        key = settings, *[(x.dtype, x.ndim) for x in arrays], *keywords
+        key = settings, device, *[(x.dtype, x.ndim) for x in arrays], *keywords
         if key not in traces:
-            traces[key] = _Traces(functools.partial(function, **options), settings)
+            traces[key] = _Traces(functools.partial(function, **options), settings, device)
         return traces[key].run(arrays)
 
     return call
+
+
+def _gpu_of(x: Any, what: str, others: str) -> str:
+    """The device of `x`, which must be CuPy's, and agree with that of the `others`."""
+    if not isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        raise TypeError(
+            f"{what} must be an array or a number, got {type(x).__name__}. "
+            "Pass options, such as axis=, by keyword."
+        )
+    if x.dtype.name not in DTYPES:
+        raise TypeError(f"{what} is of {x.dtype}. On a GPU, use one of {', '.join(DTYPES)}.")
+    if others not in ("cpu", device := f"gpu:{x.device.id}"):
+        raise ValueError(f"{what} is on {device}, but an earlier one is on {others}")
+    return device
 
 
 class _Traces:
@@ -60,8 +75,10 @@ class _Traces:
     `a / sum(b)` beside `a * b`, the axes of size 1 get a graph of their own.
     """
 
-    def __init__(self, function: Callable[..., Any], settings: config.Settings) -> None:
-        self._function, self._settings = function, settings
+    def __init__(
+        self, function: Callable[..., Any], settings: config.Settings, device: str
+    ) -> None:
+        self._function, self._settings = function, dataclasses.replace(settings, device=device)
         self._graphs: dict[Hashable, _Graph] = {}
         self._bound: dict[Shapes, Callable[..., Any]] = {}
 
@@ -77,7 +94,8 @@ class _Traces:
         shapes = tuple(tuple(None if free or n != 1 else 1 for n in x.shape) for x in arrays)
         if shapes not in self._graphs:
             inputs = [placeholder(s, x.dtype) for s, x in zip(shapes, arrays, strict=True)]
-            self._graphs[shapes] = _Graph(inputs, self._function(*inputs), self._settings)
+            kind = _Graph if self._settings.device == "cpu" else _GpuGraph
+            self._graphs[shapes] = kind(inputs, self._function(*inputs), self._settings)
         return self._graphs[shapes]
 
     def _bind(self, arrays: Sequence[np.ndarray]) -> Callable[..., Any]:
@@ -114,6 +132,8 @@ def _as_arrays(args: Sequence[Any], name: str) -> list[np.ndarray]:
     dtypes = [x.dtype.name if hasattr(x, "dtype") else weak.get(type(x)) for x in args]
     return [
         as_array(x, dtype if dtype in FLOATS + INTEGERS else None, f"an argument of {name}")
+        if isinstance(x, np.ndarray | np.generic | int | float)
+        else x
         for x, dtype in zip(args, dtypes, strict=True)
     ]
 
@@ -124,7 +144,9 @@ class _Graph(Function):
     _any_size = True
 
     def __init__(self, inputs: list[Tensor], result: Any, settings: config.Settings) -> None:
-        with config.override(fusion=settings.fusion, threads=settings.threads, device="cpu"):
+        with config.override(
+            fusion=settings.fusion, threads=settings.threads, device=settings.device
+        ):
             super().__init__(inputs, result, backend="numpy")
         self._labels = [f"argument {i}" for i in range(len(inputs))]
         self._outputs = [as_tensor(y) for y in nest.flatten(result)]
@@ -160,3 +182,7 @@ class _Graph(Function):
         """The function for arrays of these shapes. Raises ValueError if the graph refuses them."""
         self._bind(tuple(x.shape for x in arrays), arrays)
         return self
+
+
+class _GpuGraph(GpuFunction, _Graph):
+    """The same for CuPy's arrays."""

@@ -33,7 +33,7 @@ _LEAST_BY_ROWS, _LEAST_ROWS = 1 << 17, 4
 _MOST_NODES = 400
 
 
-class _Stages(Fuser):
+class SegmentStages(Fuser):
     """Element-wise nodes and broadcasts are lazy. NumPy takes the other views, at no cost."""
 
     def __init__(self, segment: Segment) -> None:
@@ -92,7 +92,7 @@ def with_kernels(segment: Segment, resources: Resources, any_size: bool = False)
 def _staged(
     segment: Segment, loops: Mapping[Tensor, LoopKernel], resources: Resources, any_size: bool
 ) -> Bind:
-    fused, given = _Stages(segment), set(segment.inputs)
+    fused, given = SegmentStages(segment), set(segment.inputs)
     stages: list[tuple[list[Tensor], MapKernel | None]] = []
     for position, stage in enumerate(fused.stages[0]):
         if isinstance(stage, Tensor):

@@ -10,7 +10,7 @@ from odin.graph import origins, walk
 from odin.graph.passes.prune import map_loops, merge_loops, prune
 from odin.graph.primitives.custom import CUSTOM_RESULT
 from odin.graph.primitives.elementwise import ADD, CAST
-from odin.graph.primitives.leaves import NOISE, PLACEHOLDER, VARIABLE, argument
+from odin.graph.primitives.leaves import NOISE, PLACEHOLDER, VARIABLE, argument, draw
 from odin.graph.primitives.printing import DEBUG_PRINT, show
 from odin.graph.primitives.products import in_pieces, piece_length
 from odin.graph.primitives.reductions import accumulator
@@ -153,6 +153,8 @@ class Interpreter:
 
 class InterpretedProgram:
     """What a `Program` is to the driver, for a graph that prints."""
+
+    draw = staticmethod(draw)
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self._inputs, self._outputs = inputs, outputs

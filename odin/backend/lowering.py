@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from odin.graph import walk
 from odin.graph.loops.analysis import STEP, Analysis
@@ -18,6 +19,9 @@ from odin.graph.tensor import Tensor
 from odin.native.loop.coverage import not_covered
 from odin.native.loop.kernel import LoopKernel
 
+if TYPE_CHECKING:
+    from odin.native.cuda.mappings import Mappings
+
 _WEAK_GUARD = (
     "; its step may mix rows, so the mask has the weaker guard: only the sequences are zeroed, and "
     "the step and its gradient must stay finite on zeros"
@@ -30,7 +34,7 @@ class Lowered:
 
     outputs: list[Tensor]
     flags: list[Flag]
-    kernels: dict[Tensor, LoopKernel]
+    kernels: dict[Tensor, Any]  # each is a `LoopKernel`, or its like for a GPU
     report: list[str]
 
 
@@ -39,35 +43,39 @@ def lower(
     no_kernels: str | None,
     convolves: Callable[[Tensor], bool] = lambda node: False,
     arrange: Callable[[Sequence[Tensor]], list[Tensor]] = list,
+    gpu: "Mappings | None" = None,
 ) -> Lowered:
-    """Optimise a graph. `no_kernels` is the reason why no C may be used, if there is one.
+    """Optimise a graph. `no_kernels` is the reason why none may be used, if there is one.
 
     Convolutions stay whole if `convolves` takes them, once `arrange` has rewritten the graph.
     """
 
     def reason(loop: Loop) -> str | None:
-        return no_kernels or not_covered(loop)
+        return no_kernels or not_covered(loop) or (gpu.refusal(loop) if gpu else None)
 
     def prepare(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
-        return (for_engine if reason(scan.attrs["loop"]) else for_kernel)(scan, inputs)
+        if reason(scan.attrs["loop"]):
+            return for_engine(scan, inputs)
+        return (gpu.prepared if gpu else for_kernel)(scan, inputs)
 
     results = arrange(merge_loops(stabilise(outputs)))
     results = decompose(results, convolves, lambda x: not reason(x))
     results, flags = extract_flags(prune(simplify(results)))
     results += [flag.failures for flag in flags]
     if any(node.op is SCAN for node in walk.toposort(results)):
-        results = recomputed(prune(results), for_kernels=no_kernels is None)
+        results = recomputed(prune(results), for_kernels=no_kernels is None and not gpu)
         results = prune(simplify(map_loops(results, prepare)))
 
     kernels, report = {}, []
     for scan in (node for node in walk.toposort(results) if node.op is SCAN):
         loop = scan.attrs["loop"]
-        if why := reason(loop):
+        # The passes may have changed the reason, but an engine cannot run totals.
+        loops = (x.attrs["loop"] for x in walk.with_bodies([scan]) if x.op is SCAN)
+        if not any(x.totals for x in loops) and (why := reason(loop)):
             how = f"engine loop, because {why}"
         else:
-            kernel = kernels[scan] = LoopKernel(loop)
-            split = "rows split over threads" if kernel.splits_rows else "on one thread"
-            how = f"native kernel, {split}"
+            kernel = kernels[scan] = gpu.kernel(loop) if gpu else LoopKernel(loop)
+            how = kernel.mapping
         report += _account(loop, how)
     return Lowered(results, flags, kernels, report)
 

@@ -107,10 +107,16 @@ class Regions:
                 continue
             key = self.keys[x] = x if x in self.turned else ("host", x)
             if x.op.view or x.op in _FIXED:
-                self.actions.append(numpy_action(x, [self.keys[y] for y in x.inputs], key))
+                self.actions.append(self._computed(x, [self.keys[y] for y in x.inputs], key))
             else:
-                self.actions.append(Action(lambda _: self.engine.fetch, [x], [key], single=True))
+                self.actions.append(Action(lambda _: self._fetch, [x], [key], single=True))
         return self.keys[node]
+
+    def _computed(self, node: Tensor, inputs: Sequence[Hashable], key: Hashable) -> Action:
+        return numpy_action(node, inputs, key)
+
+    def _fetch(self, value: Any) -> Any:
+        return self.engine.fetch(value)
 
     def _add_loop(self, scan: Tensor) -> None:
         kernel, loop = self.kernels[scan], scan.attrs["loop"]

@@ -590,4 +590,29 @@ _CREATION = _table(
     "zeros ones ones_like full arange eye",
 )
 
-OPS = ELEMENTWISE | _ALONG_AXES | _PRODUCTS | _LAYOUT | _CREATION
+
+def _lstm_cell(a: Tensor, b: Tensor, c: Tensor, a_bias: Any = None, b_bias: Any = None) -> Any:
+    i, f, g, o = K.split(_affine(a, None, a_bias) + _affine(b, None, b_bias), 4, -1)
+    c = K.sigmoid(f) * c + K.sigmoid(i) * K.tanh(g)
+    return K.sigmoid(o) * K.tanh(c), c
+
+
+def _gru_cell(a: Tensor, b: Tensor, h: Tensor, a_bias: Any = None, b_bias: Any = None) -> Tensor:
+    ar, az, an = K.split(_affine(a, None, a_bias), 3, -1)
+    br, bz, bn = K.split(_affine(b, None, b_bias), 3, -1)
+    new = K.tanh(an + K.sigmoid(ar + br) * bn)
+    return new + K.sigmoid(az + bz) * (h - new)
+
+
+def _dropout(x: Tensor, p: float, train: bool | None) -> Tensor:
+    return x if train is False else x * _bernoulli(x, 1 - p) * (0 if p == 1 else 1 / (1 - p))
+
+
+# What nn.LSTMCell, nn.GRUCell and dropout turn into for CUDA tensors alone.
+_ON_A_GPU: dict[str, Rule] = {
+    "_thnn_fused_lstm_cell": _lstm_cell,
+    "_thnn_fused_gru_cell": _gru_cell,
+    "native_dropout": _dropout,
+}
+
+OPS = ELEMENTWISE | _ALONG_AXES | _PRODUCTS | _LAYOUT | _CREATION | _ON_A_GPU

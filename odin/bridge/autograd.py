@@ -3,14 +3,14 @@
 import contextlib
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from odin import config
-from odin.backend.function import Function
+from odin.backend.function import Function, GpuFunction
 from odin.graph import streams, walk
 from odin.graph.autodiff import backpropagate, carries_gradient
 from odin.graph.context import holding
@@ -29,12 +29,20 @@ Flags = tuple[bool, ...]
 
 def dtype_name(x: torch.Tensor) -> str:
     """The dtype of `x` in a graph. Raises if a graph cannot hold `x`."""
-    if x.dtype not in DTYPE_NAMES or not x.is_cpu or x.layout is not torch.strided:
+    if x.dtype not in DTYPE_NAMES or not (x.is_cpu or x.is_cuda) or x.layout is not torch.strided:
         raise TypeError(
-            f"the bridge takes dense CPU tensors of {', '.join(DTYPES)}, but got one of {x.dtype} "
+            f"the bridge takes dense CPU or CUDA tensors of {', '.join(DTYPES)}, but got one of {x.dtype} "
             f"({x.layout}) on {x.device}. Convert it with .to(), outside any autocast block."
         )
     return DTYPE_NAMES[x.dtype]
+
+
+def device_of(tensors: Sequence[torch.Tensor]) -> str:
+    """Where a call runs: on the GPU of its tensors, if any of them is on one."""
+    gpus = {f"gpu:{x.get_device()}" for x in tensors if not x.is_cpu}
+    if len(gpus) > 1:
+        raise ValueError(f"the tensors of a call are on {' and '.join(sorted(gpus))}. Use one GPU.")
+    return gpus.pop() if gpus else "cpu"
 
 
 class Operation:
@@ -47,11 +55,12 @@ class Operation:
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], only_once: str | None = None
     ) -> None:
         self.inputs, self.outputs, self.only_once = list(inputs), list(outputs), only_once
-        self._compiled: dict[tuple[Flags, int], _Halves] = {}
+        self._compiled: dict[tuple[Flags, int, str], _Halves] = {}
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         recording = torch.is_grad_enabled()
-        key = tuple([recording and x.requires_grad for x in tensors]), torch.get_num_threads()
+        wanted = tuple([recording and x.requires_grad for x in tensors])
+        key = wanted, torch.get_num_threads(), device_of(tensors)
         if key not in self._compiled:
             self._compiled[key] = _Halves(self, *key)
         halves = self._latest = self._compiled[key]
@@ -71,8 +80,8 @@ class _Halves:
     A residual is a value of the forward half that the backward half reads.
     """
 
-    def __init__(self, operation: Operation, wanted: Flags, threads: int) -> None:
-        self.inputs, self.outputs = operation.inputs, operation.outputs
+    def __init__(self, operation: Operation, wanted: Flags, threads: int, device: str) -> None:
+        self.inputs, self.outputs, self.device = operation.inputs, operation.outputs, device
         self.only_once, self.wanted, self.threads = operation.only_once, wanted, threads
         self.targets = [x for x, want in zip(self.inputs, wanted, strict=True) if want]
         order = walk.toposort(self.outputs, set(self.inputs))
@@ -106,9 +115,9 @@ class _Halves:
         return self.noises + [x for x in walk.toposort(gradients, kept | inputs) if x in kept]
 
     def _compile(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Function:
-        settings = config.override(backend="numpy", device="cpu", threads=self.threads)
+        settings = config.override(backend="numpy", device=self.device, threads=self.threads)
         with settings, holding(TEAM, _TEAM):
-            return Function(inputs, outputs)
+            return (Function if self.device == "cpu" else GpuFunction)(inputs, outputs)
 
     @functools.cached_property
     def backward(self) -> Function:
@@ -124,8 +133,21 @@ class _Halves:
         return Operation([fresh.get(x, x) for x in given], gradients)
 
 
-def _run(function: Function, tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
-    return function.run([x.numpy(force=True) for x in tensors])
+def _run(function: Function, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    if not isinstance(function, GpuFunction):
+        return list(map(torch.from_numpy, function.run([x.numpy(force=True) for x in tensors])))
+    import cupy
+
+    # By DLPack, CuPy's stream waits for PyTorch's and then PyTorch's for CuPy's. So neither library
+    # can use memory again while the other still reads it.
+    arrays = [
+        x.numpy(force=True)
+        if device_of([x]) == "cpu"
+        else cupy.from_dlpack(x.detach().resolve_neg())
+        for x in tensors
+    ]
+    with function.current_device():
+        return [torch.from_dlpack(y) for y in function.run(arrays)]
 
 
 class _Node(torch.autograd.Function):
@@ -135,9 +157,9 @@ class _Node(torch.autograd.Function):
             if halves.noises:
                 seed = int(torch.randint(1 << 62, (), device="cpu"))
                 stack.enter_context(streams.using(streams.Stream([seed])))
-            results = list(map(torch.from_numpy, _run(halves.forward, tensors)))
+            results = _run(halves.forward, tensors)
         outputs = results[: len(halves.outputs)]
-        ctx.halves, ctx.shapes = halves, [y.shape for y in outputs]
+        ctx.halves, ctx.kinds = halves, [(y.shape, y.dtype, y.device) for y in outputs]
         ctx.save_for_backward(*tensors, *results[len(outputs) :])
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
@@ -152,7 +174,7 @@ class _Node(torch.autograd.Function):
         # As in PyTorch, an input that only unused outputs need gets None, which optimizers skip.
         reached, found = halves.gradients_from(used), None
         if not torch.is_grad_enabled():
-            found = _from_residuals(halves, saved, arrived, ctx.shapes, used)
+            found = _from_residuals(halves, saved, arrived, ctx.kinds, used)
         elif halves.only_once:
             raise NotImplementedError(
                 f"there is no second derivative (create_graph=True) of {halves.only_once}. "
@@ -168,15 +190,16 @@ def _from_residuals(
     halves: _Halves,
     saved: Sequence[torch.Tensor],
     arrived: Sequence[torch.Tensor | None],
-    shapes: Sequence[torch.Size],
+    kinds: Sequence[tuple[torch.Size, torch.dtype, torch.device]],
     used: tuple[int, ...],
 ) -> dict[int, torch.Tensor] | None:
     """The gradients, with zeros for unused outputs. None if such a zero may have become a NaN."""
     cotangents = [
-        arrived[i] if i in used else torch.from_numpy(np.zeros((), x.dtype)).expand(shapes[i])
-        for i, x in halves.cotangents.items()
+        arrived[i] if i in used else torch.zeros((), dtype=dtype, device=device).expand(shape)
+        for i, (shape, dtype, device) in enumerate(kinds)
+        if i in halves.cotangents
     ]
-    arrays = _run(halves.backward, [*saved, *cotangents])
-    if len(used) < len(cotangents) and any(np.isnan(x.max(initial=0)) for x in arrays):
+    found = _run(halves.backward, [*saved, *cotangents])
+    if len(used) < len(cotangents) and any(x.numel() and math.isnan(x.max()) for x in found):
         return None
-    return dict(zip(halves.gradients, map(torch.from_numpy, arrays), strict=True))
+    return dict(zip(halves.gradients, found, strict=True))

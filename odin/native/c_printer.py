@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,8 +70,17 @@ def function(
     return printer.lines
 
 
+def spelled(body: Sequence[ir.Statement], own: Mapping[type, Callable[[Any], str]]) -> list[str]:
+    """The lines of `body` for a dialect of C, which spells some kinds of statement its `own` way."""
+    printer = _Functions({}, [])
+    printer.own = own
+    return printer.statements(body, [])
+
+
 class _Functions:
     """Appends functions to `lines`. Each starts with those of the `known` names that it uses."""
+
+    own: Mapping[type, Callable[[Any], str]] = {}
 
     def __init__(self, known: Mapping[str, str], lines: list[str]) -> None:
         self.known, self.lines = known, lines
@@ -113,7 +122,7 @@ class _Functions:
                         f"/* {remark} */" * bool(remark), self.statements(inner, integers)
                     )
                 case _:
-                    lines.append(_line(statement))
+                    lines.append(self.own.get(type(statement), _line)(statement))
             if isinstance(statement, ir.Let | ir.Position):
                 integers = [*integers, text(statement.variable)]
         return lines

@@ -177,7 +177,11 @@ class Product(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """Run `body` for `variable` in `range(start, stop, step)`. `over` says what that counts."""
+    """Run `body` for `variable` in `range(start, stop, step)`. `over` says what that counts.
+
+    The turns of a loop over an "axis" or "lanes" meet only where they store to the same address or
+    assign a value from outside. Those over "ranks" never meet, and those of any other loop may.
+    """
 
     over: str
     variable: Size
@@ -213,7 +217,10 @@ class Poll(NamedTuple):
 
 
 class Barrier(NamedTuple):
-    """At the top level: all tasks finish what came before. No name reaches past it."""
+    """At the top level: all tasks finish what came before. No name reaches past it.
+
+    In a kernel for a GPU: all threads of the task do.
+    """
 
 
 Statement: TypeAlias = (

@@ -15,7 +15,7 @@ from odin.native.nests import Elements, Storage, cast, indices, loops
 
 _NARROW = 4  # rows up to this width are taken element by element
 # A row, another row, and the column of the first lane.
-THIS, OTHER, COLUMN = map(variable, ("this", "other", "column"))
+THIS, OTHER, COLUMN = map(variable, ("current", "other", "column"))
 
 
 def apply(op: str, *operands: Expression) -> Expression:
@@ -29,7 +29,7 @@ def where(condition: Expression, a: Expression, b: Expression) -> Expression:
 
 
 def _each(index: Size, start: Dim, stop: Dim, body: Sequence[Statement]) -> Statement:
-    return ir.Loop("axis", index, start, stop, 1, body)
+    return ir.Loop("sequence", index, start, stop, 1, body)
 
 
 class _Matrix:

@@ -59,7 +59,7 @@ class _Line:
             work.write(count, (), cast(ahead, "int32"), SUM)
             body += work.over([J], [size])
         body += [ir.Position(rank, ir.Load(count.at(()), 1, "int32"), self.length)]
-        return [ir.Loop("axis", K, 0, self.length, 1, [*body, self.put(rank, K)])]
+        return [ir.Loop("ranks", K, 0, self.length, 1, [*body, self.put(rank, K)])]
 
     def by_heap(self) -> list[Statement]:
         """Heapsort of the positions. Equal keys are ordered by position, which makes it stable."""
@@ -68,8 +68,8 @@ class _Line:
         swap = [first, last, self.put(0, last.variable), self.put(n - 1 - K, first.variable)]
         return [
             ir.Loop("axis", K, 0, n, 1, [self.put(K, K)]),
-            ir.Loop("axis", K, 0, half, 1, self._sift(half - 1 - K, n)),
-            ir.Loop("axis", K, 0, n - 1, 1, [*swap, *self._sift(0, n - 1 - K)]),
+            ir.Loop("sequence", K, 0, half, 1, self._sift(half - 1 - K, n)),
+            ir.Loop("sequence", K, 0, n - 1, 1, [*swap, *self._sift(0, n - 1 - K)]),
         ]
 
     def _sift(self, root: Dim, size: Dim) -> list[Statement]:
@@ -95,7 +95,7 @@ class _Line:
         return [
             ir.Local(cursor.buffer, 1),
             ir.Store(cursor, 1, ir.Number(root, "int64")),
-            ir.Loop("axis", level, 1, size, level, each),  # `level` doubles
+            ir.Loop("sequence", level, 1, size, level, each),  # `level` doubles
         ]
 
     def _precedes(self, name: str, i: Size, j: Size) -> list[Statement]:

@@ -101,6 +101,22 @@ class Engine(ABC):
         """The GPUs that this engine can use, as "gpu:N"."""
         return []
 
+    def upload(self, value: Any, device: str) -> Any:
+        """An array of any engine as one of this engine on the GPU `device`."""
+        raise NotImplementedError
+
+    def shares(self, value: Any, device: str) -> bool:
+        """Whether `value` is its own array on the GPU `device`, and DLPack can pass it."""
+        return False
+
+    def to_dlpack(self, value: Any) -> Any:
+        """What `cupy.from_dlpack` takes, for an array that it `shares`."""
+        return value
+
+    def from_dlpack(self, array: Any) -> Any:
+        """An input for a segment, from a finished array of CuPy's in C order."""
+        raise NotImplementedError
+
 
 def pick_device(device: str, devices: Callable[[str], Sequence[Any]]) -> Any:
     """A library's own form of "cpu" or "gpu:N", given its list of the `devices` of a kind."""

@@ -317,5 +317,19 @@ class JaxEngine(Engine):
     def gpus(self) -> list[str]:
         return [f"gpu:{index}" for index in range(len(_devices("gpu")))]
 
+    def upload(self, value: Any, device: str) -> Any:
+        if self.shares(value, device):
+            return value
+        with jax.enable_x64(True):
+            return jax.device_put(np.asarray(value), pick_device(device, _devices))
+
+    def shares(self, value: Any, device: str) -> bool:
+        is_own = isinstance(value, jax.Array) and value.devices() == {pick_device(device, _devices)}
+        return is_own and value.size > 0
+
+    def from_dlpack(self, array: Any) -> Any:
+        with jax.enable_x64(True):
+            return jnp.from_dlpack(array) if array.size else np.zeros(array.shape, array.dtype)
+
 
 ENGINE = JaxEngine()

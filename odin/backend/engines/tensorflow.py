@@ -31,6 +31,18 @@ _DIVISION = Division(
 )
 
 
+def _with_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Run `function` on the CPU: ops read sizes there, and would wait for those on a GPU."""
+
+    @functools.wraps(function)
+    def placed(*arguments: Any) -> Any:
+        with tf.device("/CPU:0"):
+            return function(*arguments)
+
+    return placed
+
+
+@_with_sizes
 def _vector(sizes: Sequence[Any]) -> Any:
     """Python ints and int64 scalars as one vector."""
     return tf.convert_to_tensor(list(sizes), tf.int64)
@@ -40,7 +52,7 @@ def _shape(x: Any) -> list[Any]:
     """The sizes of `x`, as ints where they are known."""
     if x.shape.is_fully_defined():
         return list(x.shape)
-    free = tf.unstack(tf.shape(x, tf.int64))
+    free = _with_sizes(tf.unstack)(tf.shape(x, tf.int64))
     return [free[axis] if size is None else size for axis, size in enumerate(x.shape)]
 
 
@@ -48,6 +60,7 @@ def _reshape(x: Any, dims: Sequence[Any]) -> Any:
     return tf.reshape(x, _vector(dims))
 
 
+@_with_sizes
 def _product(sizes: Sequence[Any]) -> Any:
     return functools.reduce(lambda a, b: a * b, sizes) if sizes else 1
 
@@ -124,11 +137,14 @@ def _plain_where(condition: Any, a: Any, b: Any) -> Any:
 
 
 def _argmax(x: Any, *, axis: int) -> Any:
-    """TensorFlow's own passes over NaN, and promises no order among ties."""
+    """TensorFlow's own passes over NaN, and promises no order among ties.
+
+    A GPU has a kernel for the largest of int64, but none for the least.
+    """
     best = tf.equal(x, tf.reduce_max(x, axis, keepdims=True)) | tf.not_equal(x, x)
     length = tf.cast(_shape(x)[axis], tf.int64)
-    positions = _reshape(tf.range(length), [length] + [1] * (x.shape.rank - axis - 1))
-    return tf.reduce_min(tf.where(best, positions, length), axis, keepdims=True)
+    from_end = _reshape(length - tf.range(length), [length] + [1] * (x.shape.rank - axis - 1))
+    return length - tf.reduce_max(tf.where(best, from_end, 0), axis, keepdims=True)
 
 
 def _argsort(x: Any, *, axis: int) -> Any:
@@ -436,7 +452,7 @@ class TensorFlowEngine(Engine):
 
         def outputs(sizes: Any, *inputs: Any) -> list[Any]:
             with tf.device(place):
-                return _Translator(segment, tf.unstack(sizes)).outputs(inputs)
+                return _Translator(segment, _with_sizes(tf.unstack)(sizes)).outputs(inputs)
 
         signature = [tf.TensorSpec([len(segment.sizes)], tf.int64)]
         signature += [tf.TensorSpec(x.shape, x.dtype) for x in segment.inputs]
@@ -467,6 +483,24 @@ class TensorFlowEngine(Engine):
 
     def gpus(self) -> list[str]:
         return [f"gpu:{index}" for index in range(len(_devices("gpu")))]
+
+    def upload(self, value: Any, device: str) -> Any:
+        with tf.device(pick_device(device, _devices)):
+            return tf.identity(value if isinstance(value, tf.Tensor) else np.asarray(value))
+
+    # An op with no GPU kernel leaves its result on the host, and int32 always lives there.
+    def shares(self, value: Any, device: str) -> bool:
+        if not isinstance(value, tf.Tensor) or value.dtype == tf.int32 or 0 in value.shape:
+            return False
+        return bool(value.backing_device.endswith(pick_device(device, _devices)))
+
+    def to_dlpack(self, value: Any) -> Any:
+        return tf.experimental.dlpack.to_dlpack(value)
+
+    def from_dlpack(self, array: Any) -> Any:
+        if array.dtype == np.int32 or not array.size:
+            return array.get()
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
 ENGINE = TensorFlowEngine()

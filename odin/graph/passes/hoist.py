@@ -20,24 +20,25 @@ def for_engine(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
     loop = scan.attrs["loop"]
     known = Analysis(loop.with_results(map_loops(loop.results, for_engine)))
     if loop.limit is not None:  # work outside would run for the steps that are skipped, too
-        return _run_without_totals(known.loop, inputs, scan.attrs["length"])
-    return _move_out(known, known.phase, inputs, scan.attrs["length"], _run_without_totals)
+        return run_without_totals(known.loop, inputs, scan.attrs["length"])
+    return move_out(known, known.phase, inputs, scan.attrs["length"], run_without_totals)
 
 
 def for_kernel(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
     """The same for a kernel, which moves products itself. Only a table's gradient leaves it."""
     known = Analysis(scan.attrs["loop"])
     tables = {y: AFTER for y in known.sums if y.op.adds_steps(y) and not y.op.product}
-    return _move_out(known, tables, inputs, scan.attrs["length"], run_loop)
+    return move_out(known, tables, inputs, scan.attrs["length"], run_loop)
 
 
 def without_products(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
     """The results of `scan`, from a loop that holds only its steps."""
     known = Analysis(scan.attrs["loop"])
-    return _move_out(known, known.phase, inputs, scan.attrs["length"], run_loop)
+    return move_out(known, known.phase, inputs, scan.attrs["length"], run_loop)
 
 
-def _run_without_totals(loop: Loop, inputs: Sequence[Tensor], length: Dim) -> Results[Tensor]:
+def run_without_totals(loop: Loop, inputs: Sequence[Tensor], length: Dim) -> Results[Tensor]:
+    """`run_loop`, with a state in place of each total."""
     sums = tuple(argument(y.dims, accumulator(y.dtype, length)) for y in loop.totals)
     terms = (cast(y, total.dtype) for y, total in zip(loop.totals, sums, strict=True))
     nexts = loop.nexts + tuple(map(ADD, sums, terms))
@@ -49,17 +50,18 @@ def _run_without_totals(loop: Loop, inputs: Sequence[Tensor], length: Dim) -> Re
     return Results(finals, stacks, totals[::-1])
 
 
-def _move_out(
+def move_out(
     known: Analysis,
     phase: Mapping[Tensor, int],
     inputs: Sequence[Tensor],
     length: Dim,
     run: Callable[[Loop, Sequence[Tensor], Dim], Results[Tensor]],
+    also_early: Sequence[Tensor] = (),
 ) -> Results[Tensor]:
     """The results of a loop, of which `run` gets only the part that `phase` leaves in it."""
     loop = known.loop
     products = (x for x in known.order if x in known.varying and known.weights(x) is not None)
-    early = [x for x in products if phase.get(x) == BEFORE]
+    early = [x for x in products if phase.get(x) == BEFORE] + list(also_early)
     late = [x for x in known.order if phase.get(x) == AFTER]
     # What the late part reads: stacked by the loop, unless it can be had without the loop.
     read = [x for node in late for x in node.inputs] + list(loop.outputs)

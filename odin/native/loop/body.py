@@ -1,7 +1,7 @@
 """Rewrite the body of a loop into what a kernel runs, and analyse it."""
 
 import functools
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from functools import cached_property
 
@@ -54,6 +54,15 @@ class Body(Analysis):
     def local(self, node: Tensor) -> Dims:
         """The shape of one row of `node`: its batch axis has only that row's span."""
         return resized(node.dims, *self.rows[node]) if node in self.rows else node.dims
+
+    def batch(self, size_of: Callable[[Dim], int]) -> int:
+        """The number of rows in a call."""
+        extents = {(size_of(x.dims[axis]), size_of(span)) for x, (axis, span) in self.rows.items()}
+        batch = next((extent for extent, span in extents if span == 1), 1)
+        if any(extent != batch * span for extent, span in extents):
+            name = self.loop.name
+            raise ValueError(f"the values of loop {name!r} differ in their number of rows")
+        return batch
 
     @cached_property
     def width(self) -> Dim:

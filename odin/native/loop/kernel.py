@@ -38,6 +38,8 @@ class LoopKernel(Kernel):
         self._storage = CallStorage(self._body)
         self.arguments, self.packed = self._storage.arguments, self._storage.packed
         self.splits_rows = bool(self._body.rows)
+        split = "rows split over threads" if self.splits_rows else "on one thread"
+        self.mapping = f"native kernel, {split}"
         self.plan = plan_loop(self._storage)
 
     def bind(
@@ -54,10 +56,7 @@ class LoopKernel(Kernel):
         exchanged, so that they are contiguous once transposed. With `flushes`, subnormals become 0.
         """
         body, loop, memory = self._body, self._body.loop, resources.memory
-        extents = {(size_of(x.dims[axis]), size_of(span)) for x, (axis, span) in body.rows.items()}
-        batch = next((extent for extent, span in extents if span == 1), 1)
-        if any(extent != batch * span for extent, span in extents):
-            raise ValueError(f"the values of loop {loop.name!r} differ in their number of rows")
+        batch = body.batch(size_of)
         tasks, product_threads = divide(body, size_of, batch, length, resources)
         integers = self.integers(size_of, batch, length, tasks)
         integers["product_threads"] = product_threads

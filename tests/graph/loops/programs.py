@@ -100,6 +100,7 @@ class Program:
     recompute: bool | int | None = None
     by_columns: bool = False  # whether threads must share products, and not rows
     tape: bool = False
+    diagonal: bool = False  # whether a state reads the one before element by element
 
 
 def any_program(rng):
@@ -265,8 +266,9 @@ class Model:
         for key, (name, i, j, width) in enumerate(self.program.ops):
             a, b = values[-1 - i % len(values)], values[j % len(values)]
             values.append(self.apply(key, name, a, b, width, x, ids, memory))
+        before = [h if self.program.diagonal else h[:, :1] for h in states]
         new = [
-            K.tanh(self.fit(("state", i), values[-1 - i], h.shape[1]) + 0.5 * states[i - 1][:, :1])
+            K.tanh(self.fit(("state", i), values[-1 - i], h.shape[1]) + 0.5 * before[i - 1])
             for i, h in enumerate(states)
         ]
         y = values[len(values) * 2 // 3]
@@ -371,9 +373,9 @@ def expectations(program):
     return found
 
 
-def check(program, *settings):
-    """Compare the loop, under each of `settings`, with the unrolled step."""
-    expected = expectations(program)
+def check(program, *settings, expected=None):
+    """Compare the loop, under each of `settings`, with the unrolled step. Gives the last account."""
+    expected = expected or expectations(program)
     for setting in settings:
         inputs, outputs = graph(program, looped, program.dtype, program.free)
         with config.override(threads=program.threads, **setting):
@@ -388,3 +390,4 @@ def check(program, *settings):
             assert result.dtype == program.dtype and result.shape == wanted.shape
             wrong = ~(np.abs(result - wanted) <= allowed)
             assert not wrong.any(), (result[wrong], wanted[wrong], allowed[wrong], account)
+    return account

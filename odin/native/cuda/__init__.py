@@ -1,0 +1,3 @@
+"""Kernels for NVIDIA GPUs, through CuPy: the three `mappings` of a loop, and maps."""
+
+__all__: list[str] = []

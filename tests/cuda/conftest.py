@@ -1,0 +1,43 @@
+"""Every test here has `device = "gpu"`: the stand-in's, or with ODIN_TEST_GPU=1 a real one."""
+
+import os
+import sys
+
+import pytest
+
+from odin import config
+from odin.backend import checking
+from tests.cuda import stand_in
+
+IS_REAL = bool(os.environ.get("ODIN_TEST_GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _on_a_gpu(request, monkeypatch):
+    if not IS_REAL:
+        for name, module in stand_in.MODULES.items():
+            monkeypatch.setitem(sys.modules, name, module)
+    from odin.native.cuda.device import gpu_named
+
+    gpu_named.cache_clear()
+    stand_in.log.__init__()
+    if "first_use" not in request.fixturenames:
+        monkeypatch.setattr(checking, "_first_use", lambda device, backend: None)
+    config.update(backend="numpy", device="gpu")
+
+
+@pytest.fixture
+def log():
+    """What the stand-in has seen."""
+    if IS_REAL:
+        pytest.skip("it looks inside the stand-in")
+    return stand_in.log
+
+
+@pytest.fixture
+def first_use(monkeypatch, tmp_path):
+    """Lets the check at a device's first use run, with nothing remembered."""
+    monkeypatch.setattr(checking, "cache_folder", lambda: tmp_path)
+    checking._first_use.cache_clear()
+    yield
+    checking._first_use.cache_clear()
