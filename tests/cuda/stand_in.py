@@ -89,9 +89,12 @@ def _forget(low, high):
         emulator.machine().emulator_remove(low, high - low)
 
 
-def _new(values):
+def _new(values, order="C"):
+    """With the order "K", Fortran's is kept."""
     values = np.asarray(values)
-    array = _allocate(values.shape, values.dtype)
+    turned = order == "K" and not values.flags.c_contiguous and values.flags.f_contiguous
+    array = _allocate(values.shape[:: -1 if turned else 1], values.dtype)
+    array = array.T if turned else array
     array[...] = values
     return ndarray(array, _Memory(array))
 
@@ -192,7 +195,8 @@ class ndarray:  # noqa: N801
         return _computed(np.asarray, self)
 
     def astype(self, dtype, *, copy=True):
-        return _computed(np.ndarray.astype, self, dtype) if copy or dtype != self.dtype else self
+        with np.errstate(all="ignore"):
+            return _new(_operand(self).astype(dtype), "K") if copy or dtype != self.dtype else self
 
     def take(self, indices, axis=None):
         return _computed(np.take, self, indices, axis)
@@ -241,7 +245,7 @@ def asarray(a):
     if not isinstance(a, np.ndarray | np.generic):
         raise TypeError(f"the stand-in uploads only NumPy's arrays, not {type(a)}")
     log.uploads.append(a.nbytes)
-    return _new(a)
+    return _new(a, "K")
 
 
 def empty(shape, dtype=float):
