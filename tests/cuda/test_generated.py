@@ -4,11 +4,9 @@ import collections
 import dataclasses
 import os
 
-from hypothesis import strategies as st
-
 from tests.cuda.mappings import forced, taken
 from tests.graph.loops import scans
-from tests.graph.loops.programs import WIDTHS, IllConditionedError, check, expectations, programs
+from tests.graph.loops.programs import WIDTHS, IllConditionedError, any_program, check, expectations
 from tests.graph.loops.test_generated import generated
 
 COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "6"))
@@ -17,25 +15,24 @@ ELEMENTWISE += " power angle bias scalar custom choose embed relu"
 ON_THE_INPUT = "dot softmax cumsum flip normalise joined split max"
 
 
-@st.composite
-def diagonal_programs(draw):
+def diagonal_program(rng):
     """The elements of a state never meet, though those of the input may."""
-    program, width, number = draw(programs()), draw(WIDTHS), st.integers(0, 5)
-    op = st.tuples(st.sampled_from(ELEMENTWISE.split()), number, number, st.just(width))
-    first = (draw(st.sampled_from(ON_THE_INPUT.split())), 0, len(program.states), width)
+    program, width = any_program(rng), rng.choice(WIDTHS)
+    first = (rng.choice(ON_THE_INPUT.split()), 0, len(program.states), width)
+    names = rng.choices(ELEMENTWISE.split(), k=rng.randint(2, 7))
     return dataclasses.replace(
         program,
         features=width,
         states=[width] * len(program.states),
-        ops=[first, *draw(st.lists(op, min_size=2, max_size=7))],
+        ops=[first, *((name, rng.randint(0, 5), rng.randint(0, 5), width) for name in names)],
         **{"diagonal": True, "tape": False, "until": False, "recompute": None},
     )
 
 
-def check_programs(count, strategy, mappings):
+def check_programs(count, draw, mappings):
     left_out, loops = [], collections.Counter()
 
-    @generated(count, strategy)
+    @generated(count, draw)
     def check_one(program):
         try:
             expected = expectations(program)
@@ -57,16 +54,16 @@ def check_programs(count, strategy, mappings):
 
 
 def test_graphs_and_blocks_match_an_unrolled_loop():
-    loops = check_programs(COUNT, programs(), ["graph", "blocks"])
+    loops = check_programs(COUNT, any_program, ["graph", "blocks"])
     assert loops["graph"] >= COUNT / 2 and loops["blocks"] >= COUNT
 
 
 def test_threads_with_their_own_elements_match_an_unrolled_loop():
     count = max(4, COUNT // 3)
-    assert check_programs(count, diagonal_programs(), ["elements"])["elements"] >= count
+    assert check_programs(count, diagonal_program, ["elements"])["elements"] >= count
 
 
-@generated(max(4, COUNT // 3), st.tuples(scans.programs, st.sampled_from(["elements", "graph"])))
+@generated(max(4, COUNT // 3), lambda rng: (scans.any_scan(rng), rng.choice(["elements", "graph"])))
 def test_scans_with_no_batch_axis_match_an_unrolled_loop(drawn):
     program, mapping = drawn
     with forced(mapping):
