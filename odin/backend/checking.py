@@ -156,9 +156,9 @@ def _first_use(device: str, backend: str) -> str | None:
         try:
             with if_slow(f"checking its kernels on {device}. This happens once."):
                 verdict = _verdict(list(outcomes(device, settings, short=True)))
-        except Exception as error:  # whatever went wrong, the engine's loop may still work
+            _remember(device, backend, verdict)
+        except Exception as error:  # not remembered, since memory may be short only today
             verdict = f"{type(error).__name__}: {error}"
-        _remember(device, backend, verdict)
     if verdict == _PASSED:
         return None
     warnings.warn(
@@ -184,9 +184,8 @@ def check(show: Callable[[str], Any] = print) -> None:
         found.append(x)
         ours, theirs = (f"{seconds * 1e3:.2f} ms" for seconds in x.seconds)
         word = "agrees" if x.agrees else "DIFFERS"
-        show(
-            f"\n{x.cell}: {word}, to {x.error:.1e} ({x.allowed:.0e} allowed); {ours} beside {theirs}"
-        )
+        error = f"to {x.error:.1e} ({x.allowed:.0e} allowed)"
+        show(f"\n{x.cell}: {word}, {error}; {ours} beside {theirs}")
         show("\n".join(f"  {line}" for line in x.report))
     if has_cupy(device):
         _remember(device, settings.backend, _verdict(found))

@@ -63,7 +63,10 @@ def program_on(
     if has_cupy(device) and (engine.on_host or no_kernels is None):
         from odin.backend.cuda import CudaProgram
 
-        return CudaProgram(inputs, outputs, engine, device, no_kernels)
+        program = CudaProgram(inputs, outputs, engine, device, no_kernels)
+        if settings.matmul_precision != "full":
+            program.report.append("float32 products: full, because it runs on a GPU")
+        return program
     if device != "cpu":
         no_kernels = no_kernels or "kernels on a GPU need CuPy (the extra odin-nn[cuda])"
     return Program(inputs, outputs, settings, engine, device, any_size, no_kernels)

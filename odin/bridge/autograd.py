@@ -31,8 +31,9 @@ def dtype_name(x: torch.Tensor) -> str:
     """The dtype of `x` in a graph. Raises if a graph cannot hold `x`."""
     if x.dtype not in DTYPE_NAMES or not (x.is_cpu or x.is_cuda) or x.layout is not torch.strided:
         raise TypeError(
-            f"the bridge takes dense CPU or CUDA tensors of {', '.join(DTYPES)}, but got one of {x.dtype} "
-            f"({x.layout}) on {x.device}. Convert it with .to(), outside any autocast block."
+            f"the bridge takes dense CPU or CUDA tensors of {', '.join(DTYPES)}, but got one of "
+            f"{x.dtype} ({x.layout}) on {x.device}. Convert it with .to(), outside any autocast "
+            "block."
         )
     return DTYPE_NAMES[x.dtype]
 

@@ -71,7 +71,7 @@ def function(
 
 
 def spelled(body: Sequence[ir.Statement], own: Mapping[type, Callable[[Any], str]]) -> list[str]:
-    """The lines of `body` for a dialect of C, which spells some kinds of statement its `own` way."""
+    """The lines of `body` in a dialect of C, which spells some statements its `own` way."""
     printer = _Functions({}, [])
     printer.own = own
     return printer.statements(body, [])

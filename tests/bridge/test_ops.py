@@ -412,6 +412,7 @@ NOISES = {
     "normal in place": lambda x: torch.empty_like(x).normal_(1, 2),
     "bernoulli": torch.bernoulli,
     "dropout": lambda x: F.dropout(x, 0.3),
+    "dropout as on a GPU": lambda x: torch.native_dropout(x, 0.3, True)[0],
     "dropout of channels": lambda x: F.dropout1d(x[..., None], 0.3)[..., 0],
     "exponential": lambda x: torch.empty_like(x).exponential_(2),
     "gumbel": lambda x: F.gumbel_softmax(x.cumsum(1), hard=True) * torch.arange(12),
@@ -420,6 +421,7 @@ NOISES = {
         x * torch.distributions.Categorical(logits=x.cumsum(1)).sample()[:, None]
     ),
 }
+CUDA_ONLY = {"_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"}  # their cases are in tests/cuda
 
 
 def operands(batch=3):
@@ -466,4 +468,4 @@ def test_every_op_in_the_table_has_a_case():
             cell((x, y), None)
         for draw in NOISES.values():
             draw(torch.full((3, 12), 0.25))
-    assert OPS.keys() - {step.name for step in recorder.steps} == set()
+    assert OPS.keys() - {step.name for step in recorder.steps} == CUDA_ONLY

@@ -1,5 +1,6 @@
 """Every test here has `device = "gpu"`: the stand-in's, or with ODIN_TEST_GPU=1 a real one."""
 
+import importlib
 import os
 import sys
 
@@ -41,3 +42,19 @@ def first_use(monkeypatch, tmp_path):
     checking._first_use.cache_clear()
     yield
     checking._first_use.cache_clear()
+
+
+@pytest.fixture(params=["numpy", "jax", "tensorflow"])
+def library(request, monkeypatch):
+    """Each engine that has GPUs. Beside the stand-in, its CPU plays one."""
+    if request.param != "numpy" and not IS_REAL:
+        module = importlib.import_module(f"odin.backend.engines.{request.param}")
+        cpus = module._devices("cpu")
+        monkeypatch.setattr(module, "_devices", lambda kind: cpus)
+    config.update(backend=request.param)
+    return request.param
+
+
+@pytest.fixture
+def builds():
+    return stand_in.log.sources

@@ -140,7 +140,7 @@ class ndarray:  # noqa: N801
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
 
     def __array_ufunc__(self, ufunc, method, *inputs, **options):
-        if method != "__call__" or options or ufunc.__name__ not in _UFUNCS:
+        if method != "__call__" or options or ufunc.__name__ not in _UFUNCS.split():
             return NotImplemented
         return getattr(cupy, ufunc.__name__)(*inputs)
 
@@ -227,7 +227,8 @@ class ndarray:  # noqa: N801
         return _computed(np.argsort, self, axis, "stable")
 
 
-for _name in "add sub mul truediv floordiv mod matmul and or eq ne lt le gt ge neg abs".split():
+_OPERATORS = "add sub mul truediv floordiv mod matmul and or eq ne lt le gt ge neg abs"
+for _name in _OPERATORS.split():
     _function = getattr(operator, f"__{_name}__")
     setattr(ndarray, f"__{_name}__", _operator(_function))
     if _name in ("add", "sub", "mul", "truediv"):
@@ -236,7 +237,7 @@ for _name in "add sub mul truediv floordiv mod matmul and or eq ne lt le gt ge n
 # Not floor_divide and remainder: CuPy's have other values than NumPy's.
 _UFUNCS = """add subtract multiply divide power maximum minimum negative sign absolute exp expm1 log
     log1p sqrt sin cos arctan2 tanh floor ceil rint less less_equal equal bitwise_and bitwise_or
-    bitwise_xor invert fmod matmul""".split()
+    bitwise_xor invert fmod matmul"""
 
 
 def asarray(a):
@@ -290,12 +291,13 @@ class Device:
         log.events.append("synchronize")
 
 
-class Stream:
-    by_pointer = weakref.WeakValueDictionary()
+_streams = weakref.WeakValueDictionary()  # by pointer
 
+
+class Stream:
     def __init__(self, null=False, non_blocking=False):
         self.ptr, self.recorded = 0 if null else id(self), None
-        self.by_pointer[self.ptr] = self
+        _streams[self.ptr] = self
 
     def __enter__(self):
         _state.streams.append(self)
@@ -416,7 +418,7 @@ def _create():
 
 
 def _set_stream(handle, stream_id):
-    _handles[handle] = Stream.by_pointer[stream_id]
+    _handles[handle] = _streams[stream_id]
 
 
 def _set_workspace(handle, workspace, workspace_size_in_bytes):
@@ -463,7 +465,7 @@ MODULES = {}
 cupy = _module(
     "cupy",
     __version__="stand-in",
-    **{name: _operator(getattr(np, name)) for name in _UFUNCS},
+    **{name: _operator(getattr(np, name)) for name in _UFUNCS.split()},
     ndarray=ndarray,
     asarray=asarray,
     empty=empty,

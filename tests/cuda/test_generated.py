@@ -25,7 +25,10 @@ def diagonal_program(rng):
         features=width,
         states=[width] * len(program.states),
         ops=[first, *((name, rng.randint(0, 5), rng.randint(0, 5), width) for name in names)],
-        **{"diagonal": True, "tape": False, "until": False, "recompute": None},
+        diagonal=True,
+        tape=False,
+        until=False,
+        recompute=None,
     )
 
 

@@ -1,4 +1,4 @@
-"""The NumPy engine on a GPU. NumPy hands most primitives' own code on to CuPy; here are the rest."""
+"""The NumPy engine on a GPU. NumPy hands most primitives' code on to CuPy; here are the rest."""
 
 import functools
 import math

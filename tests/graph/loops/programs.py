@@ -374,7 +374,7 @@ def expectations(program):
 
 
 def check(program, *settings, expected=None):
-    """Compare the loop, under each of `settings`, with the unrolled step. Gives the last account."""
+    """Compare the loop, under each of `settings`, with the unrolled step; give the last account."""
     expected = expected or expectations(program)
     for setting in settings:
         inputs, outputs = graph(program, looped, program.dtype, program.free)
