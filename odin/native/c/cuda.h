@@ -3,6 +3,9 @@
 #define INLINE __device__ __forceinline__
 #define convert(x, T) ((T)(x))
 #define truth(comparison) (-(b8v)(comparison))
+/* NVRTC lacks these two of GCC's. */
+#define __builtin_inf() __longlong_as_double(0x7ff0000000000000ll)
+#define __builtin_nan(tag) __longlong_as_double(0x7ff8000000000000ll)
 
 typedef float f32, f32v;
 typedef double f64, f64v;

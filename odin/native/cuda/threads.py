@@ -23,18 +23,19 @@ _ELEMENT, _FILLED = variable("element"), variable("filled")
 
 def parts(item: Any, kinds: Any) -> Iterator[Any]:
     """The records of `kinds` anywhere in `item`, outermost first."""
-    if isinstance(item, kinds):
-        yield item
-    if isinstance(item, tuple | list):
-        for field in item:
-            yield from parts(field, kinds)
+    waiting = [item]
+    while waiting:
+        if isinstance(item := waiting.pop(), (tuple, list)):
+            if isinstance(item, kinds):
+                yield item
+            waiting += item[::-1]
 
 
 def rewritten(item: Any, change: Callable[[Any], Any]) -> Any:
     """`item` with `change` applied from the inside out. A statement may become a list of them."""
     if hasattr(item, "_fields"):
         return change(type(item)(*(rewritten(field, change) for field in item)))
-    if not isinstance(item, tuple | list):
+    if not isinstance(item, (tuple, list)):
         return change(item)
     new = (rewritten(x, change) for x in item)
     return [y for x in new for y in (x if isinstance(x, list) else [x])]

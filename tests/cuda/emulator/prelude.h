@@ -26,6 +26,7 @@ double fma(double, double, double);
 #define gridDim (Index{emulator_index(3)})
 #define __syncthreads() emulator_barrier(__LINE__)
 #define __shfl_xor_sync(mask, x, distance) shuffled(mask, x, distance, __LINE__)
+#define __longlong_as_double(bits) __builtin_bit_cast(double, bits)
 #define __umul64hi(a, b) ((unsigned long long)((unsigned __int128)(a) * (b) >> 64))
 
 template <typename T> static T shuffled(unsigned mask, T x, int distance, int line) {
