@@ -18,6 +18,7 @@ from benchmarks import (
     exported_c,
     fuse,
     gallery,
+    gpu,
     long,
     loops,
     models,
@@ -113,11 +114,18 @@ def draw(shown: list[Comparison], path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)} (default: all)")
+    parser.add_argument(
+        "groups", nargs="*", help=f"any of {', '.join(GROUPS)} (default: all), or gpu alone"
+    )
     parser.add_argument("--chart", default="benchmark.png", help="(default: %(default)s)")
     options = parser.parse_args()
+    if options.groups == ["gpu"]:
+        gpu.main()
+        return
     if unknown := set(options.groups) - set(GROUPS):
-        parser.error(f"unknown group {unknown.pop()!r}; choose from {', '.join(GROUPS)}")
+        parser.error(
+            f"unknown group {unknown.pop()!r}; choose from {', '.join(GROUPS)}; or gpu alone"
+        )
     if not BEST_FOR_PEERS.items() <= os.environ.items():  # glibc reads them when a process starts
         os.execve(sys.executable, sys.orig_argv, os.environ | BEST_FOR_PEERS)
     compiler = find_compiler()

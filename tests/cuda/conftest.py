@@ -1,16 +1,14 @@
 """Every test here has `device = "gpu"`: the stand-in's, or with ODIN_TEST_GPU=1 a real one."""
 
 import importlib
-import os
 import sys
 
 import pytest
 
 from odin import config
 from odin.backend import checking
-from tests.cuda import stand_in
-
-IS_REAL = bool(os.environ.get("ODIN_TEST_GPU"))
+from tests.cuda import nvrtc, stand_in
+from tests.cuda.stand_in import IS_REAL
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +23,9 @@ def _on_a_gpu(request, monkeypatch):
     if "first_use" not in request.fixturenames:
         monkeypatch.setattr(checking, "_first_use", lambda device, backend: None)
     config.update(backend="numpy", device="gpu")
+    yield
+    for source in stand_in.log.sources:
+        nvrtc.check(source)
 
 
 @pytest.fixture
@@ -53,8 +54,3 @@ def library(request, monkeypatch):
         monkeypatch.setattr(module, "_devices", lambda kind: cpus)
     config.update(backend=request.param)
     return request.param
-
-
-@pytest.fixture
-def builds():
-    return stand_in.log.sources

@@ -9,6 +9,7 @@ import collections
 import ctypes
 import importlib.machinery
 import operator
+import os
 import threading
 import types
 import weakref
@@ -19,6 +20,7 @@ import scipy.special
 from tests.cuda import emulator
 from tests.cuda.emulator import Fault
 
+IS_REAL = bool(os.environ.get("ODIN_TEST_GPU"))  # then the tests use CuPy itself
 A100 = {
     "MaxThreadsPerBlock": 1024,
     "MaxThreadsPerMultiProcessor": 2048,
@@ -34,14 +36,14 @@ _DEFAULT_SHARED_BYTES = 48 << 10
 
 
 class Log:
-    """What has happened since `clear`. Transfers are listed by their bytes."""
+    """What has happened in a test. Transfers are listed by their bytes."""
 
     def __init__(self):
-        self.limits, self.edit = TINY, lambda source: source
+        self.limits, self.edit, self.sources = TINY, lambda source: source, []
         self.clear()
 
     def clear(self):
-        self.uploads, self.downloads, self.sources, self.events = [], [], [], []
+        self.uploads, self.downloads = [], []
         self.launches = collections.Counter()
 
 
@@ -152,7 +154,6 @@ class ndarray:  # noqa: N801
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
         if any(stride < 0 for stride in self.strides):
             raise Fault("no consumer of DLPack takes negative strides")
-        log.events.append("export")
         return self._values.__dlpack__(max_version=max_version)
 
     def __dlpack_device__(self):
@@ -263,7 +264,6 @@ def from_dlpack(array):
         )
     elif type(array).__module__.startswith("tensorflow"):
         raise RuntimeError("tf.Tensor does not support DLPack export with a non-None stream")
-    log.events.append("import")
     values = np.from_dlpack(array)
     return ndarray(values, _Memory(values))
 
@@ -288,7 +288,7 @@ class Device:
         _state.devices.pop()
 
     def synchronize(self):
-        log.events.append("synchronize")
+        _outside_capture("a wait")
 
 
 _streams = weakref.WeakValueDictionary()  # by pointer
@@ -382,7 +382,6 @@ class RawKernel:
 
         def work():
             log.launches[self._name] += 1
-            log.events.append("launch")
             kernel.run(blocks, threads, shared_mem, arguments)
 
         get_current_stream().enqueue(work)

@@ -59,7 +59,7 @@ def machine():
 
 @functools.cache
 def _module(source):
-    names = re.findall(r"__global__ void (?:__launch_bounds__\(\d+\) )?(\w+)\(", source)
+    names = re.findall(r"__global__ void (?:__launch_bounds__\([\d, ]+\) )?(\w+)\(", source)
     text = "".join([(HERE / "prelude.h").read_text(), source, *(f"EXPORT({x})\n" for x in names)])
     return ctypes.CDLL(str(_library(text, _KERNELS, ["-nostdlib", _machine_path(), "-lm"])))
 
@@ -70,7 +70,7 @@ class Kernel:
         self._start = ctypes.cast(library[f"start_{name}"], ctypes.c_void_p)
         sizes = map(library[f"size_{name}"], itertools.count())
         self.argument_sizes = list(itertools.takewhile(bool, sizes))
-        bound = re.search(rf"__launch_bounds__\((\d+)\) {name}\(", source)
+        bound = re.search(rf"__launch_bounds__\((\d+)[\d, ]*\) {name}\(", source)
         self.most_threads = int(bound[1]) if bound else 1024
 
     def run(self, blocks, threads, shared_bytes, arguments):

@@ -3,7 +3,7 @@
 #define __global__
 #define __shared__
 #define __forceinline__ inline __attribute__((visibility("hidden")))
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
 struct Index { unsigned x; };
