@@ -131,7 +131,8 @@ def _stage(stage: Statement, threads: int) -> Statement:
     folds, team = any(parts(stage, ir.Reduce)), 1
     if folds and lanes and not any(parts(stage, ir.Local)):
         size = lanes[0].stop if isinstance(lanes[0].stop, int) else threads
-        team = team_size(size, 1, WARP if loops or size <= _LONG_FOLD else threads)
+        # A fold over more than a warp has barriers, so all threads must take part.
+        team = team_size(size, 1, WARP) if loops or size <= _LONG_FOLD else threads
     lane = remainder(THREAD, team)
 
     def for_team(x: Any) -> Any:
