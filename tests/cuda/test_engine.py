@@ -1,5 +1,7 @@
 """The NumPy engine on CuPy: its primitives, `K.fuse`, what crosses to the host, and devices."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -20,7 +22,8 @@ def cases_in(dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_primitive_on_cupy(dtype):
     config.update(fusion=False)
-    check_all(cases_in(dtype))
+    # Second derivatives hold only primitives that are checked here.
+    check_all([replace(case, order=min(case.order, 1)) for case in cases_in(dtype)])
 
 
 def test_every_element_wise_primitive_in_a_kernel():

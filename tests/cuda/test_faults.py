@@ -1,4 +1,4 @@
-"""Kernels that are spoilt on purpose: the emulator finds them, and so does the check at first use."""
+"""Kernels spoilt on purpose: the emulator finds them, and so does the check at first use."""
 
 import re
 

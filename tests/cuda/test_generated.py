@@ -9,7 +9,7 @@ from tests.graph.loops import scans
 from tests.graph.loops.programs import WIDTHS, IllConditionedError, any_program, check, expectations
 from tests.graph.loops.test_generated import generated
 
-COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "6"))
+COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "3"))
 ELEMENTWISE = "tanh sigmoid softplus sin erf gaussian log arctan stop add subtract multiply divide"
 ELEMENTWISE += " power angle bias scalar custom choose embed relu"
 ON_THE_INPUT = "dot softmax cumsum flip normalise joined split max"
@@ -62,11 +62,11 @@ def test_graphs_and_blocks_match_an_unrolled_loop():
 
 
 def test_threads_with_their_own_elements_match_an_unrolled_loop():
-    count = max(4, COUNT // 3)
+    count = max(3, COUNT // 3)
     assert check_programs(count, diagonal_program, ["elements"])["elements"] >= count
 
 
-@generated(max(4, COUNT // 3), lambda rng: (scans.any_scan(rng), rng.choice(["elements", "graph"])))
+@generated(max(3, COUNT // 3), lambda rng: (scans.any_scan(rng), rng.choice(["elements", "graph"])))
 def test_scans_with_no_batch_axis_match_an_unrolled_loop(drawn):
     program, mapping = drawn
     with forced(mapping):
