@@ -139,9 +139,8 @@ def main() -> None:
     except (ImportError, RuntimeError, AssertionError) as error:
         sys.exit(f"This needs a GPU, CuPy, and the CUDA builds of JAX and PyTorch: {error}")
     torch.set_float32_matmul_precision("highest")
-    print(
-        f"JAX {jax.__version__}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    )
+    cudnn = torch.backends.cudnn.version()
+    print(f"JAX {jax.__version__}, PyTorch {torch.__version__}, cuDNN {cudnn}")
     print(f"Sizes are (batch, time, features, units). TF32 is off, except in '{ROUNDING}'.")
     print("\n| Cell | Mapping | ODIN, ms | Peer | Peer, ms | Ratio |\n|---|---|---|---|---|---|")
     for name, size in CASES:

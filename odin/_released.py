@@ -144,6 +144,7 @@ HELPERS = {
     "odin.backend._Window": "odin.graph.ops.convolution.Window",
     "odin.backend._as_arrays": "odin.backend.fuse._as_arrays",
     "odin.backend._as_key": "odin.backend.fuse._as_key",
+    "odin.backend._gpu_of": "odin.backend.fuse._gpu_of",
     "odin.backend._named": "odin.graph.primitives.definition._named",
     "odin.deploy._EnsembleStream": "odin.deploy.ensemble.EnsembleStream",
     "odin.deploy._EnsembleTensor": "odin.deploy.ensemble.EnsembleTensor",

@@ -101,7 +101,7 @@ def _compare(
     results, seconds = [], []
     for program, drawing in zip(programs, (programs[0].draw, draw), strict=True):
         sources = [x.storage for x in program.variables]  # type: ignore[attr-defined]
-        sources += [drawing(x, x.shape, (0,)) for x in program.noises]
+        sources += [drawing(x, tuple(map(int, x.dims)), (0,)) for x in program.noises]
         run, times = program.bind(int), []  # type: ignore[arg-type]
         for _ in range(repeats):
             start = time.perf_counter()

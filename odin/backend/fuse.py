@@ -55,7 +55,8 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _gpu_of(x: Any, what: str, others: str) -> str:
     """The device of `x`, which must be CuPy's, and agree with that of the `others`."""
-    if not isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ())):
+    cupy = sys.modules.get("cupy")
+    if cupy is None or not isinstance(x, cupy.ndarray):
         raise TypeError(
             f"{what} must be an array or a number, got {type(x).__name__}. "
             "Pass options, such as axis=, by keyword."
@@ -76,7 +77,7 @@ class _Traces:
     """
 
     def __init__(
-        self, function: Callable[..., Any], settings: config.Settings, device: str
+        self, function: Callable[..., Any], settings: config.Settings, device: str = "cpu"
     ) -> None:
         self._function, self._settings = function, dataclasses.replace(settings, device=device)
         self._graphs: dict[Hashable, _Graph] = {}

@@ -67,7 +67,7 @@ class GraphLoop(RowKernel):
             elif isinstance(x, ir.Loop) and x.over == "rows":
                 buffers = {y.buffer for y in parts(x, ir.Address)}
                 head = [*self._settled, *(y for y in self._carves.values() if y.buffer in buffers)]
-                work = [*head, ir.Let(R, TASK), *spread(x.body, self._threads)]
+                work: list[Any] = [*head, ir.Let(R, TASK), *spread(x.body, self._threads)]
                 name, shape = f"odin_stage{len(self._stages)}", (self._threads, self._shared_bytes)
                 self._stages[id(x)] = Entry(name, self._interface(), work, *shape, integers)
             elif isinstance(x, ir.Loop):
