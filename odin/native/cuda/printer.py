@@ -62,9 +62,8 @@ def _kernel(entry: Entry, call: str) -> str:
     body = c_printer.spelled(entry.body, _OWN)
     used = set(re.findall(r"\w+", " ".join(body)))
     lines = [*head, *(line for name, line in known.items() if name in used), "", *body]
-    # A block of rows may have a processor alone. Else NVRTC spills registers to make room for two.
-    bounds = f"{entry.threads}, 1" if entry.shared_bytes else entry.threads
-    kind = f'extern "C" __global__ void __launch_bounds__({bounds})'
+    # A block may have a processor alone. Else NVRTC spills registers to make room for more.
+    kind = f'extern "C" __global__ void __launch_bounds__({entry.threads}, 1)'
     opening = f"{kind} {entry.name}({', '.join(parameters)}) {{"
     return "\n".join([opening, *(f"    {line}" for line in lines), "}\n"])
 
