@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -101,7 +101,7 @@ def _compare(
     results, seconds = [], []
     for program, drawing in zip(programs, (programs[0].draw, draw), strict=True):
         sources = [x.storage for x in program.variables]  # type: ignore[attr-defined]
-        sources += [drawing(x, tuple(map(int, x.dims)), (0,)) for x in program.noises]
+        sources += [drawing(x, cast(tuple[int, ...], x.dims), (0,)) for x in program.noises]
         run, times = program.bind(int), []  # type: ignore[arg-type]
         for _ in range(repeats):
             start = time.perf_counter()
