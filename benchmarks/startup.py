@@ -47,7 +47,7 @@ def write_models(folder: Path) -> None:
         keras.layers.LSTM(UNITS, return_sequences=True),
     ]
     model = keras.Sequential(layers)
-    model.set_weights(lstm_weights())
+    model.set_weights(lstm_weights(UNITS))
     model.export(str(folder / "saved"), verbose=False)
     deploy.from_tensorflow(model).save(folder / "imported")
 

@@ -8,8 +8,36 @@ struct product {
     const i64 *row_at, *depth_at;
 };
 
+/* One or two rows have too few sums to keep the processor busy, so they take several panels
+ * abreast. Terms are added in the same order as in `tile`. It returns the columns that are left. */
+#define SUMS 8
+INLINE struct product abreast(const int rows, struct product p) {
+    const int vectors = SUMS / rows;
+    const i64 columns = vectors * LANES, done = p.n / columns * columns;
+    for (i64 i = 0; i < done; i += columns) {
+        const i64 j = p.turn ? done - columns - i : i;
+        for (i64 first = 0; first == 0 || first < p.k; first += PACKED_DEPTH) {
+            vec sum[SUMS] = {{0}};
+            for (i64 l = first; l < min(p.k, first + PACKED_DEPTH); l++)
+                UNROLL for (int s = 0; s < SUMS; s++) {
+                    const int r = s / vectors, v = s % vectors;
+                    const real *b = p.b + (j + v / VECTORS * WIDTH) * p.k + l * WIDTH + v % VECTORS * LANES;
+                    sum[s] = multiply_add(sum[s], p.a + r * p.a_row + l, *(const vec *)b);
+                }
+            UNROLL for (int s = 0; s < SUMS; s++) {
+                vec *c = (vec *)(p.c + s / vectors * p.c_row + j + s % vectors * LANES);
+                *c = first ? sum[s] + *c : sum[s];
+            }
+        }
+    }
+    p.n -= done, p.room -= done, p.b += done * p.k, p.c += done;
+    return p;
+}
+
 /* For a packed b, whose `k` counts words. */
 static void by_panels(struct product p) {
+    if (p.m == 1) p = abreast(1, p);
+    else if (p.m == 2 && 2 * VECTORS < SUMS) p = abreast(2, p);
     const i64 panels = (p.n + WIDTH - 1) / WIDTH, blocks = (p.m + 5) / 6;
     const i64 stride_ahead = blocks > 1 ? min(64, PANEL_ROW_BYTES / blocks + 1) : 0;
     for (i64 i = 0; i < panels; i++) {
