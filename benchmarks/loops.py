@@ -1,5 +1,6 @@
 """Forward and gradient of recurrent cells, at four sizes, beside the peers."""
 
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,6 +9,7 @@ from benchmarks.cells import CELLS, SIZES, Size
 from benchmarks.contenders import Work, keras_cell, lax_scan, odin, torch_layer
 from benchmarks.engine_peers import PEERS
 from benchmarks.timing import assert_agree, in_turns, row
+from odin.native.runtime import gains_from_bfloat16
 
 ENGINES = {"numpy": "NumPy", "tensorflow": "TensorFlow", "theano": "Theano", "jax": "JAX"}
 CHART = "Flat cells, beside torch.nn.LSTM or the fastest peer"
@@ -60,6 +62,9 @@ def lstm() -> Iterator[dict]:
 
 def bfloat16() -> Iterator[dict]:
     """PyTorch keeps everything in bfloat16, so its gradients are good to a few percent only."""
+    if not gains_from_bfloat16():
+        print("bfloat16 is left out: products stay in float32 on this processor.", file=sys.stderr)
+        return
     cell = CELLS["LSTM"]
     for name in ("medium", "large"):
         size = SIZES[name]

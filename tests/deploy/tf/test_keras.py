@@ -100,6 +100,8 @@ def test_model_matches_keras(name, tmp_path):
         weight.assign(rng.uniform(low, 0.7, weight.shape))
     deploy.from_tensorflow(live).save(tmp_path / "model")
     model = deploy.Model(tmp_path / "model")
+    if name == "dilated":  # without AVX-512, TensorFlow transposes such a convolution only in XLA
+        live = tf.function(live, jit_compile=True)
     for batch, length in [(1, 5), (3, 8)]:
         data = sample(rng, shape, batch, length)
         np.testing.assert_allclose(model(x=data)["output_0"], live(data).numpy(), atol=1e-4)
