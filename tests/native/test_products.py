@@ -55,9 +55,22 @@ def test_bfloat16_keeps_what_is_not_finite_in_its_place(target):
     np.testing.assert_array_equal(resources.multiplier(4, 3, 5, "float32")(a, b)[0], expected)
 
 
-def test_a_kernel_rounds_the_operands_of_its_products_and_nothing_else(target, bfloat16):
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_one_or_two_rows_get_the_bits_that_they_have_among_more(target, dtype):
+    w, x = normal(1031, 300, dtype=dtype), normal(7, 1031, dtype=dtype, seed=1)
+    start, W = K.placeholder((None, 1031), dtype), K.variable(w, dtype)
+    with config.override(threads=1):  # the second step takes the panels backwards
+        function = K.function([start], K.scan(lambda h, _: (-h, h @ W), start, length=2)[1])
+    many = function(x)
+    np.testing.assert_allclose(many, [x @ w, -x @ w], rtol=0, atol=np.finfo(dtype).eps * 4000)
+    for rows in (1, 2):
+        np.testing.assert_array_equal(function(x[:rows]), many[:, :rows])
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_kernel_rounds_the_operands_of_its_products_and_nothing_else(target, bfloat16, rows):
     """Each product sees values that are given, so that no rounding can fall the other way."""
-    shapes = [(1031, 70), (7, 1031), (1, 7, 70)]
+    shapes = [(1031, 70), (rows, 1031), (1, rows, 70)]
     w, h, g = (normal(*shape, dtype="float32", seed=i) for i, shape in enumerate(shapes))
     W, start = K.variable(w), K.variable(h)
     _, y = K.scan(lambda h, _: (h * h, h @ W), start, length=1)
