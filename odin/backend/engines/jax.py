@@ -293,7 +293,7 @@ class JaxEngine(Engine):
             sizes = tuple(values[size] for size in segment.sizes)
 
             first: list[Any] = [
-                if_slow("XLA is compiling for new shapes. Pad batches to a few lengths.")
+                if_slow("XLA is compiling, as for each new shape. If it recurs, pad batches.")
             ]
 
             def run(*inputs: Any) -> list[Any]:
