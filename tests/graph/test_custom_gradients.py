@@ -67,7 +67,14 @@ def test_a_surrogate_in_a_masked_loop_to_second_order(mode):
         (lambda w, dy: K.where(w > 0, dy, 1), False),
         (lambda w, dy: dy * dy / (1 + abs(dy)), False),
         (lambda w, dy: w, False),
+        (lambda w, dy: dy + w, False),
+        (lambda w, dy: dy @ dy, False),
+        (lambda w, dy: w / dy, False),
+        (lambda w, dy: K.cast(K.cast(9 * dy, "int32"), "float64"), False),
+        (lambda w, dy: K.concatenate([dy[:1], w[1:]], 0), False),
+        (lambda w, dy: w[K.argmax(dy, axis=0)], False),
         (lambda w, dy: K.where(abs(w) < 1, -dy * w / 2, 0), True),
+        (lambda w, dy: dy @ w - K.mean(dy, 0) + K.cumsum(dy, 1)[K.argmax(w, axis=0)], True),
     ],
 )
 def test_on_a_weight_inside_a_step_it_applies_at_each_step(backward, linear):
@@ -83,6 +90,35 @@ def test_on_a_weight_inside_a_step_it_applies_at_each_step(backward, linear):
     function = K.function([], [K.gradients(K.sum(y), W) for y in (looped, h)])
     np.testing.assert_allclose(*function(), 1e-10)
     assert function.explain().count("rows split") == 1 + linear  # so it still leaves the loop
+
+
+@pytest.mark.parametrize("place", ["step", "inner loop", "gradient in a step", "file"])
+def test_a_second_derivative_through_a_loop_refuses_a_rule_that_is_not_linear(place, tmp_path):
+    @K.custom_gradient
+    def clipped(h):
+        return h, lambda dy: K.clip(dy, -0.1, 0.1)
+
+    def run(h, length):
+        return K.scan(lambda h, _: (K.tanh(clipped(h * h)), None), h, length=length)[0]
+
+    def slope(h, forward):
+        return K.gradients(K.sum(forward(h) ** 2), h)
+
+    def repeated(step, h):
+        return K.scan(lambda h, _: (step(h), None), h, length=2)[0]
+
+    h = K.placeholder((3,))
+    if place == "inner loop":
+        first = slope(h, lambda h: repeated(lambda h: run(h, 20), h))
+    elif place == "gradient in a step":
+        first = repeated(lambda h: slope(h, lambda h: run(h, 2)), h)
+    else:
+        first = slope(h, lambda h: run(h, 20))
+    if place == "file":
+        deploy.export(tmp_path / "model", {"h": h}, {"first": first})
+        h, first = deploy.Model(tmp_path / "model").get("h", "first")
+    with pytest.raises(NotImplementedError, match="`backward` of clipped is not seen to be linear"):
+        K.gradients(K.sum(first), h)
 
 
 def test_it_trains_further_after_loading(tmp_path):

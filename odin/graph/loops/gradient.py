@@ -9,6 +9,7 @@ from odin.graph import walk
 from odin.graph.autodiff import JOINT_GRADIENTS, backpropagate, carries_gradient
 from odin.graph.loops.closure import MadeBefore, close
 from odin.graph.loops.residuals import choose_saved
+from odin.graph.primitives.custom import CUSTOM, is_linear
 from odin.graph.primitives.elementwise import ADD
 from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.movement import RESHAPE, filled, reshape
@@ -24,6 +25,12 @@ def loop_gradient(
 ) -> list[Tensor | None]:
     """The cotangents of the `wanted` inputs of `scan`, from those of its results (by index)."""
     loop: Loop = scan.attrs["loop"]
+    if loop.nonlinear is not None:
+        raise NotImplementedError(
+            f"the {loop.name} has no gradient itself, because the `backward` of {loop.nonlinear} "
+            "is not seen to be linear in dy. For a second derivative, let it only scale and add "
+            "up dy, or write the steps out in a Python loop."
+        )
     length, outer = scan.attrs["length"], MadeBefore(next_serial())
     given = dict(zip(loop.arguments, scan.inputs, strict=True))
     asked = [x for x, want in zip(loop.arguments, wanted, strict=True) if want]
@@ -93,6 +100,7 @@ def loop_gradient(
         f"gradient of {loop.name}",
         limit=limit,
         recompute=False,
+        nonlinear=_nonlinear_rule(y for y, _ in seeds),
     ).with_results(walk.transform(results, copy, known))
     backward, inputs = close(backward, [*initial, *sequences.values()], length, outer)
     values = run_loop(backward, inputs, length)
@@ -105,6 +113,11 @@ def loop_gradient(
 
 
 JOINT_GRADIENTS[SCAN] = loop_gradient
+
+
+def _nonlinear_rule(results: Iterable[Tensor]) -> str | None:
+    hubs = (node for node in walk.with_bodies(walk.toposort(results)) if node.op is CUSTOM)
+    return next((hub.attrs["loop"].name for hub in hubs if not is_linear(hub)), None)
 
 
 def _live_states(loop: Loop, cotangents: Mapping[int, Tensor]) -> list[int]:

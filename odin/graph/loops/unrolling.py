@@ -41,6 +41,7 @@ def written_out(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
     if (
         prints
         or loop.limit is not None
+        or loop.nonlinear is not None
         or not is_short
         or length * len(walk.body(loop)) > _MOST_NODES
     ):

@@ -1,11 +1,17 @@
 """The primitives of a custom gradient. They change no value, and no engine ever sees them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from odin.graph import walk
+from odin.graph.dtypes import FLOATS
 from odin.graph.primitives import elementwise as e
+from odin.graph.primitives.convolution import CONV, CONV_FILTERS, CONV_INPUT
 from odin.graph.primitives.definition import Primitive, Type
-from odin.graph.primitives.movement import unbroadcast
+from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
+from odin.graph.primitives.movement import CONCAT, PAD, unbroadcast
+from odin.graph.primitives.reductions import CUMSUM, SUM
 from odin.graph.primitives.scan import Loop
 from odin.graph.requirements import Rule
 from odin.graph.tensor import Tensor
@@ -40,18 +46,32 @@ CUSTOM_RESULT = Primitive(
 )
 
 
+_ADDITIVE = e.ADD, e.SUBTRACT, e.NEGATIVE, e.IDENTITY, e.STOP_GRADIENT, CONCAT, PAD, SUM, CUMSUM
+
+
 def is_linear(hub: Tensor) -> bool:
-    """Whether the gradient of a `CUSTOM` is seen only to scale its cotangents, or to zero some."""
+    """Whether the gradient of a `CUSTOM` is seen to be linear in its cotangents.
+
+    Only then may it be applied to parts of them, or to their sum, with the same result.
+    """
     rule: Loop = hub.attrs["loop"]
     fixed = dict(zip(rule.invariants, hub.inputs[len(rule.sequences) :], strict=False))
 
-    def scales(node: Tensor) -> bool:
-        given = [fixed.get(x) for x in node.inputs]
-        if node.op is e.WHERE:
-            others = [unbroadcast(x).attrs.get("value", 1) for x in given[1:] if x is not None]
-            return given[0] is not None and not any(map(np.any, others))
-        if node.op in (e.MULTIPLY, e.DIVIDE):
-            return given[1] is not None or (node.op is e.MULTIPLY and given[0] is not None)
-        return not given or node.op.view or node.op in (e.NEGATIVE, e.IDENTITY, e.STOP_GRADIENT)
+    def are_terms(xs: Sequence[Tensor]) -> bool:
+        values = (unbroadcast(fixed[x]).attrs.get("value", 1) for x in xs if x in fixed)
+        return not any(map(np.any, values))
 
-    return fixed.keys().isdisjoint(rule.outputs) and all(map(scales, walk.body(rule)))
+    def keeps(node: Tensor) -> bool:
+        if node.op is e.WHERE:
+            return node.inputs[0] in fixed and are_terms(node.inputs[1:])
+        if node.op is e.MULTIPLY or node.op.product or node.op in (CONV, CONV_INPUT, CONV_FILTERS):
+            return sum(x not in fixed for x in node.inputs) == 1
+        if node.op in (e.DIVIDE, GATHER, SCATTER_ADD):
+            return node.inputs[1] in fixed
+        if node.op is e.CAST:
+            return node.dtype in FLOATS
+        return not node.inputs or (
+            (node.op.view or node.op in _ADDITIVE) and are_terms(node.inputs)
+        )
+
+    return are_terms(rule.outputs) and all(map(keeps, walk.body(rule)))

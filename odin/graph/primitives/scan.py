@@ -57,6 +57,9 @@ class Loop:
             lower it to `t + 1`, unless the loop is in `reverse`.
         recompute: how far apart states are kept for the gradient; True for the root of the
             length, False for every step, and None to leave it to the compiler.
+        nonlinear: if it is the gradient of a loop, a custom gradient there that is not linear.
+            It then has no gradient itself: it reads copies of the forward step, and each copy
+            would apply that rule to only a part of the cotangent.
     """
 
     carries: tuple[Tensor, ...]
@@ -70,6 +73,7 @@ class Loop:
     weak_guard: bool = False
     limit: Tensor | None = None
     recompute: bool | int | None = None
+    nonlinear: str | None = None
 
     @property
     def stops_itself(self) -> bool:

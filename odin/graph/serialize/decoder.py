@@ -189,6 +189,7 @@ class _Decoder:
             parts["recompute"] = (
                 interval if isinstance(interval, bool) else max(_integer(interval, place), 1)
             )
+        parts["nonlinear"] = expect(data.get("nonlinear"), str | None, place)
         loop = Loop(**parts, reverse=field(data, "reverse", bool, place), name=name)
         body = walk.body(loop)
         leaves = {node for node in body if node.op in (ARGUMENT, PLACEHOLDER, VARIABLE, NOISE)}

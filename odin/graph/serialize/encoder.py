@@ -81,6 +81,7 @@ class _Encoder:
             case "loop":
                 parts = {p: [self.numbers[x] for x in getattr(value, p)] for p in LOOP_PARTS}
                 extras = {"limit": self.numbers.get(value.limit), "recompute": value.recompute}
+                extras["nonlinear"] = value.nonlinear
                 extras = {key: item for key, item in extras.items() if item is not None}
                 return {"name": value.name, "reverse": value.reverse, **parts, **extras}
             case "requirements":

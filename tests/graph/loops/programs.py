@@ -75,8 +75,10 @@ WIDTHS = [1, 2, 3, 4, 5, 7, 16, 17, 33, 70]
 
 
 @K.custom_gradient
-def steered(a, gain):
-    return K.sin(a) * gain, lambda dy: (K.tanh(dy) * K.cos(a) * gain, K.sum(dy * a, 0))
+def steered(a, gain, linear):
+    """A loop refuses a second derivative unless the rule is `linear`."""
+    bent = (lambda dy: dy / (2 + a * a)) if linear else K.tanh
+    return K.sin(a) * gain, lambda dy: (bent(dy) * K.cos(a) * gain, K.sum(dy * a, 0))
 
 
 @dataclass
@@ -217,7 +219,7 @@ class Model:
         rules = {
             "while": lambda: self.repeated(key, a, ids % 4),
             "inner": lambda: self.inner(key, a, self.fit(key, b, n)),
-            "custom": lambda: steered(a, self.weight(key, n)),
+            "custom": lambda: steered(a, self.weight(key, n), linear=self.program.second_order),
             "set": lambda: K.scatter(a, K.stack([ids, 2 * ids], 1) % n, b[:, :1] * [1, 2], axis=1),
             "heads": lambda: K.reshape(
                 K.einsum("bhd,hde->bhe", blocks(3, 8), self.weight(key, 3, 8, 9)), (-1, 27)
