@@ -70,8 +70,7 @@ def is_linear(hub: Tensor) -> bool:
             return node.inputs[1] in fixed
         if node.op is e.CAST:
             return node.dtype in FLOATS
-        return not node.inputs or (
-            (node.op.view or node.op in _ADDITIVE) and are_terms(node.inputs)
-        )
+        is_additive = node.op.view or node.op in _ADDITIVE
+        return not node.inputs or (is_additive and are_terms(node.inputs))
 
     return are_terms(rule.outputs) and all(map(keeps, walk.body(rule)))
