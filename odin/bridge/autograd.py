@@ -141,12 +141,11 @@ def _run(function: Function, tensors: Sequence[torch.Tensor]) -> list[torch.Tens
 
     # By DLPack, CuPy's stream waits for PyTorch's and then PyTorch's for CuPy's. So neither library
     # can use memory again while the other still reads it.
-    arrays = [
-        x.numpy(force=True)
-        if device_of([x]) == "cpu"
-        else cupy.from_dlpack(x.detach().resolve_neg())
-        for x in tensors
-    ]
+    def lent(x: torch.Tensor) -> Any:
+        with torch.cuda.device_of(x):  # PyTorch exports only from its current device
+            return cupy.from_dlpack(x.detach().resolve_neg())
+
+    arrays = [x.numpy(force=True) if device_of([x]) == "cpu" else lent(x) for x in tensors]
     with function.current_device():
         return [torch.from_dlpack(y) for y in function.run(arrays)]
 
