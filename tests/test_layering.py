@@ -43,7 +43,7 @@ ENGINE_USERS = {
 IMPORTED_WHEN_NEEDED = {
     *ENGINE_USERS,
     *("scipy", "safetensors", "tqdm", "cloudpickle", "threadpoolctl", "platformdirs"),
-    *("chardet", "tomlkit", "filelock", "pandas", "matplotlib", "mpi4py"),
+    *("chardet", "filelock", "pandas", "matplotlib", "mpi4py"),
     "tensorboardX",
 }
 

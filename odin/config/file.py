@@ -5,6 +5,7 @@ edit keep everything else, even in a file that has a mistake in it.
 """
 
 import functools
+import json
 import re
 import unicodedata
 from pathlib import Path
@@ -55,30 +56,19 @@ def write_setting(path: str, key: str, value: object) -> str:
     return _assignment(key, value)
 
 
-def _storable(value: object) -> object:
-    return "none" if value is None else value  # TOML has no null.
-
-
 def _assignment(key: str, value: object) -> str:
-    import tomlkit
-
-    return tomlkit.dumps({key: _storable(value)}).strip()
+    """JSON spells a word, a number and a flag as TOML does. TOML has no null."""
+    return f"{key} = {json.dumps('none' if value is None else value)}"
 
 
 def _edited(line: str, key: str, value: object) -> str | None:
     """`line` with a new value for `key`, or None if it does not set `key`."""
     code = line.partition("#")[0].rstrip()
-    comment = line.removeprefix(code)
-    if (document := _parsed(code)) is None:
-        attempt = _ATTEMPT.fullmatch(_plain(code).lower())
-        return _assignment(key, value) + comment if attempt and attempt["key"] == key else None
-    table = _table(document)
-    for name in table:
-        if name.strip() == key:
-            del table[name]
-            table[key] = _storable(value)
-            return str(document.as_string()).strip() + comment
-    return None
+    before = r"^(?:\W*odin\W*\. ?)?|[{,] ?"
+    old_value = "[^,}]*" if "{" in code else ".*"  # an inline table may hold other keys
+    pattern = rf"""({before})["']? ?{key} ?["']? ?[=:]{old_value}"""
+    edited, count = re.subn(pattern, rf"\1{_assignment(key, value)}", _plain(code).lower())
+    return edited + line.removeprefix(code) if count else None
 
 
 def _lines(path: str, content: bytes) -> list[str]:
@@ -94,33 +84,22 @@ def _plain(line: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", line).split())
 
 
-def _parsed(line: str) -> Any:
-    """One line as a TOML document, in lower case since TOML refuses `True`; None if it is not."""
-    import tomlkit
-
-    try:
-        return tomlkit.parse(_plain(line).lower())
-    except tomlkit.exceptions.TOMLKitError:
-        return None
-
-
-def _table(document: Any) -> Any:
-    """The part of a line's document that holds settings: its `odin` table, or all of it."""
-    tables = (v for name, v in document.items() if name.strip() == "odin" and isinstance(v, dict))
-    return next(tables, document)
-
-
 def _entries(line: str) -> dict[str, Any]:
     """The keys and values on one line: none for a comment or the `[odin]` header."""
-    if (document := _parsed(line)) is None:
+    import tomllib
+
+    try:
+        document = tomllib.loads(_plain(line).lower())  # TOML refuses `True`
+    except tomllib.TOMLDecodeError:
         key, value = "backend", "jax"
         if attempt := _ATTEMPT.fullmatch(_plain(line)):
             key = parse_key(attempt["key"])
             value = parse(key, attempt["value"].strip("\"'\u2018\u2019\u201c\u201d,; "))
         raise ConfigError(
             f"{_plain(line)!r} is not valid TOML. Write it like this: {_assignment(key, value)}"
-        )
-    entries: dict[str, Any] = _table(document).unwrap()
+        ) from None
+    tables = (v for name, v in document.items() if name.strip() == "odin" and isinstance(v, dict))
+    entries = next(tables, document)
     if any(isinstance(value, dict) for value in entries.values()):
         raise ConfigError(
             f"unexpected table in {_plain(line)!r}. The file is flat: put {', '.join(KEYS)} "

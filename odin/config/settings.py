@@ -22,12 +22,12 @@ class ConfigError(ValueError):
 class Settings:
     """Every setting at one moment, in its normal spelling."""
 
-    backend: str  # one of ENGINES
-    device: str  # "cpu", "gpu" or "gpu:N"
-    floatx: str  # "float32" or "float64"
-    seed: int | None  # None: drawn from the operating system
-    fusion: bool
-    threads: int
+    backend: str = "numpy"  # one of ENGINES
+    device: str = "cpu"  # or "gpu" or "gpu:N"
+    floatx: str = "float32"  # or "float64"
+    seed: int | None = None  # None: drawn from the operating system
+    fusion: bool = True
+    threads: int = 1  # `defaults` works it out
     check_nan: bool = False
     matmul_precision: str = "full"  # or "bfloat16"
     dump: str | None = None  # "all", or the name of a pass, which the compiler checks
@@ -37,7 +37,6 @@ KEYS = tuple(field.name for field in dataclasses.fields(Settings))
 
 ENGINES = {"numpy": "numpy", "tensorflow": "tensorflow", "theano": "pytensor", "jax": "jax"}
 """The library behind each value of `backend`, whose module in `backend.engines` has that name."""
-_NICKNAMES = {"tf": "tensorflow", "pytensor": "theano"}
 
 _FLAGS = dict.fromkeys(("true", "on", "yes", "1"), True) | dict.fromkeys(
     ("false", "off", "no", "0"), False
@@ -45,7 +44,7 @@ _FLAGS = dict.fromkeys(("true", "on", "yes", "1"), True) | dict.fromkeys(
 
 # For each key, the words that it takes and what they stand for.
 WORDS: dict[str, dict[str, Any]] = {
-    "backend": {name: name for name in ENGINES} | _NICKNAMES,
+    "backend": {name: name for name in ENGINES} | {"tf": "tensorflow", "pytensor": "theano"},
     "device": {"cpu": "cpu", "gpu": "gpu"},
     "floatx": {"float32": "float32", "float64": "float64"},
     "seed": {"none": None, "unset": None},
@@ -56,18 +55,11 @@ WORDS: dict[str, dict[str, Any]] = {
     "dump": {"none": None, "off": None, "false": None},
 }
 _SMALLEST = {"seed": 0, "threads": 1}
+# What an error lists for a key that takes more than its words.
 _VALID = {
-    "backend": ", ".join(
-        name + "".join(f" (or {word})" for word in _NICKNAMES if _NICKNAMES[word] == name)
-        for name in ENGINES
-    ),
     "device": "cpu, gpu, gpu:N (such as gpu:0)",
-    "floatx": "float32, float64",
     "seed": "an integer from 0 up, or none",
-    "fusion": "true, false",
     "threads": "an integer from 1 up",
-    "check_nan": "true, false",
-    "matmul_precision": "full, bfloat16",
     "dump": "none, all, or the name of a pass",
 }
 
@@ -90,10 +82,10 @@ def parse(key: str, value: object) -> Any:
         with contextlib.suppress(ValueError):
             if int(text) >= _SMALLEST[key]:
                 return int(text)
-    hint = suggest(text, WORDS[key])
-    if key == "device" and text.startswith("cuda"):
-        hint = suggest("gpu", ["gpu"])
-    raise ConfigError(f"{key} cannot be {value!r}. Valid values: {_VALID[key]}.{hint}")
+    hint = suggest("gpu" if text.startswith("cuda") else text, WORDS[key])
+    normal_forms = dict.fromkeys(str(x).lower() for x in WORDS[key].values())
+    valid = _VALID.get(key, ", ".join(normal_forms))
+    raise ConfigError(f"{key} cannot be {value!r}. Valid values: {valid}.{hint}")
 
 
 def parse_key(key: str) -> str:
@@ -116,24 +108,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def defaults() -> dict[str, Any]:
     """The value of each setting that no source gives."""
-    return {
-        "backend": "numpy",
-        "device": "cpu",
-        "floatx": "float32",
-        "seed": None,
-        "fusion": True,
-        "threads": min([usable_cores(), *_thread_limits()]),
-        "check_nan": False,
-        "matmul_precision": "full",
-        "dump": None,
-    }
-
-
-def _thread_limits() -> list[int]:
-    """What the user or a scheduler allows each process. OpenMP's may be a list, outermost first."""
+    # What the user or a scheduler allows each process. OpenMP's may be a list, outermost first.
     names = ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK")
     words = [os.environ.get(name, "").partition(",")[0].strip() for name in names]
-    return [int(word) for word in words if word.isdecimal() and int(word)]
+    limits = [int(word) for word in words if word.isdecimal() and int(word)]
+    return vars(Settings(threads=min([usable_cores(), *limits])))
 
 
 def usable_cores(cgroup: str = "/sys/fs/cgroup") -> int:

@@ -71,7 +71,7 @@ def test_an_edit_keeps_everything_else(tmp_path, before, after):
 
 def test_the_readers_are_imported_only_for_a_file(project):
     code = "import sys, odin.config; odin.config.current(); print(*sys.modules)"
-    for expected in (set(), readers := {"tomlkit", "chardet"}):
+    for expected in (set(), readers := {"tomllib", "chardet"}):
         loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
         assert readers.intersection(loaded) == expected
         (project / "odin.toml").write_text("seed = 1")

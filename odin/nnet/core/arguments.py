@@ -1,12 +1,12 @@
 """Checks on the arguments and the inputs of layers."""
 
-import difflib
 import operator
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from odin.config.settings import suggest
 from odin.graph.arrays import as_array, floatx
 from odin.graph.primitives.elementwise import require
 from odin.graph.requirements import Requirement
@@ -30,8 +30,7 @@ def one_of(value: Any, choices: Collection[str], what: str) -> str:
     """`value`, which must be among `choices`."""
     if isinstance(value, str) and value in choices:
         return value
-    close = difflib.get_close_matches(str(value).lower(), choices, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
+    hint = suggest(str(value).lower(), choices)
     raise ValueError(f"{what} must be one of {', '.join(choices)}; got {value!r}.{hint}")
 
 

@@ -1,15 +1,15 @@
 """`rnn_decorator`: turn a step function into a loop over time, by the names of its arguments."""
 
-import difflib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
+from odin.config.settings import suggest
 from odin.graph import walk
 from odin.graph.loops.closure import MadeBefore
 from odin.graph.loops.tracing import as_tensors, float_dtype
@@ -67,11 +67,6 @@ def _names(names: str | Sequence[str] | None, what: str) -> tuple[str, ...]:
     return tuple(listed)
 
 
-def _suggestion(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, list(known), n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
-
-
 class _Decorated:
     """A step function, and the way from a call's arguments to its own."""
 
@@ -102,7 +97,7 @@ class _Decorated:
             if name not in self.named and not self.takes_any:
                 raise ValueError(
                     f"step {self.name!r} has no argument {name!r}, which is listed in sequences. "
-                    f"Its arguments are {', '.join(self.named)}.{_suggestion(name, self.named)}"
+                    f"Its arguments are {', '.join(self.named)}.{suggest(name, self.named)}"
                 )
         for name in (*self.named, *listed):
             if name in _CALL_KEYWORDS and name not in (*self.own, *_YIELDING):
@@ -163,7 +158,7 @@ class _Decorated:
         for key in kwargs:
             if key not in known and not self.takes_any:
                 raise TypeError(
-                    f"step {name!r} has no argument {key!r}.{_suggestion(key, known)} "
+                    f"step {name!r} has no argument {key!r}.{suggest(key, known)} "
                     f"It takes {', '.join(dict.fromkeys(known))}."
                 )
         try:
@@ -205,7 +200,7 @@ class _Decorated:
     def _refuse_misspelt_state(self, name: str, given: dict[str, Any]) -> None:
         """With nothing to repeat, an output named like an argument was meant to be that state."""
         for state, key in itertools.product(self.states, given):
-            alike = state.startswith(key) or key.startswith(state) or _suggestion(state, [key])
+            alike = state.startswith(key) or key.startswith(state) or suggest(state, [key])
             if alike and state not in self.named and key not in self.sequences + self.states:
                 raise ValueError(
                     f"step {name!r} has no state to repeat: {state!r} is not one of its "
