@@ -103,7 +103,7 @@ def test_products_stay_full_where_bfloat16_gains_nothing(monkeypatch, fusion, wh
 def test_convolutions_that_cross_blocks_of_windows_cells_and_filters(
     target, monkeypatch, dtype, error
 ):
-    monkeypatch.setattr(native_products, "_MOST_TERMS", 1000)
+    monkeypatch.setattr(native_products, "BLOCKED_SUM", 1000)
     for shape, filters, *options in [
         ((3, 25, 24, 31), (3, 3, 31, 70), 1, "same"),
         ((2, 40, 5), (3, 5, 131), 2, "causal", 3),

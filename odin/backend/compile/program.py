@@ -5,12 +5,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from odin.backend.actions import Action, schedule
-from odin.backend.compile.long_products import with_long_products
 from odin.backend.compile.lowering import Lowered, lower
 from odin.backend.compile.passes import Target
 from odin.backend.compile.regions import Regions, viewed
 from odin.backend.cpu.blas_threads import with_blas_threads
-from odin.backend.cpu.native_products import build_for, is_accurate
+from odin.backend.cpu.native_products import build_for
 from odin.backend.cpu.segment_kernels import with_kernels
 from odin.backend.cpu.small_segments import SMALL_ON_HOST, small_on_host
 from odin.backend.engines.base import Engine, Segment
@@ -59,12 +58,7 @@ class Program:
         self.no_kernels, sources = no_kernels, self._describe(lowered, inputs)
 
         def run_segment(segment: Segment) -> Action:
-            action = with_long_products(
-                segment,
-                compile_segment,
-                lambda node, size_of: is_native and is_accurate(node, size_of, resources),
-            )
-            return with_blas_threads(action, segment, settings.threads)
+            return with_blas_threads(compile_segment(segment), segment, settings.threads)
 
         def compile_segment(segment: Segment) -> Action:
             if is_native:
@@ -100,12 +94,7 @@ class Program:
 def engine_action(engine: Engine, segment: Segment, device: str) -> Action:
     """The action that leaves all of `segment` to `engine`."""
     with if_slow("translating a large graph for the engine."):
-        binder = engine.compile(segment, device)
-    return Action(
-        lambda size_of: binder({size: size_of(size) for size in segment.sizes}),
-        segment.inputs,
-        segment.outputs,
-    )
+        return Action(engine.compile(segment, device), segment.inputs, segment.outputs)
 
 
 def _lowered(

@@ -3,7 +3,6 @@
 So they share the loops' threads, and two pools never spin against each other.
 """
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 
@@ -11,17 +10,15 @@ import numpy as np
 
 from odin.backend.actions import Action, SizeOf
 from odin.graph.dtypes import FLOATS
+from odin.graph.long_sums import BLOCKED_SUM
 from odin.graph.primitives.convolution import CONV, CONVOLUTIONS, parts
 from odin.graph.primitives.indexing import SCATTER_ADD
 from odin.graph.primitives.products import extents, product_of
-from odin.graph.primitives.reductions import SHORT_SUM
 from odin.graph.tensor import Tensor
-from odin.native.cpu.compiler import BuildError
 from odin.native.cpu.runtime import Products, Resources
 from odin.native.lower.nests import dense_strides
 
 _LEAST_PRODUCT, _LEAST_SCATTERED = 1 << 19, 1 << 15  # below these, NumPy is about as fast
-_MOST_TERMS = SHORT_SUM**2  # a product adds its terms in blocks, and then the blocks
 
 
 def runs_here(node: Tensor, size_of: SizeOf) -> bool:
@@ -32,16 +29,8 @@ def runs_here(node: Tensor, size_of: SizeOf) -> bool:
         return node.op in CONVOLUTIONS
     product, (_, *sides) = product_of(node), extents(node, size_of)
     is_one = product.is_against_matrix or product.is_sum_of_outer
-    return is_one and min(sides) >= 4 and math.prod(sides) >= _LEAST_PRODUCT
-
-
-def is_accurate(node: Tensor, size_of: SizeOf, resources: Resources) -> bool:
-    """Whether a product will run here, and needs no pieces to keep its error small."""
-    if runs_here(node, size_of) and extents(node, size_of)[2] <= _MOST_TERMS:
-        with contextlib.suppress(BuildError):
-            resources.load([], [resources.products(node.dtype)])
-            return True
-    return False
+    is_accurate = node.dtype != "float32" or sides[1] <= BLOCKED_SUM
+    return is_one and is_accurate and min(sides) >= 4 and math.prod(sides) >= _LEAST_PRODUCT
 
 
 def build_for(node: Tensor, resources: Resources) -> Products:
@@ -89,7 +78,7 @@ def _convolution(node: Tensor, size_of: SizeOf, resources: Resources) -> Callabl
     cells = offsets(w[:-1], strides[rows:], (*node.attrs["dilation"], 1))
     row_at, depth_at, shape = (windows, cells, y) if node.op is CONV else (cells, windows, w)
     m, k, n, elements = len(row_at), len(depth_at), shape[-1], math.prod(x)
-    pieces = [slice(start, start + _MOST_TERMS) for start in range(0, max(k, 1), _MOST_TERMS)]
+    pieces = [slice(start, start + BLOCKED_SUM) for start in range(0, max(k, 1), BLOCKED_SUM)]
     calls = [resources.multiplier(m, len(depth_at[i]), n, node.dtype, elements) for i in pieces]
 
     def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ def small_on_host(action: Action, segment: Segment, engine: Engine) -> Action:
     binder = functools.cache(lambda: NUMPY.compile(segment, "cpu"))
 
     def bind_small(size_of: SizeOf) -> Callable[..., Any]:
-        run = binder()({size: size_of(size) for size in segment.sizes})
+        run = binder()(size_of)
         return lambda *inputs: run(*map(engine.fetch, inputs))
 
     # Idle threads of BLAS would spin on the cores that the kernels need.

@@ -7,14 +7,13 @@ import numpy as np
 
 from odin.backend.actions import SizeOf
 from odin.graph import origins, walk
+from odin.graph.long_sums import accumulator
 from odin.graph.passes.prune import merge_loops, prune
 from odin.graph.passes.rewrite import map_loops
 from odin.graph.primitives.custom import CUSTOM_RESULT
 from odin.graph.primitives.elementwise import ADD, CAST
 from odin.graph.primitives.leaves import NOISE, PLACEHOLDER, VARIABLE, argument, draw
 from odin.graph.primitives.printing import DEBUG_PRINT, show
-from odin.graph.primitives.products import in_pieces, piece_length
-from odin.graph.primitives.reductions import accumulator
 from odin.graph.primitives.scan import RESULT, SCAN, Loop, Results, run_loop
 from odin.graph.stable import stabilise
 from odin.graph.tensor import Tensor
@@ -88,16 +87,6 @@ class Interpreter:
                 place = f" in {describe(self.path)}" if self.path else ""
                 show(*operands, label=node.attrs["label"] + place)
             return operands[0]
-        if length := piece_length(node, self.size_of):
-            given = dict(zip(node.inputs, operands, strict=True))
-            total = in_pieces(node, node.inputs, length)
-            for x in walk.toposort([total], given):
-                if x not in given:
-                    given[x] = self._apply(x, [given[y] for y in x.inputs])
-            return given[total]
-        return self._apply(node, operands)
-
-    def _apply(self, node: Tensor, operands: Sequence[Any]) -> Any:
         assert node.op.compute is not None
         return node.op.compute(*operands, **walk.map_sizes(node.attrs, self.size_of))
 

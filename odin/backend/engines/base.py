@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
+from odin.backend.actions import Bind
 from odin.graph import walk
 from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.movement import without_broadcasts
@@ -16,7 +17,6 @@ from odin.graph.sizes import Dim, Size
 from odin.graph.tensor import Tensor
 
 Runner: TypeAlias = Callable[..., Sequence[Any]]
-Binder: TypeAlias = Callable[[Mapping[Size, int]], Runner]
 
 _WORTH_A_CALL = 64  # nodes
 
@@ -79,10 +79,10 @@ class Engine(ABC):
     """Whether each new set of sizes costs it a compilation."""
 
     @abstractmethod
-    def compile(self, segment: Segment, device: str) -> Binder:
+    def compile(self, segment: Segment, device: str) -> Bind:
         """Translate `segment` for `device`: "cpu", or one of `gpus()`.
 
-        The result is called once per shape signature, with the value of each of `segment.sizes`,
+        The result is called once per shape signature, with the value of each size,
         and gives a function from the inputs to a list of the outputs. An input is an array of any
         engine, perhaps a read-only or strided NumPy array, and must not be changed. An output
         has exactly the dtype and shape of its node, and nothing changes it afterwards. Only a

@@ -11,6 +11,7 @@ import numpy as np
 from odin.backend.engines.floor_division import FloorDivision
 from odin.backend.engines.numpy import Library, NumpyEngine
 from odin.backend.engines.scattering import summed_by_row
+from odin.graph import long_sums
 from odin.graph.primitives import elementwise, indexing, leaves, linalg, movement, reductions
 
 # CuPy's own round a / b first, so that 1 // 0.1 is 10.
@@ -26,7 +27,7 @@ def _pad(x: Any, *, axis: int, start: int, step: int, size: int) -> Any:
 
 
 def _sum(x: Any, *, axes: tuple[int, ...]) -> Any:
-    wide = reductions.accumulator(x.dtype, math.prod(x.shape[axis] for axis in axes))
+    wide = long_sums.accumulator(x.dtype, math.prod(x.shape[axis] for axis in axes))
     return x.sum(axes, wide, keepdims=True).astype(x.dtype, copy=False)
 
 

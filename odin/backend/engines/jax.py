@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator, pick_device
+from odin.backend.actions import Bind, SizeOf
+from odin.backend.engines.base import Engine, Runner, Segment, Translator, pick_device
 from odin.backend.engines.floor_division import FloorDivision
 from odin.backend.engines.scattering import summed_by_row
+from odin.graph import long_sums
 from odin.graph.primitives import (
     convolution,
     elementwise,
@@ -26,7 +28,6 @@ from odin.graph.primitives import (
 )
 from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.scan import Loop
-from odin.graph.sizes import Size
 from odin.graph.tensor import Tensor
 from odin.utils.notices import if_slow
 
@@ -52,8 +53,8 @@ def _power(a: Any, b: Any) -> Any:
 
 
 def _sum(x: Any, *, axes: tuple[int, ...]) -> Any:
-    wide = reductions.accumulator(x.dtype, math.prod(x.shape[axis] for axis in axes))
-    is_tree = reductions.is_trailing(axes, x.ndim)
+    wide = long_sums.accumulator(x.dtype, math.prod(x.shape[axis] for axis in axes))
+    is_tree = long_sums.is_trailing(axes, x.ndim)
     return jnp.sum(x, axes, x.dtype if is_tree else wide, keepdims=True).astype(x.dtype)
 
 
@@ -92,7 +93,7 @@ def _gather(table: Any, indices: Any, *, batch: int) -> Any:
 
 
 def _scatter_add(updates: Any, indices: Any, *, batch: int, size: int) -> Any:
-    wide = reductions.accumulator(updates.dtype, math.prod(indices.shape[batch:]))
+    wide = long_sums.accumulator(updates.dtype, math.prod(indices.shape[batch:]))
     sums = jnp.zeros((*indices.shape[:batch], size, *updates.shape[indices.ndim :]), wide)
     if updates.size:
         add = _batched(lambda rows, i, new: rows.at[i].add(new, mode="promise_in_bounds"), batch)
@@ -113,16 +114,26 @@ def _repeatable_scatter_add(updates: Any, indices: Any, *, batch: int, size: int
     return _batched(add, batch)(updates, indices).reshape(shape)
 
 
-def _matmul(a: Any, b: Any) -> Any:
+def _multiply(a: Any, b: Any) -> Any:
     if not b.shape[-2]:  # XLA may fold a product of no terms, and then divides by zero
         return jnp.zeros((*a.shape[:-1], b.shape[-1]), a.dtype)
     return jnp.matmul(a, b, precision=_EXACT)
 
 
+_matmul = functools.partial(long_sums.matmul, multiply=_multiply)
+
+
+def _dot(x: Any, matrix: Any) -> Any:
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return _matmul(rows, matrix).reshape(*x.shape[:-1], matrix.shape[1])
+
+
 def _contract(a: Any, b: Any) -> Any:
     rows = math.prod(a.shape[:-1])
     a, b = (x.reshape(rows, x.shape[-1]) for x in (a, b))
-    return jnp.tensordot(a, b, (0, 0), precision=_EXACT) if rows else _matmul(a.T, b)
+    if not rows or long_sums.piece_length(a.dtype, a.shape[1], rows, b.shape[1]):
+        return _matmul(a.T, b)
+    return jnp.tensordot(a, b, (0, 0), precision=_EXACT)
 
 
 def _cholesky(a: Any) -> Any:
@@ -238,7 +249,7 @@ class _Translator(Translator):
         linalg.CHOLESKY: _cholesky,
         linalg.LU: _lu,
         linalg.SOLVE: _solve,
-        products.DOT: _matmul,
+        products.DOT: _dot,
         products.CONTRACT: _contract,
         products.MATMUL: _matmul,
     }
@@ -289,7 +300,7 @@ class JaxEngine(Engine):
 
     compiles_each_shape = True
 
-    def compile(self, segment: Segment, device: str) -> Binder:
+    def compile(self, segment: Segment, device: str) -> Bind:
         # JAX's versions differ in how to name the sharding of one device, so ask an array for it.
         place = jax.device_put(np.float32(0), pick_device(device, _devices)).sharding
         translator = _Translator if device == "cpu" else _GpuTranslator
@@ -309,8 +320,8 @@ class JaxEngine(Engine):
             here = type(x) is np.ndarray or (isinstance(x, jax.Array) and x.sharding == place)
             return x if here else np.asarray(x)
 
-        def bind(values: Mapping[Size, int]) -> Runner:
-            sizes = tuple(values[size] for size in segment.sizes)
+        def bind(size_of: SizeOf) -> Runner:
+            sizes = tuple(size_of(size) for size in segment.sizes)
 
             first: list[Any] = [
                 if_slow("XLA is compiling, as for each new shape. If it recurs, pad batches.")

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from odin.backend.actions import Action, Bind, SizeOf, numpy_action, schedule
-from odin.backend.engines.base import Binder, Engine, Runner, Segment
+from odin.backend.engines.base import Engine, Runner, Segment
 from odin.graph import walk
 from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.movement import without_broadcasts
 from odin.graph.primitives.scan import RESULT, SCAN, Loop
-from odin.graph.sizes import Size
 from odin.graph.tensor import Tensor
 
 
@@ -92,13 +91,9 @@ class NumpyEngine(Engine):
 
     on_host, library = True, NUMPY
 
-    def compile(self, segment: Segment, device: str) -> Binder:
+    def compile(self, segment: Segment, device: str) -> Bind:
         program = _program(segment.inputs, segment.outputs, self.library)
-
-        def bind(sizes: Mapping[Size, int]) -> Runner:
-            return quietly(program(lambda size: size if isinstance(size, int) else sizes[size]))
-
-        return bind
+        return lambda size_of: quietly(program(size_of))
 
     def gpus(self) -> list[str]:
         try:

@@ -8,9 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
+from odin.backend.actions import Bind, SizeOf
 from odin.backend.engines import tensorflow_convolution as convolving
-from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator, pick_device
+from odin.backend.engines.base import Engine, Runner, Segment, Translator, pick_device
 from odin.backend.engines.floor_division import FloorDivision
+from odin.graph import long_sums, walk
 from odin.graph.primitives import (
     convolution,
     elementwise,
@@ -23,9 +25,9 @@ from odin.graph.primitives import (
 )
 from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.scan import SCAN, Loop
-from odin.graph.sizes import Size
 from odin.graph.tensor import Tensor
 from odin.utils.locks import ForkSafeLock
+from odin.utils.notices import if_slow
 
 _MAX_RANK = 5  # many kernels exist only up to this rank
 _precision_lock = ForkSafeLock()
@@ -184,18 +186,18 @@ def _gather(table: Any, indices: Any, *, batch: int) -> Any:
 
 
 def _widened(x: Any, terms: int | None) -> Any:
-    return tf.cast(x, reductions.accumulator(x.dtype.name, terms))
+    return tf.cast(x, long_sums.accumulator(x.dtype.name, terms))
 
 
 def _sum(x: Any, *, axes: tuple[int, ...]) -> Any:
     if x.op.type == "Neg":  # as in the gradient of a mean that is subtracted
         return 0 - _sum(x.op.inputs[0], axes=axes)  # never -0
     terms = tf.TensorShape([x.shape[axis] for axis in axes]).num_elements()
-    is_short = reductions.accumulator(x.dtype.name, terms) == x.dtype.name
-    if is_short or reductions.is_trailing(axes, x.shape.rank):
+    is_short = long_sums.accumulator(x.dtype.name, terms) == x.dtype.name
+    if is_short or long_sums.is_trailing(axes, x.shape.rank):
         return _copy(tf.reduce_sum(x, axes, True))  # along the last axes it adds in a tree
     if 1 < len(axes) == max(axes) + 1:  # as for a bias: short sums first spare a large wide copy
-        dims, short = _shape(x), reductions.SHORT_SUM
+        dims, short = _shape(x), long_sums.SHORT_SUM
         count, width = _product(dims[: len(axes)]), _product(dims[len(axes) :])
         rows, whole = _reshape(x, [count, width]), count // short * short
         parts = tf.reduce_sum(_reshape(rows[:whole], [count // short, short, width]), 1)
@@ -239,7 +241,20 @@ def _rows(x: Any) -> Any:
     return _reshape(x, [_product(leading), last])
 
 
-def _matmul(a: Any, b: Any) -> Any:
+def _in_pieces(a: Any, b: Any, length: int) -> Any:
+    """`a.mT @ b`, as the sum of products of `length` terms."""
+    *batch, terms, _ = _shape(b)
+    count = terms // length
+    whole = count * length
+    left, right = (
+        _reshape(x[..., :whole, :], [*batch, count, length, _shape(x)[-1]]) for x in (a, b)
+    )
+    pieces = tf.matmul(left, right, transpose_a=True)
+    total = tf.cast(tf.reduce_sum(_widened(pieces, count), -3), a.dtype)
+    return total + tf.matmul(a[..., whole:, :], b[..., whole:, :], transpose_a=True)
+
+
+def _matmul(a: Any, b: Any, piece_length: int = 0) -> Any:
     """A product that reads a transposed operand in place."""
 
     def source(x: Any) -> tuple[Any, bool]:
@@ -250,12 +265,15 @@ def _matmul(a: Any, b: Any) -> Any:
                 return original, True
         return x, False
 
-    (a, transpose_a), (b, transpose_b) = source(a), source(b)
+    a, transpose_a = source(a)
+    if piece_length:
+        return _in_pieces(a if transpose_a else tf.linalg.matrix_transpose(a), b, piece_length)
+    b, transpose_b = source(b)
     return tf.matmul(a, b, transpose_a, transpose_b)
 
 
-def _dot(x: Any, matrix: Any) -> Any:
-    result = _matmul(_rows(x), matrix)
+def _dot(x: Any, matrix: Any, piece_length: int = 0) -> Any:
+    result = _matmul(_rows(x), matrix, piece_length)
     return result if x.shape.rank == 2 else _reshape(result, [*_shape(x)[:-1], _shape(result)[1]])
 
 
@@ -358,12 +376,15 @@ class _Translator(Translator):
         linalg.LU: _on_host(linalg.LU),
         linalg.SOLVE: _solve,
         products.DOT: _dot,
-        products.CONTRACT: lambda a, b: tf.matmul(_rows(a), _rows(b), transpose_a=True),
+        products.CONTRACT: lambda a, b, *piece: _matmul(tf.transpose(_rows(a)), _rows(b), *piece),
         products.MATMUL: _matmul,
     }
 
-    def __init__(self, segment: Segment, sizes: Sequence[Any]) -> None:
+    def __init__(
+        self, segment: Segment, sizes: Sequence[Any], pieces: Mapping[Tensor, int]
+    ) -> None:
         super().__init__(segment, sizes)
+        self.pieces = pieces  # the `piece_length` of each product
         self.spread: dict[Any, list[tuple[Tensor, Any]]] = {}  # each pad of a sum, and its operand
 
     def value(self, node: Tensor, operands: list[Any]) -> Any:
@@ -373,6 +394,8 @@ class _Translator(Translator):
             result = self.add_pads(*operands)
         elif node.op.elementwise and node.ndim > _MAX_RANK and len(operands) > 1:
             result = _on_vectors(self.rules[node.op], operands)
+        elif node.op.product:
+            result = self.rules[node.op](*operands, self.pieces[node])
         else:
             result = super().value(node, operands)
         if node.op is not SCAN:
@@ -471,6 +494,11 @@ def _call_options() -> bytes:
     return serialized
 
 
+def _piece_length(product: Tensor, size_of: SizeOf) -> int:
+    _, rows, terms, columns = products.extents(product, size_of)
+    return long_sums.piece_length(product.dtype, rows, terms, columns)
+
+
 def _devices(kind: str) -> list[str]:
     return [device.name for device in tf.config.list_logical_devices(kind.upper())]
 
@@ -478,28 +506,38 @@ def _devices(kind: str) -> list[str]:
 class TensorFlowEngine(Engine):
     """Runs segments with `tf.function`, and loops with `tf.while_loop`."""
 
-    def compile(self, segment: Segment, device: str) -> Binder:
+    def compile(self, segment: Segment, device: str) -> Bind:
         place = pick_device(device, _devices)
         translator = _Translator if device == "cpu" else _GpuTranslator
 
-        def outputs(sizes: Any, *inputs: Any) -> list[Any]:
-            with tf.device(place):
-                return translator(segment, _with_sizes(tf.unstack)(sizes)).outputs(inputs)
-
+        multiplied = [x for x in walk.with_bodies(segment.nodes) if x.op.product]
         signature = [tf.TensorSpec([len(segment.sizes)], tf.int64)]
         signature += [tf.TensorSpec(x.shape, x.dtype) for x in segment.inputs]
-        traced = tf.function(outputs, autograph=False).get_concrete_function(*signature)
-        traced.add_to_graph()
-        call = functools.partial(
-            tf.raw_ops.PartitionedCall,
-            f=traced,
-            Tout=[tf.as_dtype(x.dtype) for x in segment.outputs],
-            config_proto=_call_options(),
-        )
 
-        def bind(values: Mapping[Size, int]) -> Runner:
+        @functools.cache
+        def trace(*piece_lengths: int) -> Callable[..., Any]:
+            """A graph serves all sizes that cut its products alike."""
+            pieces = dict(zip(multiplied, piece_lengths, strict=True))
+
+            def outputs(sizes: Any, *inputs: Any) -> list[Any]:
+                with tf.device(place):
+                    known = _with_sizes(tf.unstack)(sizes)
+                    return translator(segment, known, pieces).outputs(inputs)
+
+            with if_slow("translating a large graph for the engine."):
+                traced = tf.function(outputs, autograph=False).get_concrete_function(*signature)
+            traced.add_to_graph()
+            return functools.partial(
+                tf.raw_ops.PartitionedCall,
+                f=traced,
+                Tout=[tf.as_dtype(x.dtype) for x in segment.outputs],
+                config_proto=_call_options(),
+            )
+
+        def bind(size_of: SizeOf) -> Runner:
+            call = trace(*(_piece_length(x, size_of) for x in multiplied))
             with tf.device(pick_device("cpu", _devices)):
-                sizes = tf.constant([values[size] for size in segment.sizes], tf.int64)
+                sizes = tf.constant([size_of(size) for size in segment.sizes], tf.int64)
 
             def run(*inputs: Any) -> Any:
                 with tf.device(place):

@@ -6,10 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from odin.graph.long_sums import CONVOLUTION_PIECE
 from odin.graph.primitives.convolution import CONV, parts
 from odin.graph.tensor import Tensor
-
-_PIECE = 2048  # positions that TensorFlow may add up at a time, which it does one by one
 
 
 def covers(node: Tensor) -> bool:
@@ -107,12 +106,12 @@ def to_filters(x: Any, y: Any, *, dims: Sequence[int], **attrs: Any) -> Any:
     """The rule of `CONV_FILTERS`. It adds in float64 the sums of pieces: a few rows, or lines."""
     ops = _Ops(**attrs)
     positions = y.shape[-ops.rank - 1 : -1].num_elements()
-    if positions is not None and positions <= _PIECE:  # no piece cuts a row
+    if positions is not None and positions <= CONVOLUTION_PIECE:  # no piece cuts a row
         ops.let_pad(dims)
     shape = [*dims, x.shape[-1] // ops.groups, y.shape[-1]]
     x, y, axis = ops.padded(x), tf.reshape(y, ops.merged(_shape(y))), 1 + len(ops.added)
     batch, (count, *line, _) = _shape(y)[0], _shape(y)[axis:]
-    lines = tf.maximum(_PIECE // tf.maximum(math.prod(line), 1), 1)
+    lines = tf.maximum(CONVOLUTION_PIECE // tf.maximum(math.prod(line), 1), 1)
     rows = tf.maximum(lines // tf.maximum(count, 1), 1)
     per_row, stride = (count + lines - 1) // lines, ops.strides[axis]
     span = (dims[0] - 1) * ops.dilations[axis] + 1

@@ -22,7 +22,8 @@ from pytensor.link.vm import VMLinker
 from pytensor.scan.op import Scan, ScanInfo
 from pytensor.tensor.elemwise import Elemwise
 
-from odin.backend.engines.base import Binder, Engine, Runner, Segment, Translator
+from odin.backend.actions import Bind, SizeOf
+from odin.backend.engines.base import Engine, Runner, Segment, Translator
 from odin.backend.engines.numpy import run_steps
 from odin.graph import walk
 from odin.graph.primitives import (
@@ -31,7 +32,6 @@ from odin.graph.primitives import (
     leaves,
     linalg,
     movement,
-    products,
     reductions,
 )
 from odin.graph.primitives.definition import Primitive
@@ -195,21 +195,6 @@ def _gather(table: Any, indices: Any, *, batch: int) -> Any:
     return table[(*groups, indices)]
 
 
-def _rows(x: Any) -> Any:
-    if x.ndim == 2:
-        return x
-    *leading, last = _shape(x)
-    rows: Any = 1
-    for size in leading:
-        rows = rows * size
-    return x.reshape([rows, last])
-
-
-def _dot(x: Any, matrix: Any) -> Any:
-    result = pt.dot(_rows(x), matrix)
-    return result if x.ndim == 2 else result.reshape([*_shape(x)[:-1], _shape(matrix)[1]])
-
-
 def _product(x: Any, *, axes: tuple[int, ...]) -> Any:
     return pt.prod(x, axes, dtype=x.dtype, acc_dtype=x.dtype, keepdims=True)
 
@@ -238,13 +223,10 @@ class _Translator(Translator):
         reductions.ARGMAX: lambda x, *, axis: pt.argmax(x, axis, keepdims=True),
         reductions.ARGSORT: lambda x, *, axis: pt.argsort(x, axis, kind="stable"),
         indexing.GATHER: _gather,
-        products.DOT: _dot,
-        products.CONTRACT: lambda a, b: pt.dot(_rows(a).T, _rows(b)),
-        products.MATMUL: pt.matmul,
     }
 
     def value(self, node: Tensor, operands: list[Any]) -> Any:
-        if node.op in _ON_ARRAYS:
+        if node.op in _ON_ARRAYS or node.op.product:
             return self._on_arrays(node, operands)
         if node.op.elementwise:  # a constant gets its leading axes now, and not at every step
             operands = [
@@ -342,14 +324,14 @@ class _Translator(Translator):
 class TheanoEngine(Engine):
     """Runs segments with `pytensor.function`, and loops with its `Scan`."""
 
-    def compile(self, segment: Segment, device: str) -> Binder:
+    def compile(self, segment: Segment, device: str) -> Bind:
         sizes = [pt.lscalar() for _ in segment.sizes]
         inputs = [_variable(x) for x in segment.inputs]
         function = _function(sizes + inputs, _shallow(_Translator(segment, sizes).outputs(inputs)))
         lock = threading.Lock()  # a function keeps the values of a call in itself
 
-        def bind(values: Mapping[Size, int]) -> Runner:
-            known = [np.array(values[size], np.int64) for size in segment.sizes]
+        def bind(size_of: SizeOf) -> Runner:
+            known = [np.array(size_of(size), np.int64) for size in segment.sizes]
 
             def run(*arrays: Any) -> Any:
                 with lock, np.errstate(all="ignore"):

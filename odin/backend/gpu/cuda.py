@@ -11,7 +11,6 @@ import numpy as np
 
 from odin import config
 from odin.backend.actions import Action, SizeOf, numpy_action, schedule
-from odin.backend.compile.long_products import with_long_products
 from odin.backend.compile.lowering import lower
 from odin.backend.compile.passes import Target
 from odin.backend.compile.program import Program, engine_action
@@ -131,7 +130,7 @@ class CudaProgram(Program):
                     return _with_maps(segment, self._gpu)
             return engine_action(self._engine, segment, self._device)
 
-        action = with_long_products(segment, compile_segment, lambda node, size_of: False)
+        action = compile_segment(segment)
 
         def bind(size_of: SizeOf) -> Callable[..., Any]:
             run = action.bind(size_of)

@@ -14,6 +14,7 @@ from odin import backend as K
 from odin.backend.engines.floor_division import FloorDivision
 from odin.graph import sizes
 from odin.graph.dtypes import FLOATS
+from odin.graph.long_sums import accumulator
 from odin.graph.ops.tiling import extend
 from odin.graph.primitives.definition import Primitive, resized
 from odin.graph.primitives.elementwise import cast
@@ -31,7 +32,7 @@ from odin.graph.primitives.movement import (
     without_broadcasts,
 )
 from odin.graph.primitives.products import DOT
-from odin.graph.primitives.reductions import ARGMAX, CUMPROD, CUMSUM, MAX, accumulator
+from odin.graph.primitives.reductions import ARGMAX, CUMPROD, CUMSUM, MAX
 from odin.graph.primitives.scan import Loop, run_loop
 from odin.graph.sizes import Dim, Dims, Symbol
 from odin.graph.tensor import Tensor

@@ -15,7 +15,6 @@ from odin.graph.dtypes import FLOATS, INTEGERS, KINDS
 from odin.graph.primitives import elementwise, leaves
 from odin.graph.primitives.elementwise import cast
 from odin.graph.primitives.movement import CONCAT, broadcast, reshape
-from odin.graph.primitives.products import in_pieces, piece_length
 from odin.graph.sizes import Dim, Dims, Size, Symbol
 from odin.graph.tensor import Tensor
 from odin.utils import nest
@@ -49,22 +48,13 @@ def _holds_tensor(values: Iterable[Any]) -> bool:
 def compute_now(outputs: list[Any]) -> list[np.ndarray]:
     """The values of tensors that depend only on constants and noise. Arrays pass through."""
     values: dict[Tensor, Any] = {}
-
-    def compute(tensors: Iterable[Tensor], whole: bool) -> None:
-        for node in walk.toposort(tensors, values):
-            if node in values:
-                continue
-            if not whole and (length := piece_length(node, lambda size: sizes.evaluate(size, {}))):
-                compute([summed := in_pieces(node, node.inputs, length)], whole=True)
-                values[node] = values[summed]
-            elif node.op is leaves.NOISE:
+    with np.errstate(all="ignore"):
+        for node in walk.toposort(x for x in outputs if isinstance(x, Tensor)):
+            if node.op is leaves.NOISE:
                 values[node] = leaves.draw(node, node.attrs["dims"])
             else:
                 assert node.op.compute is not None
                 values[node] = node.op.compute(*[values[x] for x in node.inputs], **node.attrs)
-
-    with np.errstate(all="ignore"):
-        compute((x for x in outputs if isinstance(x, Tensor)), whole=False)
     arrays = [np.asarray(values[x] if isinstance(x, Tensor) else x) for x in outputs]
     return [array if array.flags.writeable else array.copy() for array in arrays]
 

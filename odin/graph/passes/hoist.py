@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from odin.graph import walk
+from odin.graph.long_sums import accumulator
 from odin.graph.loops.analysis import AFTER, BEFORE, Analysis
 from odin.graph.passes.rewrite import map_loops
 from odin.graph.primitives.elementwise import ADD, cast
 from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.movement import broadcast, filled, reshape
-from odin.graph.primitives.reductions import SUM, accumulator
+from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import Loop, Results, run_loop
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor

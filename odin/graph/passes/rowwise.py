@@ -8,12 +8,13 @@ import itertools
 from collections.abc import Container, Sequence
 
 from odin.graph import sizes, walk
+from odin.graph.long_sums import SHORT_SUM
 from odin.graph.primitives import elementwise as e
 from odin.graph.primitives.definition import resized
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.leaves import CONSTANT, argument
 from odin.graph.primitives.movement import BROADCAST, CONCAT, PAD, reshape, swap
-from odin.graph.primitives.reductions import MAX, SHORT_SUM, SUM
+from odin.graph.primitives.reductions import MAX, SUM
 from odin.graph.primitives.scan import Loop, run_loop
 from odin.graph.tensor import Tensor
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from odin.graph import sizes
 from odin.graph.dtypes import DTYPES, INTEGERS, NUMBERS
+from odin.graph.long_sums import SHORT_SUM, accumulator
 from odin.graph.primitives.definition import Primitive, Ties, Type
 from odin.graph.primitives.elementwise import CHECK, cast, select
 from odin.graph.primitives.leaves import size_tensor
-from odin.graph.primitives.reductions import SHORT_SUM, accumulator
 from odin.graph.requirements import Rule
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor

@@ -2,16 +2,15 @@
 
 import math
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from odin.graph import sizes
+from odin.graph import long_sums
 from odin.graph.dtypes import FLOATS
 from odin.graph.primitives.definition import Primitive, Product, Ties, Type, with_time_axis
-from odin.graph.primitives.movement import narrow, reshape, swap, transpose
-from odin.graph.primitives.reductions import SUM
+from odin.graph.primitives.movement import swap
 from odin.graph.requirements import Rule
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
@@ -62,7 +61,7 @@ def _infer_dot(rule: Rule, x: Tensor, matrix: Tensor) -> Type:
 
 
 def _compute_dot(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    result: np.ndarray = _rows(x) @ matrix
+    result: np.ndarray = long_sums.matmul(_rows(x), matrix)
     return result.reshape(*x.shape[:-1], matrix.shape[1])
 
 
@@ -99,12 +98,12 @@ CONTRACT: Primitive = _define(
     "contract",
     "...k,...n->kn",
     _infer_contract,
-    lambda a, b: _rows(a).T @ _rows(b),
+    lambda a, b: long_sums.matmul(_rows(a).T, _rows(b)),
     _contract_gradient,
 )
 # With at least one leading axis.
 MATMUL: Primitive = _define(
-    "matmul", "...mk,...kn->...mn", _infer_matmul, np.matmul, _matmul_gradient
+    "matmul", "...mk,...kn->...mn", _infer_matmul, long_sums.matmul, _matmul_gradient
 )
 
 
@@ -130,41 +129,3 @@ def extents(node: Tensor, size_of: Callable[[Dim], int]) -> list[int]:
     """How many matrix products a product is, and the rows, terms and columns of each."""
     known = letter_sizes(node)
     return [math.prod(size_of(known[c]) for c in group) for group in _groups(node)]
-
-
-def piece_length(node: Tensor, size_of: Callable[[Dim], int]) -> int:
-    """How many terms of a float32 product may be left to a library at a time; 0 if all of them.
-
-    Libraries add the terms of a thin product one by one, and those of others in blocks.
-    """
-    if node.op.product is None or node.dtype != "float32":
-        return 0
-    _, m, k, n = extents(node, size_of)
-    if k <= (1024 if min(m, n) < 32 else 8192):
-        return 0
-    return 512 if min(m, n) <= 512 else 4096  # so the pieces' results are no larger than an operand
-
-
-def in_pieces(node: Tensor, operands: Sequence[Tensor], length: int) -> Tensor:
-    """A product as the `SUM` of products of `length` terms, so that its error does not grow."""
-    (batch, rows, inner, columns), product, known = (
-        _groups(node),
-        product_of(node),
-        letter_sizes(node),
-    )
-
-    def grouped(x: Tensor, letters: str, *groups: str) -> Tensor:
-        x = transpose(x, [letters.index(c) for c in "".join(groups)])
-        return reshape(x, tuple(sizes.product(known[c] for c in group) for group in groups))
-
-    a = grouped(operands[0], product.left, batch, rows, inner)
-    b = grouped(operands[1], product.right, batch, inner, columns)
-    count, (outer, k, n) = sizes.floordiv(b.dims[1], length), b.dims
-    whole = count * length
-    left = reshape(narrow(a, 2, 0, whole), (*a.dims[:2], count, length))
-    right = reshape(narrow(b, 1, 0, whole), (outer, count, length, n))
-    rest = MATMUL(narrow(a, 2, whole, k - whole), narrow(b, 1, whole, k - whole))
-    total = reshape(SUM(MATMUL(swap(left, 1, 2), right), axes=(1,)), rest.dims) + rest
-    order = batch + rows + columns
-    total = reshape(total, tuple(known[c] for c in order))
-    return transpose(total, [order.index(c) for c in product.result])

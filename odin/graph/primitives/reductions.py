@@ -1,8 +1,4 @@
-"""Primitives that work along axes. A reduced axis stays, with size 1.
-
-The error of a float32 sum must not grow with the number of its terms. So whatever runs `SUM`,
-`CUMSUM` or `SCATTER_ADD` adds more than `SHORT_SUM` terms in a tree, or in float64.
-"""
+"""Primitives that work along axes. A reduced axis stays, with size 1."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from odin.graph.dtypes import NUMBERS
+from odin.graph.long_sums import SHORT_SUM, accumulator, is_trailing
 from odin.graph.primitives.definition import Primitive, Type, along_other_axes
 from odin.graph.primitives.elementwise import EQUAL, cast, is_zero, select
 from odin.graph.primitives.leaves import argument
@@ -20,14 +17,6 @@ from odin.graph.requirements import Rule
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 
-SHORT_SUM = 256  # added one by one in float32, this many terms stay within 1e-5
-
-
-def accumulator(dtype: Any, terms: Any) -> Any:
-    """The dtype in which to add `terms` values one by one. A count that is no int may be large."""
-    is_short = isinstance(terms, int) and terms <= SHORT_SUM
-    return "float64" if not is_short and dtype == "float32" else dtype
-
 
 def _compute_sum(x: np.ndarray, *, axes: tuple[int, ...]) -> Any:
     is_tree = x.size <= SHORT_SUM or (x.flags.c_contiguous and is_trailing(axes, x.ndim))
@@ -35,11 +24,6 @@ def _compute_sum(x: np.ndarray, *, axes: tuple[int, ...]) -> Any:
         return np.add.reduce(x, axes, x.dtype, keepdims=True)
     wide = accumulator(x.dtype, math.prod(x.shape[axis] for axis in axes))
     return np.add.reduce(x, axes, wide, keepdims=True).astype(x.dtype, copy=False)
-
-
-def is_trailing(axes: Sequence[int], ndim: int) -> bool:
-    """Whether the distinct `axes` are the last of `ndim`."""
-    return min(axes, default=ndim) == ndim - len(axes)
 
 
 def _reduced(rule: Rule, x: Tensor, axes: Sequence[int], needs_elements: bool) -> Dims:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from odin.graph import sizes, walk
+from odin.graph import long_sums, sizes, walk
 from odin.graph.dtypes import FLOATS
 from odin.graph.ops.arithmetic import add, maximum, minimum, multiply
 from odin.graph.ops.arranging import concatenate
@@ -323,7 +323,7 @@ class Chunked:
         if self.timings[x].outer != 1:
             raise UnstreamableError
         part = node if node.op is total else total(x, axes=(axis,))
-        dtype = r.accumulator(x.dtype, None) if total is r.SUM else x.dtype
+        dtype = long_sums.accumulator(x.dtype, None) if total is r.SUM else x.dtype
         neutral = neutral if dtype in FLOATS else max(neutral, np.iinfo(dtype).min)
         before = e.IDENTITY(filled(neutral, part.dims, dtype))
         so_far = self._recall(before, combine(before, e.cast(part, dtype)))

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from odin.graph.long_sums import SHORT_SUM
 from odin.graph.loops.rows import Rows
-from odin.graph.primitives.reductions import SHORT_SUM, SUM
+from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import RESULT, Loop
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor

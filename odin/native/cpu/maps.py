@@ -9,7 +9,8 @@ import numpy as np
 
 from odin.graph import walk
 from odin.graph.dtypes import FLOATS
-from odin.graph.primitives.reductions import MAX, PROD, SUM, accumulator
+from odin.graph.long_sums import accumulator
+from odin.graph.primitives.reductions import MAX, PROD, SUM
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 from odin.native import ir

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from odin.graph import sizes, walk
+from odin.graph.long_sums import LANE_SUM, SHORT_SUM, accumulator
 from odin.graph.loops.analysis import AFTER, STEP, Analysis
 from odin.graph.primitives.definition import resized
 from odin.graph.primitives.elementwise import IDENTITY, MULTIPLY
@@ -13,13 +14,12 @@ from odin.graph.primitives.indexing import SCATTER_ADD
 from odin.graph.primitives.leaves import ARGUMENT, argument
 from odin.graph.primitives.movement import RESHAPE, TRANSPOSE, broadcast, reshape, transpose
 from odin.graph.primitives.products import letter_sizes, product_of
-from odin.graph.primitives.reductions import SHORT_SUM, SUM, accumulator
+from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 from odin.native.loop.in_place import in_place
 from odin.native.loop.interleaving import interleaved
-from odin.native.lower.nests import LANE_SUM
 from odin.native.lower.row_products import is_tiled
 
 _NARROW = 16

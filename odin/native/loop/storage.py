@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from odin.graph import sizes
+from odin.graph.long_sums import accumulator
 from odin.graph.loops.analysis import STEP
 from odin.graph.primitives.movement import RESHAPE
-from odin.graph.primitives.reductions import accumulator
 from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.sizes import Dim, Dims, Size
 from odin.graph.tensor import Tensor

@@ -8,10 +8,11 @@ import numpy as np
 
 from odin.graph import sizes
 from odin.graph.dtypes import FLOATS
+from odin.graph.long_sums import LANE_SUM
 from odin.graph.primitives.definition import Primitive, resized
 from odin.graph.primitives.leaves import CONSTANT
 from odin.graph.primitives.movement import BROADCAST, FLIP, RESHAPE, SLICE, TRANSPOSE
-from odin.graph.primitives.reductions import MAX, PROD, SHORT_SUM, SUM
+from odin.graph.primitives.reductions import MAX, PROD, SUM
 from odin.graph.sizes import Dim, Dims, Size
 from odin.graph.tensor import Tensor
 from odin.native import ir
@@ -20,7 +21,6 @@ from odin.native.lower.fuser import Write
 from odin.native.lower.windows import WINDOWS, seen_by
 
 COMBINE: dict[Primitive | None, str] = {SUM: "add", PROD: "multiply", MAX: "maximum"}
-LANE_SUM = 8 * SHORT_SUM  # as many terms as the lanes of a vector may add in float32
 _UNROLLED, _SHORT_BODY = 4, 48  # vectors at a time, in a short inner loop of so many statements
 
 

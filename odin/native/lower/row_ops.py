@@ -1,18 +1,10 @@
 """Lower the primitives that are a stage of their own on each row."""
 
+from odin.graph.long_sums import accumulator
 from odin.graph.primitives.definition import resized
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.linalg import CHOLESKY, LU, SOLVE
-from odin.graph.primitives.reductions import (
-    ARGMAX,
-    ARGSORT,
-    CUMPROD,
-    CUMSUM,
-    MAX,
-    PROD,
-    SUM,
-    accumulator,
-)
+from odin.graph.primitives.reductions import ARGMAX, ARGSORT, CUMPROD, CUMSUM, MAX, PROD, SUM
 from odin.graph.tensor import Tensor
 from odin.native import ir
 from odin.native.ir import Apply, Statement, variable

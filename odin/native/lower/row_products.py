@@ -2,8 +2,8 @@
 
 import functools
 
+from odin.graph.long_sums import SHORT_SUM
 from odin.graph.primitives.products import letter_sizes, product_of
-from odin.graph.primitives.reductions import SHORT_SUM
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 from odin.native import ir

@@ -9,8 +9,8 @@ import numpy as np
 from numpy import ndarray as Array
 from numpy.lib.stride_tricks import sliding_window_view
 
-from odin.frontends.tensorflow.ops.sums import wide
 from odin.frontends.tensorflow.registry import Kernel, op
+from odin.graph.long_sums import widest
 
 Padding = Literal["VALID", "SAME", "EXPLICIT"]
 Format = Literal["NHWC", "NCHW", "NDHWC", "NCDHW"]
@@ -198,7 +198,7 @@ def average_pool(
     window = geometry.spatial("ksize", ksize, 1)
 
     def pool(x: Array) -> Array:
-        dtype = wide(x.dtype) if math.prod(window) > 64 else None
+        dtype = widest(x.dtype) if math.prod(window) > 64 else None
         ones = np.ones_like(x[:1].take([0], geometry.channel))
         total, count = (
             _pool(np.add, geometry.patches(v, window), window, dtype) for v in (x, ones)

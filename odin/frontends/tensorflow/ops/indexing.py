@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from odin.frontends.tensorflow.ops.sums import wide
 from odin.frontends.tensorflow.registry import Kernel, op, table
+from odin.graph.long_sums import widest
 
 
 def check_indices(indices: Array, size: Any) -> Array:
@@ -58,7 +58,7 @@ def _scatter(ufunc: np.ufunc | None) -> Kernel:
         ):
             raise ValueError(f"the updates must have shape {shape}")
         places = tuple(np.moveaxis(check_indices(indices, x.shape[:depth]), -1, 0))
-        result = np.array(x, wide(x.dtype) if ufunc in (np.add, np.subtract) else None)
+        result = np.array(x, widest(x.dtype) if ufunc in (np.add, np.subtract) else None)
         if ufunc is None:
             result[places] = updates.reshape(shape)
         else:

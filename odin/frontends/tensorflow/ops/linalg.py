@@ -6,8 +6,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy import ndarray as Array
 
-from odin.frontends.tensorflow.ops import sums
 from odin.frontends.tensorflow.registry import op, table
+from odin.graph import long_sums
 
 Align = Literal["LEFT_RIGHT", "RIGHT_LEFT", "LEFT_LEFT", "RIGHT_RIGHT"]
 
@@ -16,14 +16,23 @@ def _adjoint(x: Array, wanted: bool = True) -> Array:
     return x.mT.conj() if wanted else x
 
 
+def _product(a: Array, b: Array) -> Array:
+    """``a @ b``. For integers it is wider than they are, as the op's result may be."""
+    if a.dtype.kind not in "iu" or b.dtype.kind not in "iu":
+        return np.asarray(long_sums.matmul(a, b))
+    # BLAS has no integers, but float64 holds any sum of products of bytes exactly.
+    through = np.float64 if a.itemsize == b.itemsize == 1 else np.int64
+    return (a.astype(through) @ b.astype(through)).astype(np.int64)
+
+
 @op("MatMul")
 def matmul(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
-    return sums.product(a.T if transpose_a else a, b.T if transpose_b else b)
+    return _product(a.T if transpose_a else a, b.T if transpose_b else b)
 
 
 @op("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
 def batch_matmul(a: Array, b: Array, *, adj_x: bool, adj_y: bool) -> Array:
-    return sums.product(_adjoint(a, adj_x), _adjoint(b, adj_y))
+    return _product(_adjoint(a, adj_x), _adjoint(b, adj_y))
 
 
 @op("Einsum")
@@ -36,8 +45,8 @@ def einsum(*arrays: Array, equation: str) -> Array:
             [*zip(first, x.shape, strict=False), *zip(last[::-1], x.shape[::-1], strict=False)]
         )
     terms = math.prod(size for label, size in sizes.items() if label not in result)
-    if len(arrays) == 1 or terms > sums.LONG:
-        arrays = tuple(np.asarray(x, sums.wide(x.dtype)) for x in arrays)
+    if len(arrays) == 1 or terms > 2 * long_sums.LANE_SUM:
+        arrays = tuple(np.asarray(x, long_sums.widest(x.dtype)) for x in arrays)
     return np.einsum(equation, *arrays, optimize=True)
 
 

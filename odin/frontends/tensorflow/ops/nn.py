@@ -5,8 +5,8 @@ from typing import Literal
 import numpy as np
 from numpy import ndarray as Array
 
-from odin.frontends.tensorflow.ops.sums import wide
 from odin.frontends.tensorflow.registry import op, table
+from odin.graph.long_sums import widest
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
@@ -31,7 +31,7 @@ def sigmoid(x: Array) -> Array:
 
 
 def _row_sums(x: Array) -> Array:
-    return x.sum(-1, wide(x.dtype), keepdims=True).astype(x.dtype)
+    return x.sum(-1, widest(x.dtype), keepdims=True).astype(x.dtype)
 
 
 @op("Softmax")

@@ -8,8 +8,8 @@ from numpy import ndarray as Array
 
 from odin.frontends.tensorflow.ops.elementwise import truncating_divide
 from odin.frontends.tensorflow.ops.indexing import check_indices
-from odin.frontends.tensorflow.ops.sums import wide
 from odin.frontends.tensorflow.registry import Kernel, op, table
+from odin.graph.long_sums import widest
 
 
 def _neutral(ufunc: np.ufunc, dtype: np.dtype, finite: bool = False) -> Any:
@@ -23,7 +23,7 @@ def _neutral(ufunc: np.ufunc, dtype: np.dtype, finite: bool = False) -> Any:
 
 
 def _running_dtype(ufunc: np.ufunc, x: Array) -> Any:
-    return wide(x.dtype) if ufunc in (np.add, np.logaddexp) else None
+    return widest(x.dtype) if ufunc in (np.add, np.logaddexp) else None
 
 
 def _axes(x: Array, axes: Array) -> tuple[int, ...]:
@@ -41,7 +41,7 @@ def _reduction(ufunc: np.ufunc) -> Kernel:
 @op("Mean")
 def mean(x: Array, axes: Array, *, keep_dims: bool) -> Array:
     over = _axes(x, axes)
-    total = x.sum(over, wide(x.dtype), keepdims=True)
+    total = x.sum(over, widest(x.dtype), keepdims=True)
     total = total if keep_dims else total.squeeze(over)
     return truncating_divide(total, math.prod(x.shape[axis] for axis in over))
 
