@@ -25,7 +25,15 @@ RANK = {name: rank for rank, layer in enumerate(LAYERS) for name in layer}
 # The same inside a package, lowest first. "*" stands for each module that is not named.
 INNER_LAYERS = {
     "native": [{"ir"}, {"lower"}, {"loop"}, {"cpu"}, {"cuda"}],
-    "backend": [{"actions"}, {"engines"}, {"debug", "cpu"}, {"compile"}, {"gpu"}, {"*"}],
+    "backend": [
+        {"actions"},
+        {"engines"},
+        {"partition"},
+        {"debug", "cpu"},
+        {"compile"},
+        {"gpu"},
+        {"*"},
+    ],
     "frontends": [{"specs"}, {"*"}],
     "deploy": [{"interface", "names"}, {"exported", "imported"}, {"targets"}, {"*"}],
 }

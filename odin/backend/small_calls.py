@@ -9,6 +9,7 @@ import numpy as np
 
 from odin.backend.compile.single_kernel import SingleKernel
 from odin.backend.function import SIGNATURES_KEPT, Function
+from odin.backend.partition import MOST_FOR_ONE_KERNEL
 from odin.backend.shapes import resolve
 from odin.graph import walk
 from odin.graph.tensor import Tensor
@@ -17,7 +18,6 @@ from odin.native.cpu.runtime import Resources
 from odin.native.loop.coverage import not_covered
 
 BoundCall = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
-_MOST_WORK = 1 << 22  # multiply-adds; beyond this Python hardly counts, and threads do
 _storage = operator.attrgetter("storage")
 
 
@@ -54,7 +54,7 @@ class SingleKernelFunction(Function):
     def _bind_single_kernel(self, arrays: Sequence[np.ndarray]) -> BoundCall | None:
         size_of = resolve(self._inputs, self._labels, arrays, self._requirements, self._sizes)
         single = self._single_kernel
-        if single is None or single.kernel.work(size_of) > _MOST_WORK:
+        if single is None or single.kernel.work(size_of) > MOST_FOR_ONE_KERNEL:
             return None
         try:
             self._resources.load([single.kernel])

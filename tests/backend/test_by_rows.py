@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from odin import backend as K, config, nnet as N
-from odin.backend.cpu import segment_kernels
+from odin.backend import partition
 from odin.graph.passes import rowwise
 from odin.native.cpu import runtime
 from tests.graph.loops import scans
@@ -17,12 +17,11 @@ def loops(monkeypatch):
     """The loops that have been made."""
     made = []
 
-    def by_rows(*arguments):
-        outputs, new = rowwise.by_rows(*arguments)
-        made.extend(new)
-        return outputs, new
+    def as_loop(*arguments):
+        made.append(rowwise.as_loop(*arguments))
+        return made[-1]
 
-    monkeypatch.setattr(segment_kernels, "by_rows", by_rows)
+    monkeypatch.setattr(partition, "as_loop", as_loop)
     return made
 
 
@@ -56,7 +55,7 @@ def test_normalisation_activation_and_pooling(loops, side):
 
 def test_generated_graphs(loops, monkeypatch):
     for name in ("_LEAST_BY_ROWS", "_LEAST_ROWS"):
-        monkeypatch.setattr(segment_kernels, name, 2)
+        monkeypatch.setattr(partition, name, 2)
     monkeypatch.setattr(rowwise, "_LONG_ROW", 3)
     monkeypatch.setattr(runtime, "_WORK_PER_TASK", 1)
 

@@ -90,7 +90,7 @@ def test_a_failed_call_raises_as_usual_and_changes_nothing(lookup):
 
 
 def test_a_large_call_runs_as_usual(lookup, monkeypatch):
-    monkeypatch.setattr(small_calls, "_MOST_WORK", 10_000)
+    monkeypatch.setattr(small_calls, "MOST_FOR_ONE_KERNEL", 10_000)
     stream = lookup.stream()
     for count, is_whole in (1, True), (1000, False):
         ids = np.ones(count, "int64")

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from odin import backend as K, config, nnet as N
+from odin.backend import partition
 from odin.backend.compile.lowering import lower
 from odin.backend.compile.passes import Target
-from odin.backend.cpu import native_products, segment_kernels
 from odin.graph.primitives.reductions import CUMSUM
 from odin.native import ir
 from odin.native.cpu import compiler
@@ -25,9 +25,8 @@ def test_a_loop_that_crosses_blocks_of_rows_steps_and_columns(target, dtype):
 
 
 def test_the_numpy_engine_gives_the_same_with_fused_maps(target, monkeypatch):
-    for limit in ("_LEAST_ELEMENTS", "_LEAST_RESULTS"):
-        monkeypatch.setattr(segment_kernels, limit, 0)
-    monkeypatch.setattr(native_products, "_LEAST_PRODUCT", 0)
+    for limit in ("_LEAST_ELEMENTS", "_LEAST_RESULTS", "_LEAST_PRODUCT"):
+        monkeypatch.setattr(partition, limit, 0)
     x, W = K.placeholder((None, None, 21), "float64"), K.variable(normal(21, 35), "float64")
     y = K.log_softmax(K.tanh(x @ W + W[0]).T, axis=1)
     loss = K.mean(y * y) + K.sum(K.max(y, axis=(0, 2))) + K.sum(K.prod(x, axis=0))

@@ -10,8 +10,7 @@ from odin.backend.compile.passes import Target
 from odin.backend.compile.regions import Regions, viewed
 from odin.backend.cpu.blas_threads import with_blas_threads
 from odin.backend.cpu.native_products import build_for
-from odin.backend.cpu.segment_kernels import with_kernels
-from odin.backend.cpu.small_segments import SMALL_ON_HOST, small_on_host
+from odin.backend.cpu.segment_kernels import SMALL_ON_HOST, small_on_host, with_kernels
 from odin.backend.engines.base import Engine, Segment
 from odin.backend.engines.residents import uploading
 from odin.config import Settings

@@ -10,10 +10,9 @@ from typing import Any
 
 from odin.backend.actions import Action, SizeOf
 from odin.backend.engines.base import Segment
+from odin.backend.partition import multiplies
 from odin.config.settings import usable_cores
 from odin.graph import walk
-from odin.graph.primitives.convolution import CONVOLUTIONS
-from odin.graph.tensor import Tensor
 
 _ACCELERATE = "/System/Library/Frameworks/Accelerate.framework/Accelerate"
 _SINGLE_THREADED = 1  # its only other mode takes as many threads as it likes
@@ -44,11 +43,6 @@ def _on_one_thread(accelerate: ctypes.CDLL) -> Iterator[None]:
         yield
     finally:
         accelerate.BLASSetThreading(before)
-
-
-def multiplies(node: Tensor) -> bool:
-    """Whether NumPy computes `node` with matrix products."""
-    return bool(node.op.product) or node.op in CONVOLUTIONS
 
 
 def with_blas_threads(action: Action, segment: Segment, threads: int) -> Action:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from odin.backend.actions import Action, SizeOf
-from odin.graph.dtypes import FLOATS
 from odin.graph.long_sums import BLOCKED_SUM
 from odin.graph.primitives.convolution import CONV, CONVOLUTIONS, parts
 from odin.graph.primitives.indexing import SCATTER_ADD
@@ -17,20 +16,6 @@ from odin.graph.primitives.products import extents, product_of
 from odin.graph.tensor import Tensor
 from odin.native.cpu.runtime import Products, Resources
 from odin.native.lower.nests import dense_strides
-
-_LEAST_PRODUCT, _LEAST_SCATTERED = 1 << 19, 1 << 15  # below these, NumPy is about as fast
-
-
-def runs_here(node: Tensor, size_of: SizeOf) -> bool:
-    """Whether `product_action` suits a node."""
-    if node.op is SCATTER_ADD and not node.attrs["batch"] and node.dtype in FLOATS:
-        return math.prod(map(size_of, node.inputs[0].dims)) >= _LEAST_SCATTERED
-    if not node.op.product:
-        return node.op in CONVOLUTIONS
-    product, (_, *sides) = product_of(node), extents(node, size_of)
-    is_one = product.is_against_matrix or product.is_sum_of_outer
-    is_accurate = node.dtype != "float32" or sides[1] <= BLOCKED_SUM
-    return is_one and is_accurate and min(sides) >= 4 and math.prod(sides) >= _LEAST_PRODUCT
 
 
 def build_for(node: Tensor, resources: Resources) -> Products:
@@ -40,7 +25,7 @@ def build_for(node: Tensor, resources: Resources) -> Products:
 
 
 def product_action(node: Tensor, resources: Resources) -> Action:
-    """The action for a node that `runs_here`. A convolution must be one that `is_direct`."""
+    """The action for a group of `Runner.PRODUCT`. A convolution must be `is_direct`."""
     bind = _product if node.op.product else _scatter if node.op is SCATTER_ADD else _convolution
     return Action(lambda size_of: bind(node, size_of, resources), node.inputs, [node], single=True)
 

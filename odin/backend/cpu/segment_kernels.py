@@ -1,152 +1,62 @@
-"""Speed up a segment of the NumPy engine with kernels, wherever its arrays are large enough.
-
-Element-wise nodes of one shape share a kernel, with the reductions that read them. Where
-work on very large arrays is more than that, it runs row by row in the kernel of a loop.
-"""
+"""Run a segment on a CPU as the partitioner has decided."""
 
 import contextlib
 import functools
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from odin.backend.actions import Action, Bind, SizeOf, schedule
-from odin.backend.cpu.native_products import build_for, product_action, runs_here
-from odin.backend.engines.base import Segment
-from odin.backend.engines.numpy import node_action, quietly
-from odin.graph import walk
-from odin.graph.passes.rowwise import by_rows
-from odin.graph.primitives.movement import BROADCAST, unbroadcast, without_broadcasts
-from odin.graph.sizes import Dims
-from odin.graph.tensor import Tensor
+from odin.backend.actions import Action, Bind, SizeOf
+from odin.backend.cpu.blas_threads import with_blas_threads
+from odin.backend.cpu.native_products import build_for, product_action
+from odin.backend.engines.base import Engine, Segment
+from odin.backend.engines.numpy import ENGINE as NUMPY, quietly
+from odin.backend.partition import Group, Partition, Runner, is_worth_compiling, partitioner
+from odin.graph.primitives.scan import SCAN
 from odin.native.cpu.compiler import BuildError
 from odin.native.cpu.loop_kernel import LoopKernel
-from odin.native.cpu.maps import MOST_OPERANDS, MapKernel
+from odin.native.cpu.maps import MapKernel
 from odin.native.cpu.runtime import Resources
-from odin.native.lower.fuser import Fuser, Nest, Write
-from odin.native.lower.nests import COMBINE
 
-# Below these, NumPy is about as fast, and a kernel would never repay its compilation.
-_LEAST_ELEMENTS = 1 << 12
-_LEAST_RESULTS = 1 << 17
-_LEAST_BY_ROWS, _LEAST_ROWS = 1 << 17, 4
-_MOST_NODES = 400
-
-
-class SegmentStages(Fuser):
-    """Element-wise nodes and broadcasts are lazy. NumPy takes the other views, at no cost."""
-
-    def __init__(self, segment: Segment) -> None:
-        inside = set(segment.nodes)
-        returned = [y for y in segment.outputs if y in inside and y.op is not BROADCAST]
-        returned += [unbroadcast(y) for y in segment.outputs if unbroadcast(y) in inside]
-        super().__init__(segment.nodes, dict.fromkeys(inside, 0), in_memory=returned)
-        self.kept = set(returned)  # the values that outlive their stage
-        for position, read in self.reads.items():
-            self.kept.update(x for x in read if position not in self.written[x])
-
-    def shape(self, node: Tensor) -> Dims:
-        return node.dims
-
-    def is_lazy(self, node: Tensor) -> bool:
-        return node.op.elementwise or node.op is BROADCAST
-
-    def writes(self, node: Tensor) -> list[Write] | None:
-        return [Write(node.inputs[0], node, node.op)] if node.op in COMBINE else None
-
-    def rank(self, item: Write | Tensor) -> float:
-        """Single numbers go first, so that none cuts a nest in two."""
-        return super().rank(item) - 0.5 * (isinstance(item, Write) and not item.source.dims)
-
-    def may_join(self, position: tuple[int, int], nest: Nest, loads: Iterable[Tensor]) -> bool:
-        """Only work on the same arrays gains from sharing a kernel."""
-        present = self.reads[position].union(write.target for write in nest.writes)  # type: ignore[arg-type]
-        return (
-            any(x.dims and x in present for x in loads)
-            and len(present.union(loads)) < MOST_OPERANDS
-        )
+SMALL_ON_HOST = "around the kernels: NumPy for small work of free sizes, to spare compilations"
 
 
 def with_kernels(segment: Segment, resources: Resources, any_size: bool = False) -> Action:
-    """The action that runs `segment`. Each shape signature decides which parts use kernels."""
+    """The action that runs a segment of the NumPy engine, with kernels for its large work."""
+    partition_for = partitioner(segment, any_size)
 
     @functools.cache
-    def variant(large: frozenset[Tensor]) -> Bind:
-        if large:
-            outputs, scans = by_rows(segment.nodes, segment.outputs, large)
-            loops = {x: LoopKernel(x.attrs["loop"]) for x in scans}
-            with contextlib.suppress(BuildError):  # NumPy gives the same values
-                resources.load(list(loops.values()))
-                return _staged(Segment(segment.inputs, tuple(outputs)), loops, resources, any_size)
-        return _staged(segment, {}, resources, any_size)
+    def kernel_of(group: Group) -> MapKernel | LoopKernel:
+        if group.runner is Runner.MAP:
+            return MapKernel(group.results, set(group.operands))
+        return LoopKernel(group.nodes[0].attrs["loop"])
+
+    @functools.cache
+    def program(partition: Partition) -> Bind:
+        groups = partition.groups
+        kernels = {x: kernel_of(x) for x in groups if x.runner in (Runner.MAP, Runner.LOOP)}
+        products = {x: x.nodes[0] for x in groups if x.runner is Runner.PRODUCT}
+        native: dict[Group, Action] = {}
+        with contextlib.suppress(BuildError):  # NumPy gives the same values
+            resources.load(
+                [*kernels.values()], [build_for(x, resources) for x in products.values()]
+            )
+            native |= {x: _kernel_action(x, kernel, resources) for x, kernel in kernels.items()}
+            native |= {x: product_action(node, resources) for x, node in products.items()}
+        return partition.schedule(native)
 
     def bind(size_of: SizeOf) -> Callable[..., Any]:
-        nodes = [] if any_size else [*segment.inputs, *segment.nodes]
-        shapes = ((x, list(map(size_of, x.dims))) for x in nodes)
-        large = (x for x, n in shapes if math.prod(n) >= _LEAST_BY_ROWS and n[0] >= _LEAST_ROWS)
-        return variant(frozenset(large))(size_of)
+        return quietly(program(partition_for(size_of))(size_of))
 
     return Action(bind, segment.inputs, segment.outputs)
 
 
-def _staged(
-    segment: Segment, loops: Mapping[Tensor, LoopKernel], resources: Resources, any_size: bool
-) -> Bind:
-    fused, given = SegmentStages(segment), set(segment.inputs)
-    stages: list[tuple[list[Tensor], MapKernel | None]] = []
-    for position, stage in enumerate(fused.stages[0]):
-        if isinstance(stage, Tensor):
-            stages.append(([stage], None))
-            continue
-        made = [write.target for write in stage.writes if isinstance(write.target, Tensor)]
-        kernel = MapKernel(
-            [y for y in made if y in fused.kept], fused.reads[0, position].difference(made)
+def _kernel_action(group: Group, kernel: MapKernel | LoopKernel, resources: Resources) -> Action:
+    if isinstance(kernel, MapKernel):
+        return Action(
+            lambda size_of: kernel.bind(size_of, resources), kernel.operands, kernel.results
         )
-        fits = (
-            len(kernel.operands + kernel.results) <= MOST_OPERANDS
-            and kernel.operations <= _MOST_NODES
-        )
-        stages.append((kernel.results, kernel if fits else None))
-
-    @functools.cache
-    def program(native: frozenset[Tensor | MapKernel]) -> Bind:
-        actions: list[Action] = []
-        done = set(given)
-
-        def by_numpy(nodes: Iterable[Tensor]) -> None:
-            new = [x for x in walk.toposort(nodes, done) if x not in done]
-            actions.extend(node_action(x, without_broadcasts(x, given)) for x in new)
-            done.update(new)
-
-        for results, kernel in stages:
-            if kernel is not None and kernel in native:
-                bind = functools.partial(kernel.bind, resources=resources)
-                actions.append(Action(bind, kernel.operands, results))
-            elif results[0] in loops:
-                by_numpy(results[0].inputs)
-                actions.append(_loop(results[0], loops[results[0]], resources))
-            elif results[0] in native:
-                by_numpy(results[0].inputs)
-                actions.append(product_action(results[0], resources))
-            else:
-                by_numpy(results)
-            done.update(results)
-        by_numpy(segment.outputs)
-        return schedule(actions, segment.inputs, segment.outputs)
-
-    def bind(size_of: SizeOf) -> Callable[..., Any]:
-        maps = [x for _, x in stages if x and (any_size or _is_large_map(x, size_of))]
-        large = [x for x in segment.nodes if runs_here(x, size_of)]
-        native: frozenset[Tensor | MapKernel] = frozenset()
-        with contextlib.suppress(BuildError):  # NumPy gives the same values
-            resources.load(maps, [build_for(x, resources) for x in large])
-            native = frozenset([*maps, *large])
-        return quietly(program(native)(size_of))
-
-    return bind
-
-
-def _loop(scan: Tensor, kernel: LoopKernel, resources: Resources) -> Action:
+    (scan,) = group.nodes
     given = dict(zip(kernel.loop.arguments, scan.inputs, strict=True))
 
     def bind(size_of: SizeOf) -> Callable[..., Any]:
@@ -156,6 +66,21 @@ def _loop(scan: Tensor, kernel: LoopKernel, resources: Resources) -> Action:
     return Action(bind, [given[x] for x in kernel.arguments], [scan], single=True)
 
 
-def _is_large_map(kernel: MapKernel, size_of: SizeOf) -> bool:
-    elements = math.prod(map(size_of, kernel.dims))
-    return elements >= _LEAST_ELEMENTS and elements * kernel.operations >= _LEAST_RESULTS
+def small_on_host(action: Action, segment: Segment, engine: Engine) -> Action:
+    """`action`, or NumPy where `segment` is small. Only shapes decide, so that runs repeat."""
+    is_free = segment.sizes or any(None in x.shape for x in segment.inputs)
+    if not is_free or any(x.op is SCAN for x in segment.nodes):
+        return action
+    binder = functools.cache(lambda: NUMPY.compile(segment, "cpu"))
+
+    def bind_small(size_of: SizeOf) -> Callable[..., Any]:
+        run = binder()(size_of)
+        return lambda *inputs: run(*map(engine.fetch, inputs))
+
+    # Idle threads of BLAS would spin on the cores that the kernels need.
+    small = with_blas_threads(replace(action, bind=bind_small), segment, 1)
+
+    def bind(size_of: SizeOf) -> Callable[..., Any]:
+        return (action if is_worth_compiling(segment, size_of) else small).bind(size_of)
+
+    return replace(action, bind=bind)

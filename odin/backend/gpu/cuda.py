@@ -15,20 +15,17 @@ from odin.backend.compile.lowering import lower
 from odin.backend.compile.passes import Target
 from odin.backend.compile.program import Program, engine_action
 from odin.backend.compile.regions import Regions
-from odin.backend.cpu.segment_kernels import SegmentStages
 from odin.backend.engines.base import Engine, Segment
 from odin.backend.engines.cupy import CUPY, ENGINE
-from odin.backend.engines.numpy import node_action
 from odin.backend.engines.residents import Resident, uploading
-from odin.graph import randomness, walk
+from odin.backend.partition import Runner, gpu_partition
+from odin.graph import randomness
 from odin.graph.primitives.leaves import draw
-from odin.graph.primitives.movement import without_broadcasts
 from odin.graph.tensor import Tensor
 from odin.native.cpu.compiler import BuildError
 from odin.native.cuda.device import Gpu, dense, gpu_named
 from odin.native.cuda.elements import Map
 from odin.native.cuda.mappings import Mappings
-from odin.native.lower.fuser import Write
 from odin.utils.notices import if_slow
 
 
@@ -162,37 +159,19 @@ class _CudaRegions(Regions):
         return self._in_cupy(value)
 
 
-class _GpuStages(SegmentStages):
-    def writes(self, node: Tensor) -> list[Write] | None:
-        return None  # CuPy reduces
-
-
 def _with_maps(segment: Segment, gpu: Gpu) -> Action:
-    """The action that runs `segment` with a kernel for each nest of element-wise work."""
-    fused, given = _GpuStages(segment), set(segment.inputs)
-    actions: list[Action] = []
-    maps, done = list[Map](), set(given)
-
-    def by_cupy(nodes: Sequence[Tensor]) -> None:
-        new = [x for x in walk.toposort(nodes, done) if x not in done]
-        actions.extend(node_action(x, without_broadcasts(x, given), CUPY) for x in new)
-        done.update(new)
-
-    for position, stage in enumerate(fused.stages[0]):
-        if isinstance(stage, Tensor):
-            by_cupy([stage])
-            continue
-        made = [write.source for write in stage.writes]
-        results, reads = [y for y in made if y in fused.kept], fused.reads[0, position]
-        maps.append(Map(f"odin_map{position}", results, reads.difference(made), gpu))
-        actions.append(
-            Action(functools.partial(maps[-1].bind, gpu=gpu), maps[-1].operands, results)
-        )
-        done.update(results)
-    by_cupy(segment.outputs)
+    """The action that runs `segment` with a kernel for each group of element-wise work."""
+    partition = gpu_partition(segment)
+    maps = {
+        group: Map(f"odin_map{i}", group.results, group.operands, gpu)
+        for i, group in enumerate(partition.groups)
+        if group.runner is Runner.MAP
+    }
     if maps:
         with gpu.device:
-            gpu.load(maps)
-    return Action(
-        schedule(actions, segment.inputs, segment.outputs), segment.inputs, segment.outputs
-    )
+            gpu.load(list(maps.values()))
+    native = {
+        group: Action(functools.partial(kernel.bind, gpu=gpu), group.operands, group.results)
+        for group, kernel in maps.items()
+    }
+    return Action(partition.schedule(native, CUPY), segment.inputs, segment.outputs)

@@ -118,15 +118,14 @@ class _EachElement(CudaKernel):
 
 
 class Map(_EachElement):
-    """Computes element-wise `results` of one shape from `operands`, which are among `given`."""
+    """Computes element-wise `results` of one shape from `operands`."""
 
     def __init__(
-        self, name: str, results: list[Tensor], given: Container[Tensor], gpu: Gpu
+        self, name: str, results: Sequence[Tensor], operands: Sequence[Tensor], gpu: Gpu
     ) -> None:
         super().__init__()
         self.results = results
-        self.operands = [x for x in walk.toposort(results, given) if x in given]
-        self.places |= {x: self._input(x) for x in self.operands}
+        self.places |= {x: self._input(x) for x in operands}
         work = Elements(self)
         for y in results:
             work.write(self._output(y), indices(y.dims), work.value(y, indices(y.dims)))

@@ -1,7 +1,7 @@
 """The stages of a loop's body, as the fuser finds them for one row."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from odin.graph import sizes
 from odin.graph.loops.analysis import AFTER, STEP
@@ -15,7 +15,7 @@ from odin.graph.tensor import Tensor
 from odin.native.loop.body import Body, is_shared_product
 from odin.native.loop.in_place import COMMIT
 from odin.native.loop.interleaving import INTERLEAVE
-from odin.native.lower.fuser import Fuser, Nest, Stage, Write
+from odin.native.lower.fuser import Fuser, Nest, Position, Stage, Write
 from odin.native.lower.nests import COMBINE
 
 _LARGE = 4096  # elements
@@ -77,7 +77,7 @@ class Stages(Fuser):
         """Whether the step is compiled in parts."""
         return len(self.body.order) > _LONG_STEP
 
-    def may_join(self, position: tuple[int, int], nest: Nest, loads: Iterable[Tensor]) -> bool:
+    def may_join(self, position: Position, nest: Nest, loads: Mapping[Tensor, bool]) -> bool:
         return not self.is_long or len(nest.writes) < _MOST_WRITES
 
     def may_repeat(self, node: Tensor) -> bool:

@@ -1,7 +1,7 @@
-"""The one element-wise fuser: which values get memory, and which work shares its loops.
+"""The one fuser: which values get memory, and which work shares its loops.
 
 A lazy node is computed where it is read, unless that would compute it twice. The body of a loop
-and a segment of the NumPy engine differ only in which nodes are lazy, and how the others run.
+and the work around loops differ only in which nodes are lazy, and how the others run.
 """
 
 from abc import ABC, abstractmethod
@@ -48,6 +48,7 @@ class Nest(NamedTuple):
 
 
 Stage = Nest | Tensor  # a tensor runs by itself, as a product does
+Position = tuple[int, int]  # of a stage: its phase, and its place in that
 
 
 class Fuser(ABC):
@@ -67,13 +68,13 @@ class Fuser(ABC):
         self._depth: dict[Tensor, int] = defaultdict(int)
         for node in nodes:
             inner = max((self._depth[x] for x in node.inputs), default=-2)
-            self._depth[node] = inner + 2 * (not self.is_lazy(node))
+            self._depth[node] = inner + (2 if self.ends_a_nest(node) else 0)
         self.stored = set(in_memory)
         self._choose_stored(nodes, roots)
         self.stages: dict[int, list[Stage]] = defaultdict(list)
-        self.reads: dict[tuple[int, int], set[Tensor]] = defaultdict(set)
-        self.written: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
-        self.read_at: dict[Tensor, list[tuple[int, int]]] = defaultdict(list)
+        self.reads: dict[Position, set[Tensor]] = defaultdict(set)
+        self.written: dict[Hashable, list[Position]] = defaultdict(list)
+        self.read_at: dict[Tensor, list[Position]] = defaultdict(list)
         self._loads: dict[Tensor, dict[Tensor, bool]] = {}
         work = [(phase[x], item) for x in nodes if x in self.stored for item in self._work(x)]
         for when, item in sorted([*work, *roots], key=lambda pair: self.rank(pair[1])):
@@ -91,11 +92,23 @@ class Fuser(ABC):
     def writes(self, node: Tensor) -> list[Write] | None:
         """How a node that is not lazy is made; None if it is a stage of its own."""
 
+    def is_aligned(self, node: Tensor, i: int) -> bool:
+        """Whether an element of a lazy node reads the very same element of its input `i`."""
+        return node.op.elementwise or node.op is RESHAPE
+
+    def spreads(self, node: Tensor, i: int) -> bool:
+        """Whether many elements of a lazy node read one element of its input `i`."""
+        return node.op is BROADCAST and self.shape(node.inputs[i]) != self.shape(node)
+
+    def ends_a_nest(self, node: Tensor) -> bool:
+        """Whether what reads `node` comes in a later nest than its inputs."""
+        return not self.is_lazy(node)
+
     def may_repeat(self, node: Tensor) -> bool:
         """Whether a lazy node is cheaper to compute again than to store."""
         return node.op.view
 
-    def may_join(self, position: tuple[int, int], nest: Nest, loads: Iterable[Tensor]) -> bool:
+    def may_join(self, position: Position, nest: Nest, loads: Mapping[Tensor, bool]) -> bool:
         """Whether a write of the right shape, which reads `loads`, should share `nest`."""
         return True
 
@@ -124,9 +137,8 @@ class Fuser(ABC):
             if (repeated and not self.may_repeat(node)) or height[node] > _LONGEST_EXPRESSION:
                 self.stored.add(node)
             own = {home(self._phase[node], node)} if node in self.stored else homes[node]
-            for x in node.inputs:
-                spreads = node.op is BROADCAST and self.shape(x) != self.shape(node)
-                homes[x] |= {None} if spreads else own
+            for i, x in enumerate(node.inputs):
+                homes[x] |= {None} if self.spreads(node, i) else own
                 height[x] = max(height[x], 0 if node in self.stored else height[node] + 1)
 
     def rank(self, item: Write | Tensor) -> float:
@@ -139,8 +151,8 @@ class Fuser(ABC):
             return {node: True}
         if node not in self._loads:
             found: dict[Tensor, bool] = {}
-            in_place = node.op.elementwise or node.op is RESHAPE
-            for x in node.inputs:
+            for i, x in enumerate(node.inputs):
+                in_place = self.is_aligned(node, i)
                 for source, aligned in self.loads(x).items():
                     found[source] = found.get(source, True) and aligned and in_place
             self._loads[node] = found

@@ -86,7 +86,7 @@ def test_a_cell_of_the_gallery_streams_as_the_live_layer_runs(name):
 @pytest.mark.parametrize("streams", [False, True], ids=["to_c", "one call"])
 def test_generated_programs_and_their_gradients(streams, monkeypatch):
     monkeypatch.setenv("CC", os.environ.get("CC", "cc -O0"))
-    monkeypatch.setattr(small_calls, "_MOST_WORK", np.inf)
+    monkeypatch.setattr(small_calls, "MOST_FOR_ONE_KERNEL", np.inf)
     left_out, count = [], COUNT // (24 if streams else 12)
 
     @generated(count, programs.any_program)
