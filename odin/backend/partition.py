@@ -17,7 +17,6 @@ from odin.graph import sizes, walk
 from odin.graph.dtypes import FLOATS
 from odin.graph.long_sums import BLOCKED_SUM
 from odin.graph.passes.rowwise import as_loop, fits_a_row, is_total, reads_whole
-from odin.graph.primitives import elementwise as e
 from odin.graph.primitives.convolution import CONVOLUTIONS
 from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.indexing import SCATTER_ADD
@@ -27,15 +26,14 @@ from odin.graph.primitives.reductions import SUM
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 from odin.native.cpu.maps import MOST_OPERANDS
-from odin.native.lower.fuser import Fuser, Nest, Position, Write
+from odin.native.lower.fuser import Fuser, Nest, StageIndex, Write
 from odin.native.lower.nests import COMBINE
 
 # Below these, NumPy is about as fast, and a kernel would never repay its compilation.
 _LEAST_ELEMENTS, _LEAST_RESULTS = 1 << 12, 1 << 17
 _LEAST_BY_ROWS, _LEAST_ROWS = 1 << 17, 4
 _LEAST_PRODUCT, _LEAST_SCATTERED = 1 << 19, 1 << 15
-_MOST_IN_MAP, _MOST_IN_LOOP, _MOST_REPEATED = 400, 1000, 32  # nodes
-_CHEAP = {e.ADD, e.SUBTRACT, e.MULTIPLY, e.WHERE, e.LESS, e.LESS_EQUAL, e.EQUAL, e.AND, e.OR, e.NOT}
+_MOST_IN_MAP, _MOST_IN_LOOP = 400, 1000  # nodes
 
 _WORTH_COMPILING = 1 << 22  # elements: a few milliseconds, where a compilation takes a second
 _TERMS_AN_ELEMENT = 64  # of a product, in the time of one element of any other op
@@ -238,7 +236,7 @@ class _ByElements(_Grouping):
         is_number = isinstance(item, Write) and not item.source.dims
         return super().rank(item) - (0.5 if is_number else 0)
 
-    def may_join(self, position: Position, nest: Nest, loads: Mapping[Tensor, bool]) -> bool:
+    def may_join(self, position: StageIndex, nest: Nest, loads: Mapping[Tensor, bool]) -> bool:
         """Only work on the same arrays gains from sharing a kernel."""
         present = {*self.reads[position], *(write.target for write in nest.writes)}
         shares = any(x.dims and x in present for x in loads)
@@ -256,12 +254,6 @@ class _ByRows(_Grouping):
             rows = [x for i, x in enumerate(node.inputs) if not reads_whole(node, i)]
             if node in large or any(x in large or x in lazy for x in rows):
                 (totals if is_total(node) else lazy).add(node)
-        self._large, self._lazy = large, lazy
-        others = (x for x in segment.nodes if x not in lazy and x not in totals)
-        leaving = [*segment.outputs, *(x for node in others for x in node.inputs)]
-        # What is in memory whatever the groups are.
-        self._at_hand = {*map(self._behind_views, leaving), *segment.inputs}
-        self._at_hand.update(x for x in segment.nodes if x not in lazy)
         super().__init__(segment, lazy, totals)
 
     def shape(self, node: Tensor) -> Dims:
@@ -278,16 +270,7 @@ class _ByRows(_Grouping):
         reads_rows = node in self._reductions or any(map(self.is_lazy, node.inputs))
         return reads_rows and not self.is_lazy(node)
 
-    def may_repeat(self, node: Tensor) -> bool:
-        """So is cheap work that reads no more memory than it would fill."""
-        if node.op.view or node in self._at_hand or node not in self._large:
-            return node.op.view
-        order = walk.toposort([node], self._at_hand)
-        sources = [x for x in order if x in self._at_hand and x in self._large]
-        ops = [x.op for x in order if x not in self._at_hand and not x.op.view]
-        return len(sources) <= 1 and len(ops) <= _MOST_REPEATED and _CHEAP.issuperset(ops)
-
-    def may_join(self, position: Position, nest: Nest, loads: Mapping[Tensor, bool]) -> bool:
+    def may_join(self, position: StageIndex, nest: Nest, loads: Mapping[Tensor, bool]) -> bool:
         """Only work on the same rows gains from sharing a kernel."""
         present = {*self.reads[position], *(write.target for write in nest.writes)}
         rows = (x for x, is_aligned in loads.items() if is_aligned and x.op is not BROADCAST)

@@ -117,12 +117,6 @@ class Fill(NamedTuple):
     number: Any
 
 
-class Prefetch(NamedTuple):
-    """Say that this memory will be read soon."""
-
-    address: Address
-
-
 class Let(NamedTuple):
     """Give an integer variable its value, for the rest of the block."""
 
@@ -224,7 +218,7 @@ class Barrier(NamedTuple):
 
 
 Statement: TypeAlias = (
-    Define | Assign | Store | Fill | Prefetch | Let | Set | Position | Carve | Local
+    Define | Assign | Store | Fill | Let | Set | Position | Carve | Local
     | Product | Loop | If | Block | Poll | Barrier
 )  # fmt: skip
 

@@ -7,7 +7,6 @@ loss and gradient, or normalisation with its activation and pooling, each cross 
 from collections.abc import Sequence
 
 from odin.graph import sizes, walk
-from odin.graph.long_sums import SHORT_SUM
 from odin.graph.primitives.definition import resized
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.leaves import CONSTANT, argument
@@ -80,8 +79,6 @@ def as_loop(
         if timed and "dims" in attrs:
             attrs["dims"] = resized(attrs["dims"], 1, 1)
         operands = [operand(node, i, x) for i, x in enumerate(node.inputs)]
-        if is_total(node):
-            operands = [_summed_in_part(operands[0], node.attrs["axes"])]
         copies[node] = node.op(*operands, **attrs)
     outputs, totals = ([y for y in results if is_total(y) == flag] for flag in (False, True))
     loop = Loop(
@@ -102,9 +99,3 @@ def as_loop(
         known[y] = reshape(swap(stack, 0, 1) if timed else stack, y.dims)
     known |= zip(totals, made.totals, strict=True)
     return made.flat()[0].inputs[0]
-
-
-def _summed_in_part(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """`x` with a short one of `axes` added up, which spares most additions in float64."""
-    short = [axis for axis in axes[1:] if x.dims[axis] in range(2, SHORT_SUM + 1)]
-    return SUM(x, axes=(short[0],)) if short and x.ndim - 1 not in axes else x

@@ -206,8 +206,6 @@ def _line(statement: ir.Statement) -> str:
         case ir.Fill(address, length, number):
             each = f"({_pointer(address)})[f] = {literal(number, address.buffer.dtype)}"
             return f"for (i64 f = 0; f < {text(length)}; f++) {each};"
-        case ir.Prefetch(address):
-            return f"__builtin_prefetch({_pointer(address)});"
         case ir.Let(variable, value):
             return f"i64 {text(variable)} = {text(value)};"
         case ir.Set(variable, value):

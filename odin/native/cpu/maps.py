@@ -22,7 +22,6 @@ from odin.native.lower.nests import COMBINE, Elements, Place, identity, indices,
 MOST_OPERANDS = 48  # the driver keeps a run of each on the stack
 _UFUNCS: dict[Any, np.ufunc] = {SUM: np.add, PROD: np.multiply, MAX: np.maximum}
 _LARGE_RESULT = 4096
-_BYTES_AHEAD = 1024  # large maps wait for memory, and the processor alone fetches too late
 _RUN = (ir.variable("n"),)
 
 
@@ -64,8 +63,7 @@ class MapKernel(Kernel):
             ir.Buffer(f"array{i}", x.dtype) for i, x in enumerate(self.operands + self.results)
         ]
         for x, buffer in zip(self.operands, buffers, strict=False):
-            ahead = _BYTES_AHEAD // np.dtype(x.dtype).itemsize if x.dims else 0
-            run.places[x] = Place(buffer, 0, (int(bool(x.dims)),), ahead=ahead)
+            run.places[x] = Place(buffer, 0, (int(bool(x.dims)),))
         combined: list[ir.Statement] = []
         for i, (y, buffer) in enumerate(
             zip(self.results, buffers[len(self.operands) :], strict=True)

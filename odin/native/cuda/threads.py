@@ -58,7 +58,7 @@ def with_one_lane(body: Sequence[Statement]) -> list[Statement]:
                 return x._replace(unroll=0)
             case ir.Block():
                 return x._replace(apart=False)
-            case ir.Poll() | ir.Prefetch():
+            case ir.Poll():
                 return []
         return x
 

@@ -14,8 +14,7 @@ from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 from odin.native.loop.body import Body, is_shared_product
 from odin.native.loop.in_place import COMMIT
-from odin.native.loop.interleaving import INTERLEAVE
-from odin.native.lower.fuser import Fuser, Nest, Position, Stage, Write
+from odin.native.lower.fuser import Fuser, Nest, Stage, StageIndex, Write
 from odin.native.lower.nests import COMBINE
 
 _LARGE = 4096  # elements
@@ -77,7 +76,7 @@ class Stages(Fuser):
         """Whether the step is compiled in parts."""
         return len(self.body.order) > _LONG_STEP
 
-    def may_join(self, position: Position, nest: Nest, loads: Mapping[Tensor, bool]) -> bool:
+    def may_join(self, position: StageIndex, nest: Nest, loads: Mapping[Tensor, bool]) -> bool:
         return not self.is_long or len(nest.writes) < _MOST_WRITES
 
     def may_repeat(self, node: Tensor) -> bool:
@@ -115,9 +114,6 @@ class Stages(Fuser):
         if node.op is CONCAT:
             parts = zip(node.inputs, offsets(node), strict=True)
             return [Write(x, node, window=(node.attrs["axis"], start, 1)) for x, start in parts]
-        if node.op is INTERLEAVE:
-            axis, step = node.attrs["axis"], len(node.inputs)
-            return [Write(x, node, window=(axis, i, step)) for i, x in enumerate(node.inputs)]
         if node.op is PAD:
             window = node.attrs["axis"], node.attrs["start"], node.attrs["step"]
             return [Write(x, node, window=window, clears=True)]

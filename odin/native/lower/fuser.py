@@ -48,7 +48,7 @@ class Nest(NamedTuple):
 
 
 Stage = Nest | Tensor  # a tensor runs by itself, as a product does
-Position = tuple[int, int]  # of a stage: its phase, and its place in that
+StageIndex = tuple[int, int]  # the phase, and the place among its stages
 
 
 class Fuser(ABC):
@@ -72,9 +72,9 @@ class Fuser(ABC):
         self.stored = set(in_memory)
         self._choose_stored(nodes, roots)
         self.stages: dict[int, list[Stage]] = defaultdict(list)
-        self.reads: dict[Position, set[Tensor]] = defaultdict(set)
-        self.written: dict[Hashable, list[Position]] = defaultdict(list)
-        self.read_at: dict[Tensor, list[Position]] = defaultdict(list)
+        self.reads: dict[StageIndex, set[Tensor]] = defaultdict(set)
+        self.written: dict[Hashable, list[StageIndex]] = defaultdict(list)
+        self.read_at: dict[Tensor, list[StageIndex]] = defaultdict(list)
         self._loads: dict[Tensor, dict[Tensor, bool]] = {}
         work = [(phase[x], item) for x in nodes if x in self.stored for item in self._work(x)]
         for when, item in sorted([*work, *roots], key=lambda pair: self.rank(pair[1])):
@@ -108,7 +108,7 @@ class Fuser(ABC):
         """Whether a lazy node is cheaper to compute again than to store."""
         return node.op.view
 
-    def may_join(self, position: Position, nest: Nest, loads: Mapping[Tensor, bool]) -> bool:
+    def may_join(self, position: StageIndex, nest: Nest, loads: Mapping[Tensor, bool]) -> bool:
         """Whether a write of the right shape, which reads `loads`, should share `nest`."""
         return True
 

@@ -43,7 +43,6 @@ class Place(NamedTuple):
     offset: Dim
     strides: Dims
     elements: Dim = 0  # of one row, padding included, if it is in the workspace
-    ahead: int = 0  # elements to prefetch
 
     def at(self, index: Sequence[Dim]) -> Address:
         """The address of an element."""
@@ -90,7 +89,7 @@ class Elements:
 
     def __init__(self, storage: Storage, label: str = "") -> None:
         self._storage, self._label = storage, label
-        self._items: list[ir.Define | ir.Prefetch | _Output] = []
+        self._items: list[ir.Define | _Output] = []
         self._factors: dict[Expression, Sequence[Expression]] = {}
         self._values: dict[tuple[Tensor, Dims], Expression] = {}
 
@@ -104,10 +103,7 @@ class Elements:
 
     def load(self, place: Place, index: Sequence[Dim]) -> ir.Value:
         """An element from memory."""
-        address = place.at(index)
-        if place.ahead:
-            self._items.append(ir.Prefetch(address._replace(offset=address.offset + place.ahead)))
-        return self.define(place.buffer.name, ir.Load(address, 1, place.buffer.dtype))
+        return self.define(place.buffer.name, ir.Load(place.at(index), 1, place.buffer.dtype))
 
     def write(
         self, place: Place, index: Sequence[Dim], x: Expression, reduction: Primitive | None = None
@@ -202,9 +198,7 @@ class Elements:
             return address._replace(stride=0 if lane is None else ir.stride(address.offset, lane))
 
         for item in self._items:
-            if isinstance(item, ir.Prefetch):
-                inside.append(item)
-            elif isinstance(item, ir.Define):
+            if isinstance(item, ir.Define):
                 value, x = item
                 if isinstance(x, ir.Load):
                     x = ir.Load(strided(x.address), used, x.dtype)
