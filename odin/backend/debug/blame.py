@@ -146,7 +146,7 @@ class _NanFollower(Interpreter):
         for loop, *_ in path:
             if rows := Analysis(loop).rows:
                 found = rows.get(node)
-                return None if found is None else index[found.axis] // self.size_of(found.span)
+                return None if found is None else index[found.axis] // self.size_of(found.inner)
         states = [x.dims[0] for loop, *_ in path[:1] for x in loop.carries if x.dims]
         return index[0] if index and node.dims[0] in states else None
 

@@ -8,7 +8,8 @@ from collections.abc import Container
 from functools import cached_property
 
 from odin.graph import walk
-from odin.graph.loops.rows import Rows, row_axes
+from odin.graph.following import AxisPlace
+from odin.graph.loops.rows import row_axes
 from odin.graph.primitives.products import product_of
 from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import RESULT, Loop
@@ -83,7 +84,7 @@ class Analysis:
         return {x: AFTER if x in late else BEFORE if x in early else STEP for x in self.order}
 
     @cached_property
-    def rows(self) -> dict[Tensor, Rows]:
+    def rows(self) -> dict[Tensor, AxisPlace]:
         """The batch axis of each value that has one. Empty unless the rows are independent.
 
         Each row has its own states and outputs. A total is a row's own, or one of `sums` over rows.

@@ -10,11 +10,10 @@ from dataclasses import replace
 
 from odin.graph import walk
 from odin.graph.dtypes import FLOATS
+from odin.graph.following import FIRST_AXIS, AxisPlace
 from odin.graph.loops.analysis import Analysis
-from odin.graph.loops.rows import row_axes
+from odin.graph.loops.rows import row_axes, stacked_rows
 from odin.graph.ops import reductions
-from odin.graph.padding.facts import RowPlace
-from odin.graph.padding.steps import row_places
 from odin.graph.primitives.custom import CUSTOM
 from odin.graph.primitives.elementwise import CHECK, IDENTITY, select
 from odin.graph.primitives.leaves import CONSTANT, argument
@@ -22,10 +21,8 @@ from odin.graph.primitives.movement import broadcast, reshape, unbroadcast
 from odin.graph.primitives.scan import SCAN, Loop
 from odin.graph.tensor import Tensor
 
-_FIRST_AXIS = RowPlace(0)
 
-
-def per_row(flags: Tensor, like: Tensor, rows: RowPlace = _FIRST_AXIS) -> Tensor:
+def per_row(flags: Tensor, like: Tensor, rows: AxisPlace = FIRST_AXIS) -> Tensor:
     """One flag per row, spread over the shape of `like`."""
     (batch,) = flags.dims
     if batch == 1:
@@ -63,20 +60,22 @@ def guard(loop: Loop, mask: Tensor, per_row_arguments: Sequence[Tensor], padded:
     )
 
 
-def _places(loop: Loop, mask: Tensor, arguments: Sequence[Tensor]) -> dict[Tensor, RowPlace] | None:
+def _places(
+    loop: Loop, mask: Tensor, arguments: Sequence[Tensor]
+) -> dict[Tensor, AxisPlace] | None:
     """Where the rows are in each value that has them, or None if the step mixes them."""
     if (rows := row_axes(loop, [mask, *arguments, *loop.results])) is not None:
-        return {node: RowPlace(axis, span) for node, (axis, span) in rows.items()}
-    return _single_row(loop) if mask.dims == (1,) else row_places(loop, arguments, mask.dims[0])
+        return rows
+    return _single_row(loop) if mask.dims == (1,) else stacked_rows(loop, arguments, mask.dims[0])
 
 
-def _guarded(loop: Loop, mask: Tensor, rows: Mapping[Tensor, RowPlace]) -> list[Tensor]:
-    def zeroed(x: Tensor, place: RowPlace | None) -> Tensor:
+def _guarded(loop: Loop, mask: Tensor, rows: Mapping[Tensor, AxisPlace]) -> list[Tensor]:
+    def zeroed(x: Tensor, place: AxisPlace | None) -> Tensor:
         if place is None or x.dtype not in FLOATS:
             return x
         return select(per_row(mask, x, place), x, 0)
 
-    def place_of_input(node: Tensor, i: int) -> RowPlace | None:
+    def place_of_input(node: Tensor, i: int) -> AxisPlace | None:
         """A shared value that runs alongside the rows of `node` has a copy for each."""
         ties = [] if node.op.ties is None or mask.dims == (1,) else list(node.op.ties(node)[i])
         if node.inputs[i] in rows or rows[node].axis not in ties:
@@ -108,7 +107,7 @@ def _guarded(loop: Loop, mask: Tensor, rows: Mapping[Tensor, RowPlace]) -> list[
     return walk.transform(loop.results, visit)
 
 
-def _single_row(loop: Loop) -> dict[Tensor, RowPlace]:
+def _single_row(loop: Loop) -> dict[Tensor, AxisPlace]:
     """With one row nothing can mix, so all but the shared matrices and tables belong to it."""
     nodes = list(walk.with_bodies(walk.body(loop)))
     known = Analysis(loop)
@@ -117,4 +116,4 @@ def _single_row(loop: Loop) -> dict[Tensor, RowPlace]:
         x for node in nodes if node.op is not SCAN for x in node.inputs if x is not applied[node]
     }
     left_out = set(loop.invariants).intersection(applied.values()) - read
-    return {node: _FIRST_AXIS for node in nodes if node not in left_out and node.op is not CONSTANT}
+    return {node: FIRST_AXIS for node in nodes if node not in left_out and node.op is not CONSTANT}

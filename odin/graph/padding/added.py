@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from odin.graph import walk
+from odin.graph.following import FIRST_AXIS
 from odin.graph.ops import reductions
 from odin.graph.padding import ranges
 from odin.graph.padding.analysis import PaddingAnalysis
-from odin.graph.padding.facts import Facts, RowPlace, Span, padded, plain
+from odin.graph.padding.facts import Facts, Span, padded, plain
 from odin.graph.padding.last_steps import last_step_indices
 from odin.graph.padding.lengths import AT_END, Lengths, as_tensors, evaluate, symbol_of
 from odin.graph.primitives.leaves import IOTA
@@ -84,7 +85,7 @@ class AddedPadding:
         lengths = self._with_equal(self.equal_lengths(tensors))
 
         def given(size: Dim, real: ranges.Range, fill: ranges.Range = ranges.ZERO) -> Facts:
-            return padded(1, Span(lengths.canonical(size), 0), real, fill, RowPlace(0))
+            return padded(1, Span(lengths.canonical(size), 0), real, fill)
 
         seeds = {x: given(x.dims[1], ranges.of_dtype(x.dtype)) for x in self._inputs}
         seeds |= {x: given(size, ranges.Range(1, 1)) for x, size in self._masks.items()}
@@ -97,22 +98,26 @@ class AddedPadding:
             extra = lengths.canonical(table.dims[1] - self._masks.get(counted, 0))
             if counted in self._masks and lengths.is_zero(extra) and not lengths.vary(*index.dims):
                 seeds[index] = plain(ranges.Range(0, ranges.LARGE))
-        analysis = PaddingAnalysis(lengths, self._batch, seeds)
-        found = dict(zip(tensors, analysis.follow(stable), strict=True))
-        for result, mask in results:
-            flags = None if mask is None else found[mask]
-            if found[result].spans and not _covers(analysis, flags, found[result]):
-                return False
+        rows = {x: FIRST_AXIS for x, facts in seeds.items() if facts.spans}
+        analysis = PaddingAnalysis(lengths, seeds, rows)
+        analysis.follow(stable)
+        stable_form: dict[Tensor | None, Tensor] = dict(zip(tensors, stable, strict=True))
+        if not all(_covers(analysis, stable_form.get(mask), stable_form[y]) for y, mask in results):
+            return False
         return not (analysis.needs or analysis.may_fail)
 
 
-def _covers(analysis: PaddingAnalysis, mask: Facts | None, result: Facts) -> bool:
+def _covers(analysis: PaddingAnalysis, mask: Tensor | None, result: Tensor) -> bool:
     """Whether `mask` leaves out all the padding of `result`, which then must follow its steps."""
-    if mask is None or {*mask.spans, *result.spans} != {1} or not mask.fill(1).is_only(0):
+    spans = analysis.facts[result].spans
+    if not spans or mask is None:
+        return not spans
+    flags = analysis.facts[mask]
+    if {*flags.spans, *spans} != {1} or not flags.fill(1).is_only(0):
         return False
-    span = analysis.common(result.spans[1], mask.spans.get(1, result.spans[1]))
+    span = analysis.common(spans[1], flags.spans.get(1, spans[1]))
     analysis.need_none_before(span)
-    return span.outer == 1 and result.rows in (None, RowPlace(0))
+    return span.outer == 1 and analysis.rows.is_first_in(result)
 
 
 def added_padding(mask: Any) -> AddedPadding | None:

@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 
 from odin.graph import sizes
+from odin.graph.following import Link, Window, quotient, start_in_reshape, window
 from odin.graph.padding.facts import REAL, Facts, Span, regions
 from odin.graph.padding.findings import Findings
 from odin.graph.padding.lengths import GAPS, symbol_of
-from odin.graph.padding.ranges import ZERO, Range, union
+from odin.graph.padding.ranges import ZERO, union
 from odin.graph.primitives.convolution import CONV
 from odin.graph.primitives.indexing import GATHER
-from odin.graph.primitives.movement import CONCAT, FLIP, PAD, SLICE, offsets
+from odin.graph.primitives.movement import CONCAT, FLIP, RESHAPE, SLICE
 from odin.graph.primitives.reductions import ARGMAX, CUMPROD, CUMSUM, MAX, PROD, SUM
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
@@ -18,30 +19,51 @@ from odin.graph.tensor import Tensor
 _NEUTRAL = {SUM: 0, CUMSUM: 0, PROD: 1, CUMPROD: 1}
 
 
-def slide(
-    found: Findings, node: Tensor, inputs: list[Facts]
-) -> tuple[list[Facts], set[tuple[int, int]]]:
-    """`inputs` with the spans that `node` gives them, and each `(input, axis)` that it has set."""
-    inputs, slid = list(inputs), set()
-    if node.op is CONV:
-        axes = range(node.ndim - 1 - len(node.attrs["dims"]), node.ndim - 1)
-    else:
-        axes = range(node.attrs["axis"], node.attrs["axis"] + 1) if node.op in _RULES else range(0)
-    for axis in axes:
-        timed = [
-            i for i, x in enumerate(inputs[: 1 if node.op is CONV else None]) if axis in x.spans
-        ]
-        if not timed and node.op is SLICE and found.lengths.vary(node.dims[axis]):
-            # Positions cut from a table, as many as there are steps, make a time axis.
-            timed, (size,) = [0], found.sizes([node.inputs[0].dims[axis]])
-            inputs[0] = inputs[0].with_span(axis, Span(size, 0))
-        if len(timed) == 1:
-            (i,) = timed
-            span = inputs[i].spans[axis]
-            if span.outer == 1 and found.sizes([node.inputs[i].dims[axis]]) == (span.size,):
-                inputs[i] = _RULES[node.op](found, node, inputs, i, axis)
-                slid.add((i, axis))
-    return inputs, slid
+def kept(found: Findings, link: Link, facts: Facts, axis: int) -> tuple[Facts, int] | None:
+    """The `facts` of an input once its node has worked along this time `axis`, and where that goes.
+
+    It is None if the axis is consumed.
+    """
+    node, span = link.target, facts.spans[axis]
+    if node.op is RESHAPE:
+        return _reshaped(found, node, facts, axis)
+    if span.outer != 1 or found.sizes([link.source.dims[axis]]) != (span.size,):
+        return None
+    if node.op is FLIP:
+        offset = None if span.offset is None else found.lengths.padding(span.size) - span.offset
+        return facts.with_span(axis, Span(span.size, offset, flipped=not span.flipped)), axis
+    if node.op in (CUMSUM, CUMPROD):
+        if not facts.fill(axis).is_only(_NEUTRAL[node.op]):
+            found.need_none_before(span)
+            span = span._replace(offset=span.offset or 0)
+        return facts.blended(axis).with_span(axis, span), axis
+    slid = window(node, axis, link.position)
+    is_joined = node.op is CONCAT and sum(axis in found.facts[x].spans for x in node.inputs) > 1
+    if slid is None or is_joined:
+        return None
+    rule = _sliced if node.op is SLICE else _extended
+    return rule(found, link, facts, axis, slid), axis
+
+
+def _reshaped(found: Findings, node: Tensor, facts: Facts, axis: int) -> tuple[Facts, int] | None:
+    """A step may become a fixed number of positions, or as many steps may become one position."""
+    old, new, span = found.sizes(node.inputs[0].dims), found.sizes(node.dims), facts.spans[axis]
+    if (start := start_in_reshape(old, new, axis, span.outer)) is None:
+        return None
+    target, outer = start
+    per_step, per_position = sizes.product(old[axis + 1 :]), sizes.product(new[target + 1 :])
+    merged, split = quotient(per_step, per_position), quotient(per_position, per_step)
+    factor = split if merged is None else merged
+    if factor is None or found.lengths.vary(factor) or not quotient(new[target], outer):
+        return None
+    size, offset = span.size * factor, (span.offset or 0) * factor
+    if merged is None:
+        size, offset = sizes.floordiv(span.size, factor), sizes.floordiv(span.offset or 0, factor)
+        found.need(GAPS if size * factor != span.size else 0)
+        found.need(found.lengths.alone(span.size - size * factor))
+        found.need((span.offset or 0) - offset * factor)
+    span = Span(size, None if span.offset is None else offset, outer, span.flipped)
+    return facts.with_span(axis, span), target
 
 
 def _negative(size: Dim) -> Dim:
@@ -59,28 +81,13 @@ def _windows(found: Findings, span: Span, start: Dim, step: int, count: Dim) -> 
     return Span(count, offset, flipped=span.flipped)
 
 
-def _border(
-    found: Findings, facts: Facts, axis: int, before: Dim, after: Dim, added: Range
-) -> None:
-    """The row alone has `added` right beside its steps, where the batch may have padding."""
-    span, alone = facts.spans[axis], found.lengths.alone
-    found.need(GAPS)
-    if not union([facts.fill(axis), added]).is_only(added.low):
-        offset = span.offset or 0
-        found.need(
-            alone(before) * offset, alone(after) * (found.lengths.padding(span.size) - offset)
-        )
-
-
-def _slice(found: Findings, node: Tensor, inputs: list[Facts], i: int, axis: int) -> Facts:
-    facts, lengths, step = inputs[0], found.lengths, node.attrs["step"]
-    span, (start, count) = facts.spans[axis], found.sizes([node.attrs["start"], node.dims[axis]])
+def _sliced(found: Findings, link: Link, facts: Facts, axis: int, slid: Window) -> Facts:
+    lengths, span, step = found.lengths, facts.spans[axis], slid.step
+    start, count = found.sizes([-slid.before, link.target.dims[axis]])
+    if span.offset is None and lengths.vary(count):
+        return facts.with_span(axis, Span(count, None))
     if span.offset is None:
-        return (
-            facts.with_span(axis, Span(count, None))
-            if lengths.vary(count)
-            else facts.without([axis])
-        )
+        return facts.without([axis])
     cut = _windows(found, span, start, step, count)
     if not (count == 1 and start in (0, span.size - 1) and symbol_of(span.size)):
         found.need(GAPS)  # only the first step and the last are the same whatever lies between
@@ -97,63 +104,22 @@ def _slice(found: Findings, node: Tensor, inputs: list[Facts], i: int, axis: int
     return (facts if is_clean else facts.blended(axis)).with_span(axis, cut)
 
 
-def _extended(
-    found: Findings, facts: Facts, axis: int, before: Dim, size: Dim, added: Range
-) -> Facts:
-    span = facts.spans[axis]
-    _border(found, facts, axis, before, size - before - span.size, added)
-    return facts.with_span(axis, _windows(found, span, -before, 1, size))
-
-
-def _pad(found: Findings, node: Tensor, inputs: list[Facts], i: int, axis: int) -> Facts:
-    if node.attrs["step"] != 1:
-        found.need_none(inputs[0].spans[axis])
-    before, size = found.sizes([node.attrs["start"], node.dims[axis]])
-    return _extended(found, inputs[0], axis, before, size, ZERO)
-
-
-def _concatenate(found: Findings, node: Tensor, inputs: list[Facts], i: int, axis: int) -> Facts:
-    added = union(x.at(REAL) for x in inputs[:i] + inputs[i + 1 :] or inputs)
-    before, size = found.sizes([offsets(node)[i], node.dims[axis]])
-    return _extended(found, inputs[i], axis, before, size, added)
-
-
-def _convolution(found: Findings, node: Tensor, inputs: list[Facts], i: int, axis: int) -> Facts:
-    facts, place = inputs[0], axis - node.ndim + 1
-    before, after, count = found.sizes(
-        node.attrs[key][place] for key in ("before", "after", "dims")
-    )
-    size, stride = node.inputs[1].dims[place - 2], node.attrs["strides"][place]
-    if (size, stride) == (1, 1):
+def _extended(found: Findings, link: Link, facts: Facts, axis: int, slid: Window) -> Facts:
+    """For a pad, a concatenation or a convolution."""
+    node, span, lengths = link.target, facts.spans[axis], found.lengths
+    before, after, count = found.sizes([slid.before, slid.after, node.dims[axis]])
+    if node.op is CONV and (before, after, slid.step, slid.reach) == (0, 0, 1, 1):
         return facts
-    _border(found, facts, axis, before, after, ZERO)
-    span = _windows(found, facts.spans[axis], -before, stride, count)
-    return facts.blended(axis).with_span(axis, span)
-
-
-def _flip(found: Findings, node: Tensor, inputs: list[Facts], i: int, axis: int) -> Facts:
-    span = inputs[0].spans[axis]
-    offset = None if span.offset is None else found.lengths.padding(span.size) - span.offset
-    return inputs[0].with_span(axis, Span(span.size, offset, flipped=not span.flipped))
-
-
-def _running(found: Findings, node: Tensor, inputs: list[Facts], i: int, axis: int) -> Facts:
-    facts, span = inputs[0], inputs[0].spans[axis]
-    if not facts.fill(axis).is_only(_NEUTRAL[node.op]):
-        found.need_none_before(span)
-        span = span._replace(offset=span.offset or 0)
-    return facts.blended(axis).with_span(axis, span)
-
-
-_RULES = {
-    SLICE: _slice,
-    PAD: _pad,
-    CONCAT: _concatenate,
-    CONV: _convolution,
-    FLIP: _flip,
-    CUMSUM: _running,
-    CUMPROD: _running,
-}
+    others = [x for x in node.inputs if x is not link.source] if node.op is CONCAT else []
+    added = union([found.facts[x].at(REAL) for x in others] or [ZERO])
+    found.need(GAPS)
+    # The row alone has `added` right beside its steps, where the batch may have padding.
+    if not union([facts.fill(axis), added]).is_only(added.low):
+        lead = span.offset or 0
+        found.need(lengths.alone(before) * lead)
+        found.need(lengths.alone(after) * (lengths.padding(span.size) - lead))
+    facts = facts.blended(axis) if node.op is CONV else facts
+    return facts.with_span(axis, _windows(found, span, -before, slid.step, count))
 
 
 def consume(found: Findings, node: Tensor, terms: Facts, axes: Sequence[int]) -> None:

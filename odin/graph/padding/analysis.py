@@ -8,23 +8,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from odin.graph import sizes, walk
 from odin.graph.dtypes import FLOATS
+from odin.graph.following import AxisPlace, links
 from odin.graph.padding import along, ranges, through_loops
 from odin.graph.padding.facts import REAL, Facts, Region, Span, plain
 from odin.graph.padding.findings import Findings
-from odin.graph.padding.lengths import GAPS, Lengths
+from odin.graph.padding.lengths import GAPS, UNLIKE, Lengths
 from odin.graph.padding.ranges import ANYTHING, FINITE, LARGE, Range, union
-from odin.graph.padding.reshaping import moved_rows, reshaped
 from odin.graph.primitives import elementwise as e
 from odin.graph.primitives.convolution import CONVOLUTIONS
 from odin.graph.primitives.custom import CUSTOM, CUSTOM_RESULT
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.leaves import CONSTANT, IOTA, NOISE, SIZE, VARIABLE
-from odin.graph.primitives.movement import BROADCAST, CONCAT, PAD, RESHAPE, TRANSPOSE
+from odin.graph.primitives.movement import BROADCAST, CONCAT, PAD, RESHAPE, SLICE, TRANSPOSE
 from odin.graph.primitives.printing import DEBUG_PRINT
 from odin.graph.primitives.products import product_of
 from odin.graph.primitives.reductions import ARGMAX, ARGSORT, CUMPROD, CUMSUM, MAX, PROD, SUM
 from odin.graph.primitives.scan import RESULT, SCAN
-from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
 _CONSUMED = 1000  # an axis that a primitive consumes is numbered from here, until it is gone
@@ -34,8 +33,10 @@ _COMPARING = (e.LESS, e.LESS_EQUAL, e.EQUAL, e.SUBTRACT)
 class PaddingAnalysis(Findings):
     """Findings that grow as more of a graph is followed, from the `facts` of its padded inputs."""
 
-    def __init__(self, lengths: Lengths, batch: Dim, facts: Mapping[Tensor, Facts]) -> None:
-        super().__init__(lengths, batch, facts)
+    def __init__(
+        self, lengths: Lengths, facts: Mapping[Tensor, Facts], rows: Mapping[Tensor, AxisPlace]
+    ) -> None:
+        super().__init__(lengths, facts, rows)
         self._loops: dict[Tensor, Callable[[int], Facts]] = {}
 
     def follow(self, outputs: Sequence[Tensor]) -> list[Facts]:
@@ -43,7 +44,19 @@ class PaddingAnalysis(Findings):
         for node in walk.toposort(outputs, self.facts):
             if node not in self.facts:
                 self.facts[node] = self._visit(node)
+                self._follow_rows(node)
         return [self.facts[node] for node in outputs]
+
+    def _follow_rows(self, node: Tensor) -> None:
+        """Where rows mix in a value that has time, a real step may meet another row's padding."""
+        incoming = list(links(node))
+        self.rows.follow(incoming)
+        mixed = [link.target for link in self.rows.ends(incoming)]
+        self.pools_rows |= self.rows.crosses or bool(mixed)
+        if self.rows.crosses or any(self.facts[x].spans for x in mixed):
+            self.need(UNLIKE)
+        if not self.facts[node].spans:
+            self.rows.pop(node, None)
 
     def _follow_body(self, given: Mapping[Tensor, Facts], results: Sequence[Tensor]) -> list[Facts]:
         """The facts of the `results` of a closed graph, whose arguments are `given`."""
@@ -67,10 +80,8 @@ class PaddingAnalysis(Findings):
             found = self._passed_on(node, inputs)
         elif node.op.elementwise:
             found = self._elementwise(node)
-        elif node.op is RESHAPE:
-            found = reshaped(self, node, inputs[0])
         else:
-            found = self._by_ties(node, inputs)
+            found = self._by_ties(node)
         self.may_fail |= not all(map(self.lengths.survives_padding, node.requirements))
         return found
 
@@ -113,7 +124,9 @@ class PaddingAnalysis(Findings):
                 zeros = dict.fromkeys(given[dy].ranges, ranges.ZERO)
                 given[dy] = given[dy]._replace(ranges=zeros | {REAL: FINITE})
             untrained = {x: facts.mapped(_untrained) for x, facts in given.items()}
-            backward = PaddingAnalysis(self.lengths, self.batch, untrained)
+            pairs = zip(rule.arguments, hub.inputs, strict=False)
+            rows = {argument: self.rows[x] for argument, x in pairs if x in self.rows}
+            backward = PaddingAnalysis(self.lengths, untrained, rows)
             targets = inputs[len(rule.arguments) :]
             for passed, target in zip(backward.follow(rule.outputs), targets, strict=False):
                 padded = ((x, target.at(key)) for key, x in passed.ranges.items() if key)
@@ -161,30 +174,38 @@ class PaddingAnalysis(Findings):
         (a, first), (b, second) = found
         return [a, b] if a != b and first == second else None
 
-    def _by_ties(self, node: Tensor, inputs: list[Facts]) -> Facts:
-        assert node.op.ties is not None
-        inputs, slid = along.slide(self, node, inputs)
-        parts = []
-        for i, (facts, ties) in enumerate(zip(inputs, node.op.ties(node), strict=True)):
-            axes = {
-                axis: self._consumed(node, i, axis) if (tie := ties[axis]) is None else tie
-                for axis in facts.spans
-                if axis >= 0 and (i, axis) not in slid
-            }
-            parts.append(facts.moved(axes)._replace(rows=moved_rows(self, node, i, facts.rows)))
+    def _by_ties(self, node: Tensor) -> Facts:
+        parts, slides = [], False
+        for link in links(node):
+            facts, axes = self._operand(node, link.source), dict(link.ties)
+            for axis in [axis for axis in facts.spans if axis >= 0 and axis not in axes]:
+                kept = along.kept(self, link, facts, axis)
+                if kept is None or any(axes.get(other) == kept[1] for other in facts.spans):
+                    axes[axis] = self._consumed(node, link.position, axis)
+                else:
+                    facts, axes[axis] = kept
+                    slides = True
+            parts.append(facts.moved(axes))
         joint = self.merged(parts, lambda region: _term(node, [x.at(region) for x in parts]))
         consumed = [axis for axis in joint.spans if axis >= _CONSUMED]
         along.consume(self, node, joint, consumed)
         found = joint.without(consumed).mapped(lambda terms: _result(node, terms))
-        if any(x.rows and not y.rows for x, y in zip(inputs, parts, strict=True)):
-            self.mix_rows(found)
         if node.op is BROADCAST:
-            created = set(range(node.ndim)).difference(node.op.ties(node)[0])
-            return self._repeated(found, node, created)
-        if not slid and self.lengths.vary(*walk.free_sizes(node)):
+            (link,) = links(node)
+            return self._repeated(found, node, set(range(node.ndim)).difference(link.ties.values()))
+        if node.op is RESHAPE:
+            return found
+        if not slides and self.lengths.vary(*walk.free_sizes(node)):
             self.need(GAPS, *map(self.lengths.padding, self.sizes(walk.free_sizes(node))))
         self._noted(joint)
         return self._noted(found)
+
+    def _operand(self, node: Tensor, x: Tensor) -> Facts:
+        """Positions cut from a table, as many as there are steps, make a time axis."""
+        facts, axis = self.facts[x], node.attrs.get("axis", 0)
+        if node.op is SLICE and axis not in facts.spans and self.lengths.vary(node.dims[axis]):
+            return facts.with_span(axis, Span(self.lengths.canonical(x.dims[axis]), 0))
+        return facts
 
     def _noted(self, facts: Facts) -> Facts:
         """`facts`, whose real elements are numbers. NaN in their padding may reach a gradient."""

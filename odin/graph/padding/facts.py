@@ -1,10 +1,9 @@
-"""What is known of one tensor: where its time axes and rows are, and what its padding holds."""
+"""What is known of one tensor: where its time axes are, and what its padding holds."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from odin.graph import sizes
 from odin.graph.padding.ranges import Range, union
 from odin.graph.sizes import Dim
 
@@ -28,24 +27,14 @@ class Span(NamedTuple):
     flipped: bool = False
 
 
-class RowPlace(NamedTuple):
-    """Where the rows are: on `axis`, each for `inner` positions, and all that `outer` times."""
-
-    axis: int
-    inner: Dim = 1
-    outer: Dim = 1
-
-
 class Facts(NamedTuple):
     """The `spans` of a tensor by axis. The time of a loop around it has a negative axis.
 
     `ranges` has an entry for each region: the elements that are padding on just those axes.
-    `rows` is None if there is no span, or if the spans suit every row.
     """
 
     ranges: Mapping[Region, Range]
     spans: Mapping[int, Span] = {}
-    rows: RowPlace | None = None
 
     def at(self, region: Region) -> Range:
         """The range in a `region`, which may name axes that are no time axes here."""
@@ -58,7 +47,7 @@ class Facts(NamedTuple):
     def with_span(self, axis: int, span: Span) -> "Facts":
         """These facts with `span` on `axis`. If it is new, its padding is like the rest."""
         spans = {**self.spans, axis: span}
-        return Facts({region: self.at(region) for region in regions(spans)}, spans, self.rows)
+        return Facts({region: self.at(region) for region in regions(spans)}, spans)
 
     def mapped(self, function: Callable[[Range], Range]) -> "Facts":
         """These facts with `function` applied to each range."""
@@ -72,7 +61,7 @@ class Facts(NamedTuple):
     def moved(self, axes: Mapping[int, int]) -> "Facts":
         """These facts with each time axis among `axes` at its new position."""
         ranges = {frozenset(axes.get(a, a) for a in key): x for key, x in self.ranges.items()}
-        return Facts(ranges, {axes.get(a, a): span for a, span in self.spans.items()}, self.rows)
+        return Facts(ranges, {axes.get(a, a): span for a, span in self.spans.items()})
 
     def without(self, axes: Collection[int]) -> "Facts":
         """These facts once `axes` are gone. No real element has read their padding."""
@@ -81,7 +70,7 @@ class Facts(NamedTuple):
             key: union(x for other, x in self.ranges.items() if other.difference(axes) == key)
             for key in regions(spans)
         }
-        return Facts(ranges | {REAL: self.ranges[REAL]}, spans, self.rows if spans else None)
+        return Facts(ranges | {REAL: self.ranges[REAL]}, spans)
 
 
 def plain(values: Range) -> Facts:
@@ -89,18 +78,12 @@ def plain(values: Range) -> Facts:
     return Facts({REAL: values})
 
 
-def padded(axis: int, span: Span, real: Range, fill: Range, rows: RowPlace | None) -> Facts:
+def padded(axis: int, span: Span, real: Range, fill: Range) -> Facts:
     """The facts of an input with one time axis."""
-    return Facts({REAL: real, frozenset([axis]): fill}, {axis: span}, rows)
+    return Facts({REAL: real, frozenset([axis]): fill}, {axis: span})
 
 
 def regions(axes: Collection[int]) -> Iterator[Region]:
     """Each set of `axes`."""
     for count in range(len(axes) + 1):
         yield from map(frozenset, itertools.combinations(axes, count))
-
-
-def quotient(a: Dim, b: Dim) -> Dim | None:
-    """`a / b`, if that is seen to be whole."""
-    whole = 0 if a == 0 else sizes.floordiv(a, b)
-    return whole if whole * b == a and b != 0 else None

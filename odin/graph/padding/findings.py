@@ -2,25 +2,30 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from odin.graph.following import AxisPlace, FollowedAxis
 from odin.graph.padding.facts import Facts, Region, Span, regions
-from odin.graph.padding.lengths import GAPS, UNLIKE, Lengths
+from odin.graph.padding.lengths import GAPS, Lengths
 from odin.graph.padding.ranges import Range
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
 
 class Findings:
-    """What has been found so far, for a graph whose rows number `batch`.
+    """What has been found so far.
 
     Attributes:
         facts: of the padded inputs, and of each node that has been followed.
+        rows: their place in each of those that has time, unless its spans suit every row.
         needs: sizes that must be zero for a row. One that always is, is left out.
         may_fail: whether padding may fail a check, or put NaN into a gradient.
         pools_rows: whether a result reads several rows.
     """
 
-    def __init__(self, lengths: Lengths, batch: Dim, facts: Mapping[Tensor, Facts]) -> None:
-        self.lengths, self.batch, self.facts = lengths, batch, dict(facts)
+    def __init__(
+        self, lengths: Lengths, facts: Mapping[Tensor, Facts], rows: Mapping[Tensor, AxisPlace]
+    ) -> None:
+        self.lengths, self.facts = lengths, dict(facts)
+        self.rows = FollowedAxis(rows, lengths.aliases)
         self.needs: dict[Dim, None] = {}
         self.may_fail = self.pools_rows = False
 
@@ -44,11 +49,6 @@ class Findings:
         """Note that no padding may come after a real step of `span`."""
         self.need(GAPS, self.lengths.padding(span.size) - (span.offset or 0))
 
-    def mix_rows(self, result: Facts) -> None:
-        """Note that rows meet. If the `result` has time, a real step may meet another's padding."""
-        self.pools_rows = True
-        self.need(UNLIKE if result.spans else 0)
-
     def common(self, a: Span, b: Span) -> Span:
         """The span of what is made from `a` and `b`, element by element."""
         if a.offset is None or b.offset is None or a == b:
@@ -62,8 +62,4 @@ class Findings:
         spans: dict[int, Span] = {}
         for axis, span in (pair for facts in parts for pair in facts.spans.items()):
             spans[axis] = self.common(spans.get(axis, span), span)
-        places = {facts.rows for facts in parts if facts.rows}
-        found = Facts({region: value(region) for region in regions(spans)}, spans)
-        if len(places) > 1:
-            self.mix_rows(found)
-        return found._replace(rows=places.pop()) if len(places) == 1 else found
+        return Facts({region: value(region) for region in regions(spans)}, spans)

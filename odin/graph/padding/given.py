@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from odin.graph import sizes, walk
+from odin.graph.following import FIRST_AXIS
 from odin.graph.ops import reductions
 from odin.graph.ops.coerce import as_tensor, compute_now, literal
 from odin.graph.ops.logic import equal, truth
 from odin.graph.padding import ranges
 from odin.graph.padding.analysis import PaddingAnalysis
-from odin.graph.padding.facts import RowPlace, Span, padded, plain
+from odin.graph.padding.facts import Span, padded, plain
 from odin.graph.padding.lengths import (
     ANYWHERE,
     GAPS,
@@ -124,15 +125,15 @@ class _Lines(NamedTuple):
         aliases |= {symbol_of(x.dims[self.axis]): self.probe.time for x in [mask, *covered]}
         lengths = Lengths([self.probe.time], aliases, layout)
         span = Span(self.probe.time, LEAD)
-        rows = RowPlace(0) if self.axis and batch != 1 else None
         seeds = {x: plain(ranges.of_dtype(x.dtype)) for x in call.read if x.op is not CONSTANT}
         for x in filter(functools.partial(_is_copy, mask=mask), call.read + call.made):
             real = ranges.Range(1, 1) if x.dtype == "bool" else ranges.FINITE
-            seeds[x] = padded(self.axis, span, real, ranges.ZERO, rows)
+            seeds[x] = padded(self.axis, span, real, ranges.ZERO)
         fill = ranges.ZERO if isinstance(call.x, Tensor) else ranges.ANYTHING
         for x, real in zip(covered, self.values, strict=True):
-            seeds[x] = padded(self.axis, span, real, fill, rows)
-        analysis = PaddingAnalysis(lengths, lengths.canonical(batch), seeds)
+            seeds[x] = padded(self.axis, span, real, fill)
+        with_rows = [x for x in seeds if seeds[x].spans] if self.axis and batch != 1 else []
+        analysis = PaddingAnalysis(lengths, seeds, dict.fromkeys(with_rows, FIRST_AXIS))
         analysis.follow(tensors(call.result))
 
         def sums_time(node: Tensor) -> bool:
@@ -160,8 +161,9 @@ class _Lines(NamedTuple):
             return None
         if after is self.mask and analysis.lengths.is_zero(span.size - self.probe.time):
             analysis.common(span, Span(self.probe.time, LEAD))
-        if facts.rows not in (None, RowPlace(0)):
-            analysis.mix_rows(facts)
+        if not analysis.rows.is_first_in(output):
+            analysis.need(UNLIKE)
+            analysis.pools_rows = True
         return span
 
 

@@ -72,6 +72,7 @@ class Lengths:
     """
 
     def __init__(self, padded: Sequence[Dim], aliases: Mapping[Any, Dim], layout: str) -> None:
+        self.aliases = aliases
         self.real: dict[Any, Dim] = {symbol_of(size): unknown() for size in padded}
         self.canonical = functools.cache(lambda size: sizes.substitute(size, aliases))
         self.alone = functools.cache(lambda size: sizes.substitute(size, self.real))

@@ -24,7 +24,9 @@ def through(found: Findings, scan: Tensor, follow: FollowBody) -> Callable[[int]
     states, sequences, invariants = loop.named_inputs(inputs)
     now = min([0, *(axis for facts in inputs for axis in facts.spans)]) - 1
     time = _time(found, scan, sequences)
-    elements = [_element(found, facts, now) for facts in sequences]
+    elements = [
+        x.moved({axis: axis - 1 for axis in x.spans if axis > 0} | {0: now}) for x in sequences
+    ]
     others = dict(zip(loop.sequences + loop.invariants, elements + invariants, strict=True))
     carries = states if time is None else [facts.with_span(now, time) for facts in states]
     while True:
@@ -61,7 +63,7 @@ def through(found: Findings, scan: Tensor, follow: FollowBody) -> Callable[[int]
         facts = facts.moved({axis: axis + 1 for axis in facts.spans if axis >= 0} | {now: 0})
         if loop.limit is not None:
             facts = facts.mapped(lambda x: union([x, ranges.ZERO]))
-        return facts._replace(rows=facts.rows and facts.rows._replace(axis=facts.rows.axis + 1))
+        return facts
 
     return result
 
@@ -80,15 +82,6 @@ def _time(found: Findings, scan: Tensor, sequences: Sequence[Facts]) -> Span | N
     return time._replace(offset=time.offset or 0)
 
 
-def _element(found: Findings, sequence: Facts, now: int) -> Facts:
-    facts = sequence.moved({axis: axis - 1 for axis in sequence.spans if axis > 0} | {0: now})
-    if facts.rows is None or facts.rows.axis == 0:
-        if facts.rows:
-            found.mix_rows(facts)
-        return facts._replace(rows=None)
-    return facts._replace(rows=facts.rows._replace(axis=facts.rows.axis - 1))
-
-
 def _widened(found: Findings, old: Facts, new: Facts, now: int) -> Facts:
     """The facts of a state that may be `old` or `new`. A bound that moves, moves all the way."""
 
@@ -99,8 +92,7 @@ def _widened(found: Findings, old: Facts, new: Facts, now: int) -> Facts:
         low = known.low if both.low == known.low else wide.low
         return both._replace(low=low, high=known.high if both.high == known.high else wide.high)
 
-    merged = found.merged([old, new], value)
-    return merged._replace(rows=old.rows or merged.rows)
+    return found.merged([old, new], value)
 
 
 def _is_kept(facts: Mapping[Tensor, Facts], old: Tensor, new: Tensor, now: int) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from odin.graph.following import FIRST_AXIS
 from odin.graph.long_sums import SHORT_SUM
-from odin.graph.loops.rows import Rows
 from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import RESULT, Loop
 from odin.graph.sizes import Dim
@@ -76,7 +76,7 @@ class LoopKernel(Kernel):
             elif (
                 min(batch, length) > 1
                 and i in batch_major
-                and body.rows.get(loop.results[i]) == Rows(0)
+                and body.rows.get(loop.results[i]) == FIRST_AXIS
             ):
                 (_, rows, *rest), dtype = made[i]
                 allocators[i] = _swapped(memory.allocator((rows, length, *rest), dtype))

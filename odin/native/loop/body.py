@@ -54,11 +54,12 @@ class Body(Analysis):
 
     def local(self, node: Tensor) -> Dims:
         """The shape of one row of `node`: its batch axis has only that row's span."""
-        return resized(node.dims, *self.rows[node]) if node in self.rows else node.dims
+        place = self.rows.get(node)
+        return node.dims if place is None else resized(node.dims, place.axis, place.inner)
 
     def batch(self, size_of: Callable[[Dim], int]) -> int:
         """The number of rows in a call."""
-        extents = {(size_of(x.dims[axis]), size_of(span)) for x, (axis, span) in self.rows.items()}
+        extents = {(size_of(x.dims[at.axis]), size_of(at.inner)) for x, at in self.rows.items()}
         batch = next((extent for extent, span in extents if span == 1), 1)
         if any(extent != batch * span for extent, span in extents):
             name = self.loop.name

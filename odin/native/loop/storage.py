@@ -208,7 +208,7 @@ class CallStorage:
 
         offset = top.time * stride(0) if timed else 0
         if rows is not None:
-            offset = offset + ROW * top.size(rows.span) * stride(rows.axis + timed)
+            offset = offset + ROW * top.size(rows.inner) * stride(rows.axis + timed)
         strides = (
             0 if n == 1 else 1 if axis == last else stride(axis + timed)
             for axis, n in enumerate(local)

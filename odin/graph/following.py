@@ -1,0 +1,168 @@
+"""Where an axis goes in each primitive. Loops follow the rows by it; padding and streams, time."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from odin.graph import sizes, walk
+from odin.graph.primitives.convolution import CONV
+from odin.graph.primitives.movement import CONCAT, PAD, RESHAPE, SLICE, offsets
+from odin.graph.primitives.scan import RESULT, SCAN, Loop
+from odin.graph.sizes import Dim, Dims
+from odin.graph.tensor import Tensor
+
+
+class AxisPlace(NamedTuple):
+    """It lies on `axis`, each of its entries for `inner` positions, and all that `outer` times."""
+
+    axis: int
+    inner: Dim = 1
+    outer: Dim = 1
+
+
+FIRST_AXIS = AxisPlace(0)
+
+
+class Window(NamedTuple):
+    """Position `i` of a result reads `reach` positions of an axis, from `i * step` on.
+
+    That axis is first made longer, by `before` and `after`. A slice has a negative `before`.
+    """
+
+    before: Dim
+    after: Dim = 0
+    step: int = 1
+    reach: int = 1
+
+
+def window(node: Tensor, axis: int, position: int = 0) -> Window | None:
+    """How `node` slides along an `axis` of its input at `position`, if it does."""
+    attrs = node.attrs
+    if node.op is CONV and position == 0:
+        i = axis - (node.ndim - 1 - len(attrs["dims"]))
+        if 0 <= i < len(attrs["dims"]):
+            reach = (node.inputs[1].dims[i] - 1) * attrs["dilation"][i] + 1
+            return Window(attrs["before"][i], attrs["after"][i], attrs["strides"][i], reach)
+    elif node.op is SLICE and axis == attrs["axis"]:
+        return Window(-attrs["start"], step=attrs["step"])
+    elif node.op in (CONCAT, PAD) and axis == attrs["axis"] and attrs.get("step", 1) == 1:
+        before = attrs["start"] if node.op is PAD else offsets(node)[position]
+        return Window(before, node.dims[axis] - before - node.inputs[position].dims[axis])
+    return None
+
+
+def quotient(a: Dim, b: Dim) -> Dim | None:
+    """`a / b`, if that is seen to be whole."""
+    whole = 0 if a == 0 else sizes.floordiv(a, b)
+    return whole if whole * b == a and b != 0 else None
+
+
+def start_in_reshape(old: Dims, new: Dims, axis: int, outer: Dim) -> tuple[int, Dim] | None:
+    """On which axis of `new` the `outer` runs of an `axis` of `old` start, and how many there."""
+    runs = sizes.product(old[:axis]) * outer
+    for target in reversed(range(len(new))):
+        count = quotient(runs, sizes.product(new[:target]))
+        if count is not None and new[target] != 1:
+            return target, count
+    return None
+
+
+class Link(NamedTuple):
+    """`source` flows into `target`. `ties` maps each axis that it keeps to its new position.
+
+    `node` makes the link, and has `source` for its input at `position` if it is the `target`.
+    """
+
+    source: Tensor
+    target: Tensor
+    ties: Mapping[int, int]
+    node: Tensor | None = None
+    position: int = 0
+
+    def reversed(self) -> "Link":
+        """The link from `target` back to `source`."""
+        ties = {new: old for old, new in self.ties.items()}
+        return self._replace(source=self.target, target=self.source, ties=ties)
+
+
+def links(node: Tensor) -> Iterator[Link]:
+    """What flows into `node`. For a loop, that is all that flows into its body and within it."""
+    if node.op is SCAN:
+        yield from map(_copied, node.inputs, node.attrs["loop"].arguments)
+        yield from links_within(node.attrs["loop"])
+    elif node.op is RESULT:
+        loop = node.inputs[0].attrs["loop"]
+        yield _copied((loop.carries + loop.outputs + loop.totals)[node.attrs["index"]], node)
+    elif node.op.ties is not None:
+        for position, (x, ties) in enumerate(zip(node.inputs, node.op.ties(node), strict=True)):
+            kept = {old: new for old, new in enumerate(ties) if new is not None}
+            yield Link(x, node, kept, node, position)
+
+
+def links_within(loop: Loop) -> Iterator[Link]:
+    """The links of the body of `loop`, and those from one step to the next."""
+    for node in walk.body(loop):
+        yield from links(node)
+    yield from map(_copied, loop.nexts, loop.carries)
+
+
+def _copied(source: Tensor, target: Tensor) -> Link:
+    """The two have one shape, or one is the stack of the other along a loop's steps."""
+    shift = target.ndim - source.ndim
+    return Link(source, target, {axis: axis + shift for axis in range(max(-shift, 0), source.ndim)})
+
+
+class FollowedAxis(dict[Tensor, AxisPlace]):
+    """The place of one axis in each value that has it. `aliases` names sizes that are equal.
+
+    Attributes:
+        crosses: whether some value has it in two places, so that each entry meets all others.
+    """
+
+    def __init__(self, seeds: Mapping[Tensor, AxisPlace], aliases: Mapping[Any, Dim] = {}) -> None:
+        super().__init__(seeds)
+        self.aliases, self.crosses = aliases, False
+
+    def follow(self, given: Iterable[Link]) -> None:
+        """Take the axis across the `given` links, as far as it goes."""
+        leaving = defaultdict(list)
+        for link in given:
+            leaving[link.source].append(link)
+        pending = [x for x in leaving if x in self]
+        while pending:
+            for link in leaving[pending.pop()]:
+                if (place := self._across(link)) is not None:
+                    if link.target not in self:
+                        pending.append(link.target)
+                    self.crosses |= self.setdefault(link.target, place) != place
+
+    def ends(self, given: Iterable[Link]) -> list[Link]:
+        """Those of the `given` links that mix the entries of the axis, or pick among them."""
+        return [link for link in given if link.source in self and self._across(link) is None]
+
+    def is_first_in(self, x: Tensor) -> bool:
+        """Whether `x` has the axis for its own axis 0, if it has it at all."""
+        return self.get(x, FIRST_AXIS) == FIRST_AXIS
+
+    def _across(self, link: Link) -> AxisPlace | None:
+        axis, inner, outer = self[link.source]
+        if axis in link.ties:
+            return AxisPlace(link.ties[axis], inner, outer)
+        if link.node is None or link.source.shape[axis : axis + 1] in ((), (1,)):
+            return None
+        old, new = self._renamed(link.source.dims), self._renamed(link.target.dims)
+        if link.node.op is RESHAPE and (start := start_in_reshape(old, new, axis, outer)):
+            target, count = start
+            each = quotient(
+                inner * sizes.product(old[axis + 1 :]), sizes.product(new[target + 1 :])
+            )
+            return AxisPlace(target, each, count) if each else None
+        slid = window(link.node, axis, link.position) if link.node is link.target else None
+        if slid and slid.step == slid.reach == 1:  # it may stack whole runs, or take them apart
+            run, (before,) = sizes.floordiv(old[axis], outer), self._renamed([slid.before])
+            if quotient(before, run) is not None and (count := quotient(new[axis], run)):
+                return AxisPlace(axis, inner, count)
+        return None
+
+    def _renamed(self, dims: Iterable[Dim]) -> Dims:
+        return tuple(sizes.substitute(size, self.aliases) for size in dims)
