@@ -6,7 +6,6 @@ import inspect
 import operator
 import pickle
 import sys
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
@@ -86,8 +85,7 @@ class _Results:
 
     def __init__(self, owner: object) -> None:
         self.owner = weakref.ref(owner)
-        self.tables: weakref.WeakKeyDictionary[_Generation, OrderedDict[Hashable, Any]]
-        self.tables = weakref.WeakKeyDictionary()
+        self.tables = weakref.WeakKeyDictionary[_Generation, Callable[[Hashable], list[Any]]]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -99,7 +97,6 @@ class _Cache:
     def __init__(self, place: str, maxsize: int | None) -> None:
         self.place, self.maxsize = place, maxsize
         self.generation = _Generation()
-        self.lock = threading.RLock()
         self.by_identity: dict[int, dict[str, Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -110,18 +107,15 @@ class _Cache:
         self.generation = _Generation()
 
     def fetch(self, owner: object, key: Hashable, compute: Callable[[], Any]) -> Any:
-        """The remembered result, or else `compute()`, which runs outside the lock."""
-        with self.lock:
-            table = self._results(owner).tables.setdefault(self.generation, OrderedDict())
-            if key in table:
-                table.move_to_end(key)
-                return table[key]
-        result = compute()
-        with self.lock:
-            result = table.setdefault(key, result)
-            if self.maxsize is not None and len(table) > self.maxsize:
-                table.popitem(last=False)
-        return result
+        """The remembered result, or else `compute()`."""
+        tables, generation = self._results(owner).tables, self.generation
+        if generation not in tables:
+            # It keeps a box for each key, so that it holds on to no argument of the call.
+            tables[generation] = functools.lru_cache(self.maxsize)(lambda key: [])
+        box = tables[generation](key)
+        if not box:
+            box.append(compute())
+        return box[0]
 
     def _results(self, owner: object) -> _Results:
         if not type(owner).__weakrefoffset__:
@@ -133,7 +127,7 @@ class _Cache:
         home = getattr(owner, "__dict__", None)
         if not isinstance(home, dict):
             if id(owner) not in self.by_identity:
-                weakref.finalize(owner, self.by_identity.pop, id(owner))
+                weakref.finalize(owner, self.by_identity.pop, id(owner), None)
             home = self.by_identity.setdefault(id(owner), {})
         results = home.get(_ATTRIBUTE)
         if results is None or results.owner() is not owner:  # A shallow copy starts afresh.

@@ -12,6 +12,7 @@ import types
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
 _COMPILED = ("odin.graph", "odin.native", "odin.backend", "odin.utils.watch")
 _NOT_TRACED = RUN_ONCE | {"__repr__", "__str__", "__setattr__", "__getstate__", "__setstate__"}
 _OF_HOLDERS = {"__getattr__", "__getattribute__", "__len__"}
+_ABSENT = (LookupError, TypeError, AttributeError, ValueError)
 _NO_NAMES: Uses = {}
 _LONG = 100  # items; a longer collection of numbers or strings is one fact
 _LARGEST_COPY = 1 << 26  # bytes; of a larger array only a checksum is kept
@@ -92,7 +94,7 @@ class Survey:
                 and all(map(operator.is_, self._current(), self._values))
                 and all(map(operator.call, self._checks))
             )
-        except (LookupError, AttributeError, ValueError):  # something was deleted
+        except _ABSENT:  # something was deleted
             return False
 
     def differences(self, other: "Survey") -> list[Path]:
@@ -105,16 +107,14 @@ class Survey:
         ]
 
     def _current(self) -> Iterable[Any]:
-        items, fields = map(operator.getitem, *self._items), map(getattr, *self._fields)
-        return itertools.chain(items, fields, *self._collections)
+        return itertools.chain(map(operator.call, self._readers), *self._collections)
 
     def _walk(self, roots: list[Any]) -> None:
         self.facts: dict[Path, Fact] = {}
         self._paths: dict[int, Path] = {}
         self._holders: set[Path] = set()  # of objects whose attributes are all that is used
         # What `intact` looks at again, laid out so that no Python code runs for an entry.
-        self._items: tuple[list[Any], list[Any]] = [], []
-        self._fields: tuple[list[Any], list[str]] = [], []
+        self._readers: list[Callable[[], Any]] = []
         self._collections: list[Iterable[Any]] = []
         self._sized: list[Any] = []
         self._checks: list[Callable[[], bool]] = []
@@ -157,10 +157,7 @@ class Survey:
         if isinstance(x, _ARRAYS) or hasattr(kind, "numpy") or hasattr(kind, "to_numpy"):
             return self._open_array(x)
         if isinstance(x, weakref.ref | contextvars.ContextVar):
-            read = x if isinstance(x, weakref.ref) else functools.partial(x.get, None)
-            value = read()
-            self._checks.append(lambda: read() is value)
-            self._queue.append(((*path, "()"), value))
+            self._follow((*path, "()"), x if isinstance(x, weakref.ref) else partial(x.get, None))
         return id(x)
 
     def _open_container(self, path: Path, x: Any) -> Any:
@@ -185,7 +182,7 @@ class Survey:
         contents = _contents(x)
         if contents is None:
             return id(x)
-        self._checks.append(functools.partial(_holds, x, contents))
+        self._checks.append(partial(_holds, x, contents))
         return contents
 
     def _open_function(self, path: Path, function: types.FunctionType) -> Any:
@@ -197,18 +194,18 @@ class Survey:
                 self._queue.append(((*path, "__wrapped__"), function.__wrapped__))
             else:
                 for name, cell in cells.items():
-                    self._add_field((*path, name), cell, "cell_contents")
+                    self._follow((*path, name), partial(getattr, cell, "cell_contents"))
             return id(function)
         reads = reads_of(code)
         self._add_names(reads.attributes)
         self._any_name |= reads.any_attribute
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
-            self._add_field((*path, name), function, name)
+            self._follow((*path, name), partial(getattr, function, name))
         for name, uses in reads.variables.items():
             if name in cells:
-                self._add_field((*path, name), cells[name], "cell_contents", uses)
+                self._follow((*path, name), partial(getattr, cells[name], "cell_contents"), uses)
             elif name in scope:
-                self._add_item((*path, name), scope, name, uses)
+                self._follow((*path, name), partial(operator.getitem, scope, name), uses)
         if "globals" in reads.variables:
             self._add_attributes((*path, "globals"), scope, Attributes())
         self._queue.extend(((*path, name), sys.modules.get(name)) for name in reads.modules)
@@ -230,7 +227,7 @@ class Survey:
     def _open_object(self, path: Path, x: Any) -> None:
         kind: type = type(x)
         for name in getattr(kind, "_watched", ()):
-            self._add_field((*path, name), x, name)
+            self._follow((*path, name), partial(getattr, x, name))
         if any(base.__module__.startswith(_COMPILED) for base in kind.__mro__):
             return
         if is_users(kind.__module__):
@@ -241,7 +238,7 @@ class Survey:
             self._add_attributes(path, held, known)
         for name, member in _descriptors(kind):
             if isinstance(member, types.MemberDescriptorType):
-                self._add_field((*path, name), x, name)
+                self._follow((*path, name), partial(getattr, x, name))
             elif name in self.names:  # a library's too, such as `Trainer.model`
                 self._add_names(reads_of(member.fget.__code__).attributes)
 
@@ -261,27 +258,17 @@ class Survey:
         # Of a class or a module, any name would mean all of its code, and all of a script's data.
         every = self._any_name and type(held) is dict and "__name__" not in held
         for name in list(held):
-            if name in known.implied or (every and name not in known.bookkeeping):
-                self._add_item((*path, ".", name), held, name)
-            elif name in self.names:
-                self._add_item((*path, ".", name), held, name, self.names[name])
+            is_implied = name in known.implied or (every and name not in known.bookkeeping)
+            if uses := WHOLE if is_implied else self.names.get(name):
+                self._follow((*path, ".", name), partial(operator.getitem, held, name), uses)
 
-    def _add_item(self, path: Path, held: Any, key: Any, uses: frozenset[Any] = WHOLE) -> None:
+    def _follow(self, path: Path, read: Callable[[], Any], uses: frozenset[Any] = WHOLE) -> None:
+        """Take the value that `read` gives, which `intact` reads again."""
         try:
-            value = held[key]
-        except (LookupError, TypeError):  # the code that asks for it has not run
+            value = read()
+        except _ABSENT:  # a slot or a cell with no value yet, or code that has not run
             return
-        self._items[0].append(held)
-        self._items[1].append(key)
-        self._add(path, value, uses)
-
-    def _add_field(self, path: Path, owner: Any, name: str, uses: frozenset[Any] = WHOLE) -> None:
-        try:
-            value = getattr(owner, name)
-        except (AttributeError, ValueError):  # a slot or a cell that has no value yet
-            return
-        self._fields[0].append(owner)
-        self._fields[1].append(name)
+        self._readers.append(read)
         self._add(path, value, uses)
 
     def _add(self, path: Path, x: Any, uses: frozenset[Any]) -> None:
@@ -292,7 +279,7 @@ class Survey:
             self._sized.append(x)
             self._queue.append((path, len(x) if Use.SIZE in uses else None))
             for key in sorted(uses - {Use.SIZE}, key=repr):
-                self._add_item((*path, key), x, key)
+                self._follow((*path, key), partial(operator.getitem, x, key))
         elif isinstance(x, np.ndarray) and uses == {Use.SIZE}:
             self._queue.append((path, (x.shape, x.dtype)))
         else:
