@@ -13,7 +13,7 @@ from odin.graph.tensor import Tensor
 from odin.nnet.core.arguments import positive, with_dims
 from odin.nnet.core.costs import row_mean
 from odin.nnet.core.logits import class_logits
-from odin.nnet.core.masks import clear, spread, unpadded
+from odin.nnet.core.masks import clear, unmasked, unpadded
 from odin.nnet.loops.decorator import rnn_decorator
 
 _NEVER = -1e30  # the log of probability 0, kept finite so that gradients are
@@ -48,7 +48,7 @@ def ctc(
         )
     (batch, _, classes), blank = logits.dims, _blank("ctc", blank, logits.shape[-1])
     message = "ctc: the labels must be (batch, labels) for logits of shape {}; got {}"
-    labels = with_dims(labels, (batch, (*labels.dims, 1, 1)[1]), message, logits.dims, labels.dims)
+    labels = with_dims(labels, (batch, None), message, logits.dims, labels.dims)
     labels, real = _packed(labels, target_mask)
     message = (
         f"ctc: a label is the blank, {blank}, or is out of range for the output's {{}} classes. "
@@ -57,7 +57,8 @@ def ctc(
     labels = K.where(real, K.where(K.equal(labels, blank), -1, labels), 0)
     labels = checked_indices(labels, classes, message, wrap=False)
     log_p = K.maximum(K.log_softmax(clear(logits, mask, "ctc")), _NEVER)
-    frames, repeats = _flags(mask, logits[..., 0]), _repeats(labels, real)
+    frames = K.broadcast_to(unmasked(mask, logits[..., 0], "ctc"), logits.dims[:2])
+    repeats = K.pad(K.equal(labels[:, 1:], labels[:, :-1]), [(0, 0), (1, 0)]) & real
     never = K.full(labels.dims, _NEVER, logits.dtype)
     histories = _align(
         log_p,
@@ -94,20 +95,12 @@ def _ready(gap: Tensor, label: Tensor) -> Tensor:
     return K.logaddexp(gap, K.pad(label[:, :-1], [(0, 0), (1, 0)], constant_values=_NEVER))
 
 
-def _flags(mask: Any, x: Tensor) -> Tensor:
-    """For each entry of `x`, whether it is unmasked."""
-    return K.broadcast_to(K.cast(spread(True if mask is None else mask, x, "ctc"), "bool"), x.dims)
-
-
 def _packed(labels: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
     """Each row's unmasked labels at its start, with room for one more, and their mask."""
-    real, labels = (K.pad(x, [(0, 0), (0, 1)]) for x in (_flags(mask, labels), labels))
+    real = K.broadcast_to(unmasked(mask, labels, "ctc"), labels.dims)
+    real, labels = (K.pad(x, [(0, 0), (0, 1)]) for x in (real, labels))
     order = K.argsort(K.cast(~real, "int32"))
     return GATHER(labels, order, batch=1), GATHER(real, order, batch=1)
-
-
-def _repeats(labels: Tensor, real: Tensor) -> Tensor:
-    return K.pad(K.equal(labels[:, 1:], labels[:, :-1]), [(0, 0), (1, 0)]) & real
 
 
 def _blank(place: str, blank: Any, classes: Any) -> int:

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from odin import backend as K
 from odin.graph import roles
-from odin.graph.ops.coerce import as_float, as_size, as_tensor
+from odin.graph.ops.coerce import as_float, as_size
 from odin.graph.tensor import Tensor
 from odin.nnet import init
 from odin.nnet.cells.base import Cell
 from odin.nnet.cells.wrappers import Wrapper
 from odin.nnet.core.arguments import Initializer, Shape, as_column, positive, with_dims
-from odin.nnet.core.masks import clear
+from odin.nnet.core.masks import clear, unmasked
 from odin.nnet.layers.basic import Dense
 from odin.utils import nest
 
@@ -63,18 +63,20 @@ class AttentionWrapper(Wrapper):
                 "cell.initial_state(batch, memory, memory_mask), and no reset, which would lose it."
             )
         memory, batch = as_float(memory), as_size(batch)
-        message = "AttentionWrapper: the memory must be (batch, positions, features), with {} rows"
-        wanted = (batch, *(*memory.dims, 1, 1)[1:3])
-        memory = with_dims(memory, wanted, message + "; got shape {}", batch, memory.dims)
-        valid = K.ones(wanted[:2], "bool") if memory_mask is None else as_tensor(memory_mask)
-        memory = clear(memory, valid, "AttentionWrapper")
+        message = (
+            "AttentionWrapper: the memory must be (batch, positions, features), with {} rows; "
+            "got shape {}"
+        )
+        memory = with_dims(memory, (batch, None, None), message, batch, memory.dims)
+        weights = K.zeros((batch, memory.dims[1]))
+        memory = clear(memory, memory_mask, "AttentionWrapper")
         return AttentionState(
             self.cell.initial_state(batch),
             K.zeros((batch, self.units)),
-            K.zeros(wanted[:2]),
+            weights,
             memory,
             self.keys(memory),
-            K.cast(valid, "bool"),
+            unmasked(memory_mask, weights, "AttentionWrapper"),
         )
 
     def call(self, x: Tensor, state: Any) -> tuple[Tensor, AttentionState]:

@@ -1,7 +1,7 @@
 """Checks on the arguments and the inputs of layers."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -57,10 +57,10 @@ def as_column(init: Initializer) -> Initializer:
     return lambda shape: initial_value(init, (*shape, 1), "a vector of weights")[..., 0]
 
 
-def with_dims(x: Tensor, dims: Dims, message: str, *shown: Dim | Dims) -> Tensor:
-    """`x`, required to have exactly `dims`. Each `{}` in `message` is filled from `shown`."""
+def with_dims(x: Tensor, dims: Sequence[Dim | None], message: str, *shown: Dim | Dims) -> Tensor:
+    """`x`, required to have `dims`, of which None is any size. `shown` fills each `{}`."""
     pairs = [(x.ndim, len(dims)), *zip(x.dims, dims, strict=False)]
-    return require(x, *[Requirement(a, b, True, message, shown) for a, b in pairs])
+    return require(x, *[Requirement(a, b, True, message, shown) for a, b in pairs if b is not None])
 
 
 def with_features(layer: object, x: Tensor, size: Any) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import math
 import pickle
@@ -300,21 +301,22 @@ class Layer(tree.Holder):
 
     def _labelled(self, value: Any, role: roles.Role) -> Any:
         """`value`, with copies of its tensors that have `role`. Labels cannot leave a step."""
-
-        def label(x: Any) -> Any:
-            if not isinstance(x, Tensor):
-                return x
-            result = IDENTITY(x) if x.device is None else IDENTITY(x, device=x.device)
-            result.tags[LAYER] = self
-            return roles.add_role(result, role)
-
         if current_step() is not None:
             return value
+        label = functools.partial(self._marked, role=role)
         if isinstance(value, list):  # a decorated step's list has attributes to keep
             value = copy.copy(value)
             value[:] = nest.map_leaves(label, value)
             return value
         return nest.map_leaves(label, value)
+
+    def _marked(self, x: Any, role: roles.Role) -> Any:
+        """A copy of `x` that has `role` and belongs to this layer, if `x` is a tensor."""
+        if not isinstance(x, Tensor):
+            return x
+        result = IDENTITY(x) if x.device is None else IDENTITY(x, device=x.device)
+        result.tags[LAYER] = self
+        return roles.add_role(result, role)
 
 
 def _count(variables: Iterable[Variable]) -> int:

@@ -39,11 +39,18 @@ def spread(mask: Any, x: Tensor, place: str) -> Tensor:
     return K.reshape(mask, (*mask.dims, *[1] * (x.ndim - mask.ndim)))
 
 
+def unmasked(mask: Any, x: Tensor, place: str) -> Tensor:
+    """Whether each element of `x` is real, as bools that broadcast to it. With no mask, all are."""
+    if mask is None:
+        return K.ones(x.dims, "bool")
+    return K.cast(spread(mask, x, place), "bool")
+
+
 def clear(x: Tensor, mask: Any, place: str, fill: float = 0) -> Tensor:
     """`x` with `fill` for its padding. It selects, so NaN there reaches no value or gradient."""
     if mask is None:
         return x
-    return K.where(spread(mask, x, place), x, as_tensor(fill, x.dtype))
+    return K.where(unmasked(mask, x, place), x, as_tensor(fill, x.dtype))
 
 
 @op

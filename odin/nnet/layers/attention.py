@@ -9,7 +9,7 @@ from odin.graph.tensor import Tensor
 from odin.nnet import init
 from odin.nnet.core.arguments import Initializer, Shape, positive, with_dims
 from odin.nnet.core.layer import Layer
-from odin.nnet.core.masks import clear
+from odin.nnet.core.masks import clear, unmasked
 from odin.nnet.layers.basic import Dense
 
 
@@ -53,10 +53,8 @@ class MultiHeadAttention(Layer):
         x = clear(as_float(x), mask, place)
         source = x if memory is None else as_float(memory)
         message = f"{place}: x and memory must be (batch, time, features), got {{}} and {{}}"
-        source = with_dims(
-            source, (x.dims[0], *(*source.dims, 1, 1)[1:3]), message, x.dims, source.dims
-        )
-        valid = clear(K.ones(source.dims[:2], "bool"), memory_mask, place)
+        source = with_dims(source, (x.dims[0], None, None), message, x.dims, source.dims)
+        valid = K.broadcast_to(unmasked(memory_mask, source[..., 0], place), source.dims[:2])
         valid = clear(valid, mask if memory is None else None, place)
         source = clear(source, valid, place)
 

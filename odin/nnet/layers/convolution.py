@@ -1,7 +1,6 @@
 """Convolution and pooling. With a mask, each row gets what it would get unpadded."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from odin import backend as K
@@ -16,10 +15,32 @@ from odin.nnet import init
 from odin.nnet.activations import Activation, as_activation
 from odin.nnet.core.arguments import Initializer, Shape, one_of, positive
 from odin.nnet.core.layer import Layer
-from odin.nnet.core.masks import clear, intersection, spread
+from odin.nnet.core.masks import clear, intersection, unmasked
 
 
-class Conv(Layer):
+class _Sliding(Layer):
+    """A layer that slides a window over `(batch, *space, channels)`."""
+
+    size: Any
+    strides: Any
+    pad: str
+    dilation: Any = 1
+
+    def output_mask(self, mask: Any) -> Any:
+        return None if mask is None else _valid_outputs(mask, self._windows()[0])
+
+    def _windows(self, shape: Shape | None = None) -> list[Window]:
+        """A window for each spatial axis, time first. Without `shape` the options say how many."""
+        options = self.size, self.strides, self.dilation
+        if shape is None:
+            rank = max([1, *(len(as_tuple(value)) for value in options if is_several(value))])
+        else:
+            _check_rank(self, shape)
+            rank = len(shape) - 2
+        return windows(type(self).__name__, rank, *options, self.pad)
+
+
+class Conv(_Sliding):
     """`activation(K.conv(x, W) + b)`, from `(batch, *space, channels)` to `(..., filters)`.
 
     `size`, `strides` and `dilation` are an integer or one for each spatial axis, and `pad` is
@@ -51,19 +72,10 @@ class Conv(Layer):
         self.size, self.strides, self.pad, self.dilation = size, strides, pad, dilation
         self.activation = as_activation(activation)
         self.W_init, self.b_init = W_init, b_init
-        _first_window("Conv", size, strides, dilation, pad)
-
-    @property
-    def _in_time(self) -> Window:
-        return _first_window("Conv", self.size, self.strides, self.dilation, self.pad)
+        self._windows()  # checks the options
 
     def build(self, shape: Shape) -> None:
-        if len(shape) < 3:
-            raise ValueError(
-                f"Conv takes (batch, *space, channels), got shape {shape}. "
-                "Add a channel axis with x[..., None]."
-            )
-        slides = windows("Conv", len(shape) - 2, self.size, self.strides, self.dilation, self.pad)
+        slides = self._windows(shape)
         channels = shape[-1]
         if channels and channels % self.groups:
             raise ValueError(
@@ -77,26 +89,21 @@ class Conv(Layer):
             self.b = self.parameter("b", (self.filters,), self.b_init, roles.BIAS)
 
     def call(self, x: Tensor, mask: Any = None) -> Tensor:
-        def convolve(cells: Tensor, pad: str) -> Tensor:
-            return K.conv(cells, self.W, self.strides, pad, self.dilation, self.groups)
-
         flags = None if mask is None else _flags(mask)
         x = clear(x, flags, "Conv")
-        if flags is None or self._in_time.stride == 1:
-            y = convolve(x, self.pad)
-        else:
-            slides = windows("Conv", x.ndim - 2, self.size, self.strides, self.dilation, self.pad)
-            for axis, window in enumerate(slides[1:], 2):
+        pad = self.pad
+        in_time, *others = self._windows(x.shape)
+        if flags is not None and in_time.stride > 1:
+            for axis, window in enumerate(others, 2):
                 x = extend(x, axis, *window.padding(x.dims[axis]), (0, 0))
-            y = _slide("Conv", lambda cells: convolve(cells, "valid"), self._in_time, x, flags)
+            x = _padded_by_row("Conv", x, flags, in_time)
+            pad = "valid"
+        y = K.conv(x, self.W, self.strides, pad, self.dilation, self.groups)
         y = self.activation(y if self.b_init is None else y + self.b)
         return clear(y, self.output_mask(mask), "Conv")
 
-    def output_mask(self, mask: Any) -> Any:
-        return None if mask is None else _valid_outputs(mask, self._in_time)
 
-
-class Pool(Layer):
+class Pool(_Sliding):
     """`K.pool` as a layer: the "max" or "avg" of each window's real, unmasked cells."""
 
     def __init__(
@@ -111,23 +118,18 @@ class Pool(Layer):
         super().__init__(name=name)
         self.size, self.mode, self.pad = size, one_of(mode, MODES, "Pool: mode"), pad
         self.strides = size if strides is None else strides
-        _first_window("Pool", size, self.strides, 1, pad)
-
-    @property
-    def _in_time(self) -> Window:
-        return _first_window("Pool", self.size, self.strides, 1, self.pad)
+        self._windows()  # checks the options
 
     def call(self, x: Tensor, mask: Any = None) -> Tensor:
         if mask is None:
             y: Tensor = K.pool(x, self.size, self.mode, self.strides, self.pad)
             return y
-        if x.ndim < 3:
-            raise ValueError(f"Pool takes an input (batch, *space, channels), got shape {x.shape}")
-        in_time, *others = windows("Pool", x.ndim - 2, self.size, self.strides, 1, self.pad)
+        in_time, *others = self._windows(x.shape)
         flags, valid = _flags(mask), self.output_mask(mask)
         fill = -math.inf if self.mode == "max" else 0
 
-        def pool(cells: Tensor) -> Tensor:
+        def pool_time(cells: Tensor) -> Tensor:
+            cells = _padded_by_row("Pool", cells, flags, in_time, fill)
             ones = [1] * len(others)
             return K.pool(cells, [in_time.size, *ones], self.mode, [in_time.stride, *ones])
 
@@ -135,14 +137,11 @@ class Pool(Layer):
         if others:
             size, strides = zip((1, 1), *((w.size, w.stride) for w in others), strict=True)
             x = K.pool(x, size, self.mode, strides, self.pad)
-        y = _slide("Pool", pool, in_time, x, flags, fill)
+        y = pool_time(x)
         if self.mode != "max":
             real = clear(K.ones_like(x[..., :1]), flags, "Pool")
-            y = y / clear(_slide("Pool", pool, in_time, real, flags), valid, "Pool", 1)
+            y = y / clear(pool_time(real), valid, "Pool", 1)
         return clear(y, valid, "Pool")
-
-    def output_mask(self, mask: Any) -> Any:
-        return None if mask is None else _valid_outputs(mask, self._in_time)
 
 
 class GlobalPool(Layer):
@@ -156,18 +155,14 @@ class GlobalPool(Layer):
         self.mode = one_of(mode, ["avg", "max", "last"], "GlobalPool: mode")
 
     def call(self, x: Tensor, mask: Any = None) -> Tensor:
-        if x.ndim < 3:
-            raise ValueError(
-                f"GlobalPool takes (batch, *space, channels), got shape {x.shape}. "
-                "Add a channel axis with x[..., None]."
-            )
+        _check_rank(self, x.shape)
         shape = (x.dims[0], sizes.product(x.dims[1:-1]), x.dims[-1])
         cells = K.reshape(as_float(x), shape)
         if mask is None:
             if self.mode == "last":
                 return cells[:, -1]
             return K.mean(cells, 1) if self.mode == "avg" else K.max(cells, 1)
-        flags = K.cast(spread(mask, x, "GlobalPool"), "bool")
+        flags = unmasked(mask, x, "GlobalPool")
         width = flags.dims[-1]  # 1, unless the mask covers the channels too
         flags = K.reshape(K.broadcast_to(flags, (*x.dims[:-1], width)), (*shape[:2], width))
         count = K.sum(flags, 1)
@@ -181,10 +176,12 @@ class GlobalPool(Layer):
         return None
 
 
-def _first_window(name: str, size: Any, strides: Any, dilation: Any, pad: str) -> Window:
-    """The window along time. It checks the arguments, though the input's rank is not known yet."""
-    ranks = [len(as_tuple(value)) for value in (size, strides, dilation) if is_several(value)]
-    return windows(name, max([1, *ranks]), size, strides, dilation, pad)[0]
+def _check_rank(layer: Layer, shape: Shape) -> None:
+    if len(shape) < 3:
+        raise ValueError(
+            f"{type(layer).__name__} takes (batch, *space, channels), got shape {shape}. "
+            "Add a channel axis with x[..., None]."
+        )
 
 
 def _flags(mask: Any) -> Tensor:
@@ -198,21 +195,14 @@ def _first_valid(flags: Tensor) -> Tensor:
     return K.argmax(K.cast(flags, "int32"), 1)
 
 
-def _slide(
-    name: str,
-    function: Callable[[Tensor], Tensor],
-    window: Window,
-    x: Tensor,
-    flags: Tensor,
-    fill: float = 0,
-) -> Tensor:
-    """`function`, which slides `window` with no padding, as if each row of `x` were alone.
+def _padded_by_row(name: str, x: Tensor, flags: Tensor, window: Window, fill: float = 0) -> Tensor:
+    """`x`, whose padding holds `fill`, so that `window` finds each row as if it were alone.
 
-    The padding of `x` holds `fill`.
+    The window is then to slide with no padding of its own.
     """
     x, time, stride = window.fitted(name, x, 1), x.dims[1], window.stride
     if stride == 1:
-        return function(extend(x, 1, *window.padding(time), (fill, fill)))
+        return extend(x, 1, *window.padding(time), (fill, fill))
     # Where strided windows fall depends on where a row starts and, with "same", on its length.
     first, margin = _first_valid(flags), window.span - 1
     before: Any = margin if window.pad == "causal" else 0
@@ -223,7 +213,7 @@ def _slide(
     positions = K.arange((count - 1) * stride + window.span)
     extended = extend(x, 1, margin, margin + stride, (fill, fill))
     starts = first % stride + margin - before
-    return function(GATHER(extended, positions + starts[:, None], batch=1))
+    return GATHER(extended, positions + starts[:, None], batch=1)
 
 
 def _advanced(mask: Tensor, shift: Tensor, limit: int) -> Tensor:

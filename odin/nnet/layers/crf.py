@@ -12,7 +12,7 @@ from odin.graph.tensor import Tensor
 from odin.nnet.core.arguments import Shape, positive, with_dims
 from odin.nnet.core.costs import row_mean, with_labels
 from odin.nnet.core.layer import Layer
-from odin.nnet.core.masks import spread, unpadded
+from odin.nnet.core.masks import unmasked, unpadded
 from odin.nnet.loops.decorator import rnn_decorator
 
 
@@ -37,7 +37,7 @@ class CRF(Layer):
             f"{self!r} takes scores (batch, time, {self.tags}), got shape {{}}. "
             f"Put N.Dense({self.tags}) before it."
         )
-        return with_dims(x, (*(*x.dims, 1, 1)[:2], self.tags), message, x.dims)
+        return with_dims(x, (None, None, self.tags), message, x.dims)
 
     def loss(self, scores: Any, target: Any, mask: Any = None) -> Tensor:
         """The mean over rows of `-log p(tags)`, for integer tags `(batch, time)`.
@@ -46,7 +46,7 @@ class CRF(Layer):
         """
         self._build_once(())
         scores, tags = with_labels("CRF.loss", self.call(as_float(scores)), target, mask)
-        steps = None if mask is None else K.broadcast_to(spread(mask, tags, "CRF.loss"), tags.dims)
+        steps = None if mask is None else K.broadcast_to(unmasked(mask, tags, "CRF"), tags.dims)
         start = K.broadcast_to(K.cast(self.start, scores.dtype), (scores.dims[0], self.tags))
         cost = K.zeros(scores.dims[:1], scores.dtype)
         histories = self._chain(scores, tags, start, start, cost, mask=steps, name="crf")

@@ -7,7 +7,7 @@ from odin.graph import roles
 from odin.graph.context import current_step
 from odin.graph.ops.coerce import as_float
 from odin.graph.primitives.elementwise import IDENTITY
-from odin.graph.query import LAYER, add_update
+from odin.graph.query import add_update
 from odin.graph.tensor import Tensor, next_serial
 from odin.nnet.core.arguments import Shape, with_features
 from odin.nnet.core.layer import Layer
@@ -79,11 +79,6 @@ class BatchNorm(Layer):
         ):
             add_update(source, variable, K.cast(K.where(enough, new, variable), variable.dtype))
         return mean, variance
-
-    def _marked(self, x: Tensor, role: roles.Role) -> Tensor:
-        copy = IDENTITY(x)
-        copy.tags[LAYER] = self
-        return roles.add_role(copy, role)
 
 
 class LayerNorm(Layer):

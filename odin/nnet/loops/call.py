@@ -17,6 +17,7 @@ from odin.graph.primitives.reductions import SUM
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
+from odin.nnet.core.arguments import with_dims
 from odin.utils import nest
 
 StepFunction = Callable[[dict[str, Any]], Any]
@@ -60,11 +61,7 @@ class Histories(list[Any]):
 
         def history(position: int) -> Tensor | None:
             stack = None if position < 0 else found[position]
-            return (
-                None
-                if stack is None
-                else swap(FLIP(stack, axis=0) if self._flipped else stack, 0, 1)
-            )
+            return None if stack is None else _batch_major(stack, self._flipped)
 
         return nest.map_leaves(history, self._carries)  # type: ignore[no-any-return]
 
@@ -157,18 +154,19 @@ class Recurrence:
                 for y in nest.flatten(value)
             ]
             ends = [] if options.until is None else [self._ends(results, batch)]
-            return nexts + items[-1:] * delayed, outputs + ends
+            return nexts + (items[-1:] if delayed else []), outputs + ends
 
         series += [] if reset is None else [reset]
         running = None if options.until is None else filled(True, (batch,), "bool")
         flipped = running is not None and bool(options.backwards)  # only a forward loop can stop
         if flipped:
-            series, mask = (
-                [FLIP(x, axis=0) for x in series],
-                None if mask is None else FLIP(mask, axis=0),
-            )
+            series = [FLIP(x, axis=0) for x in series]
+            mask = None if mask is None else FLIP(mask, axis=0)
         last, stacked, limit, scan, changing = trace(
-            *(step, states, series, length),
+            step,
+            states,
+            series,
+            length,
             name=self.name,
             reverse=bool(options.backwards) and not flipped,
             mask=mask,
@@ -183,14 +181,11 @@ class Recurrence:
                 )
 
         def arranged(values: list[Any]) -> list[Any]:
-            found = nest.unflatten(initial, values) | nest.unflatten(
-                collected, values[len(states) :]
-            )
+            found = nest.unflatten(initial, values)
+            found |= nest.unflatten(collected, values[len(states) :])
             return [found[key] for key in self.states]
 
-        histories = Histories(
-            arranged([swap(FLIP(y, axis=0) if flipped else y, 0, 1) for y in stacked])
-        )
+        histories = Histories(arranged([_batch_major(y, flipped) for y in stacked]))
         for history in nest.flatten(histories):
             history.tags[HISTORY] = True
         histories.final, histories.lengths = arranged(last), _lengths(length, batch, mask, limit)
@@ -302,7 +297,7 @@ class Recurrence:
                     f"{self.place}: state {key!r} has shape {{}}, but the batch has {{}} rows."
                     + self._advice(key)
                 )
-                x = require(x, Requirement(x.dims[0], batch, True, message, (x.dims, batch)))
+                x = with_dims(x, (batch, *x.dims[1:]), message, x.dims, batch)
             return broadcast(x, (batch, *x.dims[1:])) if x.dims[0] == 1 else x
 
         return nest.map_leaves(fit, value)
@@ -360,8 +355,11 @@ class Recurrence:
             f"{self.place} returned output {key!r} with shape {{}}, "
             "but an output has the batch on its first axis"
         )
-        rows = (y.dims[0], batch) if y.ndim else (0, 1)
-        return require(y, Requirement(*rows, True, message, (y.dims,)))
+        return with_dims(y, (batch, *y.dims[1:]), message, y.dims)
+
+
+def _batch_major(stack: Tensor, flipped: bool) -> Tensor:
+    return swap(FLIP(stack, axis=0) if flipped else stack, 0, 1)
 
 
 def _lengths(length: Dim, batch: Dim, mask: Tensor | None, limit: Tensor | None) -> Tensor:
