@@ -1,6 +1,6 @@
 """The loop over time of a traced step, as an operation on torch tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
@@ -9,9 +9,9 @@ from odin import backend as K
 from odin.bridge.autograd import Operation
 from odin.bridge.rnn_calls import RNNCall
 from odin.frontends.torch.dtypes import dtype_name
-from odin.frontends.torch.recording import ChangingNumber, Custom, Ref, refs
+from odin.frontends.torch.program import Custom, Number, Program, Ref, for_batch, refs
 from odin.frontends.torch.replay import Failure, Replay
-from odin.frontends.torch.tracer import CellProgram, CellTrace, for_batch
+from odin.frontends.torch.tracer import Trace
 from odin.graph import sizes
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
@@ -20,23 +20,28 @@ from odin.utils import nest
 
 
 class CellLoop:
-    """Runs the program of a trace on calls that have the form of `call`."""
+    """Runs the program of a trace on calls that have the form of `call`.
 
-    def __init__(self, name: str, trace: CellTrace, call: RNNCall, backwards: bool) -> None:
+    The program's numbers at the positions `changing` are inputs. All others are compiled in.
+    """
+
+    def __init__(
+        self, name: str, trace: Trace, call: RNNCall, backwards: bool, changing: Set[int]
+    ) -> None:
         self._name, self._batch, self._backwards = name, trace.batch, backwards
+        self._numbers, self.changing = refs(trace.program, Number), changing
         self._failures: list[Failure] = []
         labels = [key for key, value in call._asdict().items() for _ in nest.flatten(value)]
         kinds = zip(call.shapes(trace.batch), nest.flatten(call), labels, strict=True)
         inputs = [K.placeholder(shape, dtype_name(x), label) for shape, x, label in kinds]
         batch = inputs[0].dims[0]
-        program: CellProgram = for_batch(trace.program, batch)
+        program: Program = for_batch(trace.program, batch)
         others: dict[Any, Tensor] = {
             slot: K.placeholder(tuple(x.shape), dtype_name(x))
-            for slot, x in zip(program.outside, trace.outside, strict=True)
+            for slot, x in trace.recorder.outside.items()
         }
-        others |= {
-            x: K.placeholder(x.shape, x.dtype) for x in sorted(refs(program, ChangingNumber))
-        }
+        others |= {x: K.placeholder(x.shape, x.dtype) for x in self.number_inputs(program)}
+        count = len(nest.flatten(trace.structure))
 
         @rnn_decorator(sequences="x", states=["output", "state"])
         def step(x: Sequence[Tensor], state: Sequence[Tensor], output: Any = None) -> Any:
@@ -45,8 +50,8 @@ class CellLoop:
             replay.run(program.steps)
             self._failures = replay.failures
             failed = [_per_row(failure.where, batch) for failure in replay.failures]
-            outputs = (*failed, *map(replay.tensor, program.outputs))
-            return [outputs, tuple(map(replay.tensor, program.states))]
+            results = tuple(map(replay.tensor, program.results))
+            return [(*failed, *results[:count]), results[count:]]
 
         given = nest.unflatten(call, inputs)
         starts = given.reset_to is not None and nest.flatten_like(given.state, given.reset_to)
@@ -65,8 +70,17 @@ class CellLoop:
         self._operation = Operation([*inputs, *others.values()], results, only_once)
         # A first state that the cell only detaches gets no gradient, unless a mask passes it on.
         first, used = len(nest.flatten(call.x)), set(refs(program))
-        states = range(first, first + len(program.states)) if call.mask is None else ()
+        states = range(first, first + len(nest.flatten(call.state))) if call.mask is None else ()
         self._detached = [slot for slot in states if Ref(slot, True) not in used]
+
+    def number_inputs(self, program: Program) -> list[Number]:
+        """The numbers of a program that are inputs of this loop."""
+        return [x for x in refs(program, Number) if x.position in self.changing]
+
+    def differences(self, program: Program) -> set[int]:
+        """The positions of the numbers that are not those that this loop was made for."""
+        pairs = zip(self._numbers, refs(program, Number), strict=True)
+        return {a.position for a, b in pairs if a != b or repr(a) != repr(b)}  # as -0.0 == 0.0
 
     def __call__(self, call: RNNCall, others: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """The outputs and the last states. `others` are the trace's outside tensors and numbers."""

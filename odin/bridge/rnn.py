@@ -11,12 +11,12 @@ from torch.nn.utils.rnn import PackedSequence
 from odin.bridge.autograd import refuse_tracing
 from odin.bridge.cell_loop import CellLoop
 from odin.bridge.rnn_calls import RNNCall, checked_call, packed_like, unpacked
-from odin.frontends.torch import constants
 from odin.frontends.torch.dtypes import dtype_name
 from odin.frontends.torch.effects import isolated
 from odin.frontends.torch.matching import Matcher
+from odin.frontends.torch.program import Number, for_batch, replaced
 from odin.frontends.torch.recording import QUANTIZED
-from odin.frontends.torch.tracer import CellTrace, Sample, Tracer
+from odin.frontends.torch.tracer import Sample, Trace, Tracer
 from odin.utils import nest
 
 _KEPT = 256  # compiled loops
@@ -122,9 +122,8 @@ class _Cache:
     def __init__(self) -> None:
         self.latest: CellLoop | None = None
         self._matcher: Matcher[_KnownStep] = Matcher()
-        self._loops: dict[Hashable, CellLoop] = {}
-        # For each program without its constants: their first values, and those that have changed.
-        self._constants: dict[Hashable, tuple[list[bytes], set[int]]] = {}
+        self._loops: dict[Hashable, CellLoop] = {}  # by their programs, without the numbers
+        self._compilations = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Cache, ()
@@ -153,30 +152,33 @@ class _Cache:
         self, context: Hashable, sample: Sample, call: RNNCall, backwards: bool
     ) -> tuple[_KnownStep, list[torch.Tensor]]:
         trace = Tracer(sample).trace()
-        entry = self._entry(type(sample.cell).__name__, trace, call, backwards)
+        loop = self._loop(type(sample.cell).__name__, trace, call, backwards)
+        numbers = loop.number_inputs(for_batch(trace.program, sample.batch))
+        inputs = [torch.from_numpy(x.array()) for x in numbers]
+        entry = _KnownStep(loop, inputs, trace.structure, trace.recorder.draws)
         self._matcher.learn(context, sample, trace, entry)
-        return entry, trace.outside
+        return entry, list(trace.recorder.outside.values())
 
-    def _entry(self, name: str, trace: CellTrace, call: RNNCall, backwards: bool) -> _KnownStep:
-        kinds = [(x.shape, dtype_name(x)) for x in trace.outside]
-        form = call.form(), backwards, trace.batch, *kinds
-        numbers = constants.numbers_of(trace.program)
-        values = [x.tobytes() for x in numbers]
-        bare = form, constants.with_inputs(trace.program, range(len(numbers)))
-        first, varying = self._constants.get(bare) or _kept(self._constants, bare, (values, set()))
-        varying.update(i for i, value in enumerate(values) if value != first[i])
-        program = constants.with_inputs(trace.program, varying)
-        if (loop := self._loops.get((form, program))) is None:
-            loop = CellLoop(name, trace._replace(program=program), call, backwards)
-            _kept(self._loops, (form, program), loop)
-            if len(self._loops) == _MANY:
-                warnings.warn(
-                    f"TorchRNN has compiled {name} {_MANY} times, as sizes or the options of "
-                    "its ops keep changing. explain() says if the batch size is the cause.",
-                    stacklevel=2,
-                )
-        inputs = [torch.from_numpy(numbers[i].copy()) for i in sorted(varying)]
-        return _KnownStep(loop, inputs, trace.structure, trace.draws)
+    def _loop(self, name: str, trace: Trace, call: RNNCall, backwards: bool) -> CellLoop:
+        """A loop for the trace. A number that has changed once is an input from then on."""
+        bare = replaced(trace.program, Number, lambda x: x._replace(value=None))
+        kinds = [(x.shape, dtype_name(x)) for x in trace.recorder.outside.values()]
+        key = bare, call.form(), backwards, trace.batch, *kinds
+        known = self._loops.get(key)
+        changing = known.differences(trace.program) | known.changing if known else set()
+        if known and changing == known.changing:
+            return known
+        loop = self._loops[key] = CellLoop(name, trace, call, backwards, changing)
+        if len(self._loops) > _KEPT:
+            del self._loops[next(iter(self._loops))]
+        self._compilations += 1
+        if self._compilations == _MANY:
+            warnings.warn(
+                f"TorchRNN has compiled {name} {_MANY} times, as sizes or the options of "
+                "its ops keep changing. explain() says if the batch size is the cause.",
+                stacklevel=2,
+            )
+        return loop
 
 
 def _compute_cached_weights(cell: torch.nn.Module) -> None:
@@ -185,10 +187,3 @@ def _compute_cached_weights(cell: torch.nn.Module) -> None:
         for module in filter(parametrize.is_parametrized, cell.modules()):
             for name in module.parametrizations:
                 getattr(module, name)
-
-
-def _kept(kept: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
-    kept[key] = value
-    if len(kept) > _KEPT:
-        del kept[next(iter(kept))]
-    return value

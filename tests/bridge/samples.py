@@ -11,7 +11,8 @@ from odin import backend as K
 from odin.bridge.autograd import Operation
 from odin.frontends.torch.aten import OPS
 from odin.frontends.torch.dtypes import DTYPE_NAMES
-from odin.frontends.torch.recording import Recorder, Step
+from odin.frontends.torch.program import Step
+from odin.frontends.torch.recording import Recorder
 from odin.frontends.torch.replay import Replay
 from odin.frontends.torch.tracer import plain_ops
 from odin.utils import nest
@@ -103,7 +104,7 @@ def translated(function, tensors):
     inputs = [x.clone() for x in tensors]
     recorder = Recorder(inputs)
     with plain_ops():
-        results = recorder.run(lambda: results_of(function, inputs))
+        program = recorder.run(lambda: results_of(function, inputs))
     names = {step.name for step in recorder.steps if isinstance(step, Step)}
     if recorder.problems or recorder.outside or recorder.draws:
         raise RefusedError(lacks_rule=recorder.draws or not names <= OPS.keys())
@@ -111,7 +112,7 @@ def translated(function, tensors):
     replay = Replay(dict(enumerate(placeholders)))
     try:
         replay.run(recorder.steps)
-        outputs = list(map(replay.tensor, results))
+        outputs = list(map(replay.tensor, program.results))
     except NotImplementedError as error:
         raise RefusedError from error
     operation = Operation(placeholders, [*outputs, *(x.where for x in replay.failures)])

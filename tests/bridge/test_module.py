@@ -321,6 +321,7 @@ def test_a_mask_of_bytes(_unfused):
         lambda m, x, h: plain(m, x, h) * m.gain + (h > m.gain),
         lambda m, x, h: plain(m, x, h).lerp(h, m.gain) * torch.tensor([m.gain] * 6),
         lambda m, x, h: spike(plain(m, x, h), m.W.bias)[0].add(h, alpha=int(20 * m.gain)),
+        lambda m, x, h: plain(m, x, h) / (len(x) * int(20 * m.gain)),
     ],
 )
 def test_a_number_that_keeps_changing_is_compiled_no_more(step, monkeypatch, _unfused):

@@ -118,6 +118,11 @@ def rounding_what_is_saved(m, x, h):
         return h * x
 
 
+def updating_statistics(m, x, h):
+    mean = torch.zeros(4)
+    return nn.functional.batch_norm(x, mean, torch.ones(4), training=True) + mean
+
+
 def stale(m, x, h):
     h = h + x
     return Stale.apply(h) + h.mul_(2)
@@ -139,6 +144,9 @@ STEPS = {
     "a history": (logging, "carries cell.history "),
     "a hidden neuron": (lambda m, x, h: h + m.neuron(x), "carries cell.neuron.mem "),
     "batch norm": (lambda m, x, h: m.norm(h + x), "in place, so it carries state"),
+    "statistics that the step holds": (updating_statistics, "batch norm in eval"),
+    "a generator of NumPy's": (lambda m, x, h: h if m.rng.random() < 2 else x, "cell.rng"),
+    "a generator of Python's": (lambda m, x, h: h if m.own.gauss() < 99 else x, "`random`"),
     "an iterator": (lambda m, x, h: h * next(m.numbers), "something else at each call"),
     "random": (lambda m, x, h: h if random.random() < 0.999 else x, "Python's `random`"),
     "np.random": (lambda m, x, h: h if np.random.rand() < 0.999 else x, "np.random"),
@@ -171,6 +179,7 @@ STEPS = {
 def test_a_problem_is_named_and_leaves_the_cell_as_it_was(name):
     step, words = STEPS[name]
     parts = {"W": nn.Linear(4, 4), "norm": nn.BatchNorm1d(4), "numbers": iter(range(99))}
+    parts |= {"rng": np.random.default_rng(0), "own": random.Random(0)}
     cell = Cell(step, t=0, history=[], neuron=snn.Leaky(0.9, init_hidden=True), **parts)
     before = copy.deepcopy(cell.state_dict())
     message = refusal(cell)

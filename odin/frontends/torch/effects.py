@@ -4,7 +4,7 @@ import collections
 import contextlib
 import operator
 import os
-import random
+import pickle
 import types
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -20,7 +20,7 @@ HOOK_KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backw
 _GLOBAL_HOOKS = {kind: vars(torch.nn.modules.module)["_global" + kind] for kind in HOOK_KINDS}
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 _CONTAINERS = (dict, list, set, collections.deque)
-_CODE = (types.FunctionType, type, types.ModuleType)
+_BOOKKEEPING = ("_modules", "_buffers", "__dict__", "__weakref__", "__init__")
 _PROCESS = os.getpid()
 _LOCK = ForkSafeLock()  # a step changes the cell's attributes, and switches of the whole process
 
@@ -122,47 +122,21 @@ class Reach:
         for path, module in cell.named_modules(prefix="cell"):
             held = vars(type(module)) | vars(module) | dict(module.named_buffers(recurse=False))
             named |= {f"{path}.{name}": x for name, x in held.items() if name not in _BOOKKEEPING}
-        self._survey = Survey([named, *(_function(*pair) for pair in ran.items())])
-        self._facts = self._survey.facts
-        self._draws = {
-            path: _state_of(fact.value)
-            for path, fact in self._facts.items()
-            if isinstance(fact.value, np.random.Generator | np.random.RandomState | random.Random)
-        }
+        self._facts = Survey([named, *(_function(*pair) for pair in ran.items())]).facts
+        self._states = {path: _state(fact) for path, fact in self._facts.items()}
+        self._values = {path: _value(fact) for path, fact in self._facts.items()}
 
     def holders(self, x: torch.Tensor) -> list[str]:
         """The names under which a tensor is found."""
         return [_name(path) for path, fact in self._facts.items() if fact.value is x]
 
-    def carried(self, earlier: "Reach") -> list[str]:
-        """The attributes that differ, apart from their tensors and from what their code reads."""
-        paths = self._survey.differences(earlier._survey)
-        own = [path for path in paths if not self._leads_through_code(path)]
-        changed = [path for path in own if self._value(path) != earlier._value(path)]
-        return list(dict.fromkeys(map(_name, changed)))
-
     def changed(self, earlier: "Reach") -> list[str]:
-        """The attributes and globals that differ in any way, or that hold other tensors."""
-        paths = [path for path, state in self._draws.items() if state != earlier._draws.get(path)]
-        paths += self._survey.differences(earlier._survey)
-        for path, fact in earlier._facts.items():
-            if torch.is_tensor(fact.value) and self._facts.get(path, fact).value is not fact.value:
-                paths.append(path)
-        return [_name(path) for path in paths]
+        """The attributes and globals that differ in any way."""
+        return _differing(self._states, earlier._states)
 
-    def _leads_through_code(self, path: Path) -> bool:
-        on_the_way = (self._facts.get(path[:n]) for n in range(1, len(path)))
-        return any(fact and isinstance(fact.value, _CODE) for fact in on_the_way)
-
-    def _value(self, path: Path) -> Any:
-        """What is at `path`, without the identity of an object or the values of a tensor."""
-        fact: Fact | None = self._facts.get(path)
-        if fact is None or torch.is_tensor(fact.value) or fact.detail == id(fact.value):
-            return fact and fact.kind
-        return fact.kind, fact.detail
-
-
-_BOOKKEEPING = ("_modules", "_buffers", "__dict__", "__weakref__", "__init__")
+    def changed_values(self, earlier: "Reach") -> list[str]:
+        """Those that differ in more than their tensors and the identity of their objects."""
+        return _differing(self._values, earlier._values)
 
 
 def _function(code: types.CodeType, scope: dict[str, Any]) -> types.FunctionType:
@@ -171,14 +145,19 @@ def _function(code: types.CodeType, scope: dict[str, Any]) -> types.FunctionType
     return types.FunctionType(code, scope | {"__name__": "__main__"}, closure=closure)
 
 
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, random.SystemRandom):
-        return None
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.Generator):
-        return repr(generator.bit_generator.state)
-    return repr(generator.get_state(legacy=False))
+def _state(fact: Fact) -> Any:
+    if isinstance(fact.value, np.random.Generator | np.random.RandomState):
+        return pickle.dumps(fact.value)
+    return fact.kind, fact.detail, id(fact.value) if torch.is_tensor(fact.value) else None
+
+
+def _value(fact: Fact) -> Any:
+    is_opaque = torch.is_tensor(fact.value) or fact.detail == id(fact.value)
+    return fact.kind, None if is_opaque else fact.detail
+
+
+def _differing(a: dict[Path, Any], b: dict[Path, Any]) -> list[str]:
+    return [_name(path) for path in a | b if a.get(path) != b.get(path)]
 
 
 def _name(path: Path) -> str:

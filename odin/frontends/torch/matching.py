@@ -10,21 +10,18 @@ import random
 from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from odin.frontends.torch.effects import CellSnapshot, numpy_draws
-from odin.frontends.torch.recording import Cotangents, cotangents_key, zeros_for
-from odin.frontends.torch.tracer import CellTrace, Sample
+from odin.frontends.torch.recording import Cotangents, argument_key, cotangents_key, zeros_for
+from odin.frontends.torch.tracer import Sample, Trace
 
 T = TypeVar("T")
 
 _KEPT = 256  # different steps
-_EXACT = frozenset({bool, int, str, type(None), type(...), torch.dtype, torch.device, torch.layout})
-_EXACT |= {torch.memory_format}
 
 
 class _MismatchError(BaseException):
@@ -55,21 +52,22 @@ class Matcher(Generic[T]):
         value, positions = self._kept[run.node]
         return value, [run.tensors[i] for i in positions]
 
-    def learn(self, context: Hashable, sample: Sample, trace: CellTrace, value: T) -> None:
+    def learn(self, context: Hashable, sample: Sample, trace: Trace, value: T) -> None:
         """Keep `value` for the step that has just been traced, if it can be known again."""
         if len(self._kept) >= _KEPT:
             for held in (self.edges, self.cotangents, self._kept, self._tracked):
                 held.clear()
-        self.cotangents |= trace.cotangents
-        self.sees_ops |= trace.hides_calls
-        self.sees_draws |= trace.names_random
+        self.cotangents |= trace.recorder.cotangents
+        self.sees_ops |= trace.recorder.hides_calls
+        self.sees_draws |= trace.recorder.names_random
+        outside = [id(x) for x in trace.recorder.outside.values()]
         earlier = self._tracked.get(context, trace.tracked)
         self._tracked[context] = [a or b for a, b in zip(earlier, trace.tracked, strict=True)]
         for _ in range(2):  # the first run may find that it has to see ops
             run = _MatchedStep(self, learns=True)
             if run.step(context, sample, self._tracked[context]):
-                if all(id(x) in run.numbers for x in trace.outside):
-                    self._kept[run.node] = value, [run.numbers[id(x)] for x in trace.outside]
+                if all(key in run.numbers for key in outside):
+                    self._kept[run.node] = value, [run.numbers[key] for key in outside]
                 return
 
 
@@ -147,40 +145,29 @@ class _MatchedStep(TorchFunctionMode):
             for x in result:
                 self._add(x)
 
-    def _key(self, x: Any) -> Any:
+    def _key(self, x: Any) -> Hashable:
         """An argument in a form that compares, without the values of its tensors."""
-        kind = type(x)
-        if kind in _EXACT:
-            return kind, x
-        if isinstance(x, torch.Tensor):
-            return self._tensor_key(x)
-        if isinstance(x, float):
-            return x.hex()  # so that NaN equals itself, and -0.0 differs from 0.0
-        if isinstance(x, tuple | list):
-            return kind, *map(self._key, x)
-        if isinstance(x, dict):
-            return *x, *map(self._key, x.values())
-        if kind is slice:
-            return kind, self._key((x.start, x.stop, x.step))
-        if isinstance(x, np.generic):
-            return kind, x.tobytes()
-        if not self._matcher.sees_ops:  # only those tell what PyTorch makes of it
-            self._matcher.sees_ops = True
-            raise _MismatchError
-        return kind
-
-    def _tensor_key(self, x: torch.Tensor) -> Hashable:
         number = self.numbers.get(id(x))
         if number is None:
-            self._outside.add(len(self.tensors))
-            self._add(x)
-            return x.shape, x.dtype, x.requires_grad, x.is_cpu
+            return self._key_of_new(x)
         if not x.requires_grad or number in self._outside:
             return number, x.dtype
         ctx = x.grad_fn
         if not isinstance(ctx, BackwardCFunction):
             return number, x.dtype, True
         return number, self._functions.setdefault(ctx, cotangents_key(x))
+
+    def _key_of_new(self, x: Any) -> Hashable:
+        """For anything but a tensor that has turned up before."""
+        if isinstance(x, torch.Tensor):
+            self._outside.add(len(self.tensors))
+            self._add(x)
+            return x.shape, x.dtype, x.requires_grad, x.is_cpu
+        key = argument_key(x, self._key)
+        if key is None and not self._matcher.sees_ops:  # only those tell what PyTorch makes of it
+            self._matcher.sees_ops = True
+            raise _MismatchError
+        return type(x) if key is None else key
 
 
 class _AtenOps(TorchDispatchMode):

@@ -26,7 +26,7 @@ def is_cells(path: str) -> bool:
 def place(frame: types.FrameType | None = None) -> str:
     """The cell's innermost line that is running, and its outermost one."""
     frames, frame = [], frame or sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") != "odin.frontends.torch.tracer":
+    while frame is not None and frame.f_code.co_qualname != "Recorder.run":
         frames.append(frame)
         frame = frame.f_back
     own = [x for x in frames if is_cells(x.f_code.co_filename)]

@@ -5,22 +5,26 @@ past a problem and all are found. Python's profiler hook shows where an `autogra
 """
 
 import contextlib
+import dataclasses
 import inspect
+import itertools
 import math
 import random
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from odin.frontends.torch.aten import ELEMENTWISE, OPS
+from odin.frontends.torch.aten import ELEMENTWISE, OPS, TAKE_TENSORS
 from odin.frontends.torch.dtypes import DTYPE_NAMES
 from odin.frontends.torch.places import is_cells, place
+from odin.frontends.torch.program import Custom, Number, Program, Ref, Step, refs
 from odin.utils import nest
 
 # The shape, the dtype and the device of each output of an `autograd.Function` that is a tensor.
@@ -34,61 +38,57 @@ _SIZES = ("size", "numel", "nelement", "__len__", "__iter__")
 _TO_PYTHON = ("item", "__bool__", "__int__", "__float__", "tolist", "equal", "allclose")
 _FROM_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor")
 _IGNORED = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit", "out")
+_EXACT = frozenset({bool, int, str, type(None), type(...)})
+_EXACT |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 _BRANCH = "it reads a tensor's value in Python, as a branch on it does. Choose with torch.where"
 _OFFSET = "its backward turns a zero gradient into another. Add such a penalty to the loss"
 _COUNT = "it reads the size of x[mask], which depends on values. Use mask.sum()"
+_STALE = "its backward reads a tensor that was changed in place. Clone it"
+_BUFFER = (
+    "it changes a parameter or buffer in place, so it carries state by itself. Pass that in "
+    "`state`; put batch norm in eval(), or use LayerNorm"
+)
 QUANTIZED = "its weights are quantized, and kernels take floats. Leave the cell out of that"
 HOOK = "a backward hook would not run. Change a gradient with an autograd.Function"
 
 
-class Ref(NamedTuple):
-    """A use of the tensor numbered `slot`. If it is not `tracked`, no gradient goes back to it."""
+@dataclasses.dataclass
+class _FunctionCall:
+    """A call of an `autograd.Function`."""
 
-    slot: int
-    tracked: bool
-
-
-class ChangingNumber(NamedTuple):
-    """Stands for a constant that changes from call to call, and so is an input of the loop."""
-
-    position: int
-    dtype: str
-    shape: tuple[int, ...]
-
-
-class Step(NamedTuple):
-    """One op. Its `kind` is "new", "view" (of its first argument), "write" (in place), or
-    "overwrite" (in place under `no_grad`, so that the gradient goes to the old value).
-    """
-
-    name: str
-    kind: str
-    args: tuple[Any, ...]
-    options: tuple[tuple[str, Any], ...]
-    results: tuple[tuple[int, str], ...]  # slot and dtype
-    place: str
-
-
-class Custom(NamedTuple):
-    """An `autograd.Function` whose forward steps have run. `steps` are those of its backward."""
-
-    inputs: tuple[Ref, ...]
-    outputs: tuple[int, ...]
-    cotangents: tuple[int, ...]
-    steps: tuple[Any, ...]
-    gradients: tuple[Ref | None, ...]
-    place: str
-
-
-class _PendingBackward(NamedTuple):
-    """An `autograd.Function` whose backward is still to be recorded."""
-
-    position: int  # among the steps
+    frame: types.FrameType | None  # of its `forward` or `setup_context`, while that runs
     ctx: Any
-    inputs: dict[int, tuple[torch.Tensor, Ref]]  # those that need a gradient, by their position
-    outputs: dict[int, int]  # the slots of those that have one, by their position
-    kinds: Cotangents
-    place: str
+    args: Sequence[Any]
+    results: tuple[Any, ...] = ()  # as it returned them, before autograd had them
+    made: int = 0  # the number of slots at that time
+    live: Sequence[int] = ()  # the positions of the results that have a gradient
+
+    def kinds(self) -> Cotangents:
+        return tuple(
+            (y.shape, y.dtype, y.device) if torch.is_tensor(y) else None for y in self.results
+        )
+
+
+def argument_key(x: Any, item_key: Callable[[Any], Hashable]) -> Hashable | None:
+    """A plain argument, or a container, in a form that compares. None for anything else."""
+    kind = type(x)
+    if kind in _EXACT:
+        return kind, x
+    if isinstance(x, float):
+        return x.hex()  # so that NaN equals itself, and -0.0 differs from 0.0
+    if isinstance(x, tuple | list):
+        return kind, *map(item_key, x)
+    if isinstance(x, dict):
+        return *x, *map(item_key, x.values())
+    if kind is slice:
+        return kind, item_key((x.start, x.stop, x.step))
+    if isinstance(x, np.integer | np.float32 | np.bool_):
+        return kind, item_key(x.item())
+    return None
+
+
+def _without_tensors(x: Any) -> Hashable:
+    return argument_key(x, _without_tensors)
 
 
 def cotangents_key(y: torch.Tensor) -> tuple[Any, ...]:
@@ -111,13 +111,13 @@ class Recorder(TorchDispatchMode):
         self.problems: dict[tuple[str, str], None] = {}  # what, where
         self.outside: dict[int, torch.Tensor] = {}
         self.first_use: dict[int, str] = {}
-        self.slots: dict[int, int] = {}  # by the tensor's id
         self.ran: dict[types.CodeType, dict[str, Any]] = {}  # the cell's code, with its globals
         self.cotangents: dict[Hashable, Cotangents] = {}
         self.hides_calls = False  # whether an op came from no torch function, as in TorchScript
         self.draws = False
         self._recording = torch.is_grad_enabled()
         self._tensors: list[torch.Tensor] = []
+        self._slots: dict[int, int] = {}  # by the tensor's id
         self._aliases: list[torch.Tensor] = []  # others that have a slot, so their ids stay in use
         self._base: list[int] = []  # the slot that each is a differentiable view of, or itself
         self._memory: list[int] = []  # the first slot that has the same memory
@@ -127,33 +127,35 @@ class Recorder(TorchDispatchMode):
         self._written: dict[int, int] = {}  # by memory: the number of steps at its last write
         self._made_by: dict[int, list[int]] = {}  # by memory: the `calls` that have returned it
         self._tracked: set[int] = set()
-        self._undo: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._numbers = itertools.count()
         self._in_call: str | None = None  # the torch function that is running
         self._is_paused = False
-        self._functions: list[_PendingBackward] = []
-        self._forward: types.FrameType | None = None  # of the autograd.Function that is running
-        self._given: list[Any] = []  # its context, and its arguments
-        self._returned: tuple[Any, ...] | None = None  # its results, before autograd has them
-        self._made_before = 0  # the number of tensors when it returned
+        self._function: _FunctionCall | None = None  # until autograd has its results
+        self._functions: dict[int, _FunctionCall] = {}  # by the position of their steps
         self._in_backward = False
         for x in inputs:
             self._new(x, varies=True, tracked=True)
 
-    def run(self, call: Callable[[], Any]) -> Any:
-        """Record `call`, and return its result with a `Ref` for each tensor."""
-        try:
-            with self, _Calls(self), _profiling(self._profile):
-                result = call()
-                self._end_function()
-                with self._paused():
-                    result = nest.map_leaves(self._argument, result)
-                self._in_backward = True
-                for function in self._functions:
-                    self._backward(function)
-            return result
-        finally:
-            for x, before in reversed(self._undo):
-                x.data.copy_(before)
+    def run(self, call: Callable[[], Any]) -> Program:
+        """Record `call`, which returns a nest of tensors."""
+        with self, _Calls(self), _profiling(self._profile):
+            result = call()
+            self._end_function()
+            with self._paused():
+                results = self._argument(nest.flatten(result))
+            self._in_backward = True
+            for position, function in self._functions.items():
+                self._backward(position, function)
+        return Program(tuple(self.steps), tuple(self.outside), results)
+
+    def has_made(self, x: torch.Tensor) -> bool:
+        """Whether `x` is an input of this run, or was computed in it."""
+        return id(x) in self._slots and self._slots[id(x)] not in self.outside
+
+    @property
+    def names_random(self) -> bool:
+        """Whether the code that ran names `random`, from which it may come to draw."""
+        return any("random" in code.co_names for code in self.ran)
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
@@ -180,7 +182,7 @@ class Recorder(TorchDispatchMode):
 
     def _new(self, x: torch.Tensor, varies: bool, tracked: bool, like: int | None = None) -> int:
         """A slot for `x`, which has the memory of `like`. If `tracked` it is a view of that too."""
-        slot = self.slots[id(x)] = len(self._tensors)
+        slot = self._slots[id(x)] = len(self._tensors)
         self._tensors.append(x)
         self._base.append(self._base[like] if like is not None and tracked else slot)
         self._memory.append(slot if like is None else self._memory[like])
@@ -191,10 +193,10 @@ class Recorder(TorchDispatchMode):
         return slot
 
     def _slot(self, x: torch.Tensor) -> int:
-        if id(x) not in self.slots:
+        if id(x) not in self._slots:
             slot = self._new(x, varies=x.requires_grad, tracked=True)
             self.outside[slot], self.first_use[slot] = x, place()
-        return self.slots[id(x)]
+        return self._slots[id(x)]
 
     def _argument(self, x: Any) -> Any:
         if isinstance(x, list | tuple):
@@ -202,7 +204,7 @@ class Recorder(TorchDispatchMode):
         if isinstance(x, torch.dtype):
             return DTYPE_NAMES.get(x, x)
         if not isinstance(x, torch.Tensor):
-            return _comparable(x)
+            return math.nan if isinstance(x, float) and math.isnan(x) else x  # one NaN compares
         slot = self._slot(x)
         tracked = x.requires_grad and torch.is_grad_enabled()
         if x.dtype not in DTYPE_NAMES:
@@ -239,16 +241,13 @@ class Recorder(TorchDispatchMode):
         finally:
             self._in_call = None
         made = [x for x in nest.flatten(result) if isinstance(x, torch.Tensor)]
-        # Whether a call copies may depend on the batch size, and matters if its result is written.
-        written = [memory for memory, at in self._written.items() if at >= start]
-        reached = tuple(i for memory in written for i in self._made_by.get(memory, ()))
-        if made or reached:
+        if made or len(self.steps) > start:
             for x in made:
-                if id(x) in self.slots:
-                    memory = self._memory[self.slots[id(x)]]
+                if id(x) in self._slots:
+                    memory = self._memory[self._slots[id(x)]]
                     self._made_by.setdefault(memory, []).append(len(self.calls))
             ranks = [x.ndim for x in made]
-            self.calls.append((name, place(), _outline([args, kwargs]), reached, *ranks))
+            self.calls.append((name, place(), _without_tensors([args, kwargs]), *ranks))
         return result
 
     def _check_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -256,7 +255,7 @@ class Recorder(TorchDispatchMode):
             self.refuse(HOOK)
         elif name in _READS:
             self._read(args[:1])
-        elif name in _SIZES and args and self.slots.get(id(args[0])) in self._picked:
+        elif name in _SIZES and args and self._slots.get(id(args[0])) in self._picked:
             self.refuse(_COUNT)
         elif name in _FROM_LISTS:
             listed = nest.flatten([x for x in (*args, *kwargs.values()) if not torch.is_tensor(x)])
@@ -285,8 +284,16 @@ class Recorder(TorchDispatchMode):
         if not self._in_call:  # torch.Tensor([y]) reads y unseen, so go by the values
             single = [y for y in self._tensors if y.numel() == 1]
             self._read([y for y in single if x.eq(y.detach().to(x.device, x.dtype)).any()])
-        value = x.numpy(force=True).tobytes() if x.dtype in DTYPE_NAMES else b"", tuple(x.shape)
-        self._add("constant", "new", value, (), [self._new(x, varies=False, tracked=False)])
+        data = x.numpy(force=True).tobytes() if x.dtype in DTYPE_NAMES else b""
+        shape = tuple(x.shape)
+        number = Number(next(self._numbers), data, DTYPE_NAMES.get(x.dtype, ""), shape)
+        slot = self._new(x, varies=False, tracked=False)
+        self._add("constant", "new", (number, shape), (), [slot])
+
+    def _number(self, x: Any) -> Any:
+        if type(x) not in (int, float):
+            return x
+        return Number(next(self._numbers), x, np.array(x).dtype.name, ())
 
     def _op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.name().removeprefix("aten::").partition(".")[0]
@@ -299,7 +306,7 @@ class Recorder(TorchDispatchMode):
         is_picked = not self._picked.isdisjoint(map(self._slot, operands))
         if is_picked and name == "view" and self._in_call == "__setitem__":
             result = op(*args)  # PyTorch drops the axis if the mask happens to pick one element
-            self.slots[id(result)] = self._slot(args[0])
+            self._slots[id(result)] = self._slot(args[0])
             self._aliases.append(result)
             return result
         with torch.set_grad_enabled(torch.is_grad_enabled() and name != "detach"):
@@ -313,13 +320,16 @@ class Recorder(TorchDispatchMode):
         target = args[0] if torch.Tag.inplace in op.tags and not reshapes else kwargs.get("out")
         name = name if name in OPS else name.removesuffix("_")
         self._check_op(op, name, options)
+        if name in TAKE_TENSORS:
+            given = tuple(map(self._number, given))
+            options = {key: self._number(value) for key, value in options.items()}
         if name == "native_batch_norm" and args[5] and args[3] is not None:
-            for statistic in args[3:5]:
-                self._write(statistic, varies)
+            self.refuse(_BUFFER)
+            args = (*args[:3], None, None, *args[5:])  # so that the buffers stay as they are
         if isinstance(target, torch.Tensor):
             kind = "write" if torch.is_grad_enabled() or not target.requires_grad else "overwrite"
             slots = [self._write(target, varies)]
-            result = op(*args, **kwargs)
+            result = target if self._memory[slots[0]] in self.outside else op(*args, **kwargs)
         else:
             # The loop raises for the steps that really run, which this one may not be.
             result = None if name == "_linalg_check_errors" else op(*args, **kwargs)
@@ -362,15 +372,13 @@ class Recorder(TorchDispatchMode):
         slot = self._slot(x)
         base, memory = self._base[slot], self._memory[slot]
         if memory in self.outside:
-            self._undo.append((x, x.clone()))
-            self.refuse(
-                "it changes a parameter or buffer in place, so it carries state by itself. Pass "
-                "that in `state`; put batch norm in eval(), or use LayerNorm"
-            )
+            self.refuse(_BUFFER)
             return slot
         if varies:
             self._varying.add(memory)
         self._written[memory] = len(self.steps)
+        if memory in self._made_by:  # whether those calls copy may depend on the batch size
+            self.calls.append(("write", *self._made_by[memory]))
         for other, shared in enumerate(self._memory):
             if shared == memory and self._base[other] != base:
                 self._overwritten[self._base[other]] = place()
@@ -383,12 +391,11 @@ class Recorder(TorchDispatchMode):
             return
         if event == "call":
             self._entered(frame)
-        elif event == "return" and frame is self._forward:
+        elif event == "return" and (function := self._function) and frame is function.frame:
             if frame.f_code.co_name == "setup_context":
-                ctx, inputs, value = self._given
-                self._given = [ctx, *inputs]
-            self._returned = value if isinstance(value, tuple) else (value,)
-            self._forward, self._made_before = None, len(self._tensors)
+                function.args, value = function.args
+            function.results = value if isinstance(value, tuple) else (value,)
+            function.frame, function.made = None, len(self._tensors)
         elif event == "c_return" and value.__name__ == "apply":
             self._end_function()
         elif event == "c_call" and value.__name__ in _HOOKS:
@@ -402,67 +409,63 @@ class Recorder(TorchDispatchMode):
             self.ran[code] = frame.f_globals
         elif code is _PACKS and frame.f_back and is_cells(frame.f_back.f_code.co_filename):
             self.refuse(HOOK, place(frame))
-        if self._forward or self._in_backward or torch.is_grad_enabled() or not self._recording:
+        in_forward = self._function and self._function.frame
+        if in_forward or self._in_backward or torch.is_grad_enabled() or not self._recording:
             return
         # The `forward` or `setup_context` of an autograd.Function gets its context first.
         names, rest, _, values = inspect.getargvalues(frame)
         given = [*(values.get(name) for name in names), *(values.get(rest, ()) if rest else ())]
         if given and isinstance(given[0], FunctionCtx) and not code.co_name.startswith("__"):
             self._end_function()
-            self._forward, self._given = frame, given
+            self._function = _FunctionCall(frame, given[0], given[1:])
 
     def _end_function(self) -> None:
-        """Keep a place for a `Custom` step. Its backward runs last, as it would in training."""
-        (ctx, *args), returned, self._returned = self._given or [None], self._returned, None
-        if returned is None:
+        """Add a `Custom` step. Its backward is recorded last, as it would run in training."""
+        function = self._function
+        if function is None or function.frame is not None:
             return
+        self._function, ctx = None, function.ctx
         with self._paused():
             # For an input that is returned as it is, autograd has made a view.
-            tensors = [*filter(torch.is_tensor, returned), *self._tensors[self._made_before :]]
+            tensors = [*filter(torch.is_tensor, function.results), *self._tensors[function.made :]]
             live = {y.output_nr: y for y in tensors if y.grad_fn is ctx}
             where = f"{ctx.name().removesuffix('Backward')} at {place()}"
             if not live:
                 if ctx.next_functions and any(y.grad_fn for y in tensors):
                     self.refuse("it changes a view in place. Return a new tensor", where)
                 return
-            wanted = [i for i, want in enumerate(ctx.needs_input_grad) if want]
-            outputs = {i: self._slot(live[i]) for i in sorted(live)}
-            self._tracked.update(self._base[slot] for slot in outputs.values())
-            inputs = {i: (args[i], self._argument(args[i])) for i in wanted}
-            kinds = tuple(
-                (y.shape, y.dtype, y.device) if torch.is_tensor(y) else None for y in returned
-            )
-            self.cotangents |= {cotangents_key(y): kinds for y in live.values()}
-        self._functions.append(
-            _PendingBackward(len(self.steps), ctx, inputs, outputs, kinds, where)
-        )
-        self.steps.append(None)
+            function.live = sorted(live)
+            outputs = tuple(self._slot(live[i]) for i in function.live)
+            self._tracked.update(self._base[slot] for slot in outputs)
+            inputs = self._argument(list(itertools.compress(function.args, ctx.needs_input_grad)))
+            self.cotangents |= {cotangents_key(y): function.kinds() for y in live.values()}
+        self._functions[len(self.steps)] = function
+        self.steps.append(Custom(inputs, outputs, (), (), (), where))
 
-    def _backward(self, function: _PendingBackward) -> None:
-        position, ctx, inputs, outputs, kinds, where = function
+    def _backward(self, position: int, function: _FunctionCall) -> None:
+        """Record the backward of the `Custom` step at `position`."""
+        custom, wanted = self.steps[position], function.ctx.needs_input_grad
         start, first = len(self.steps), len(self._tensors)
         with torch.no_grad():
-            given = zeros_for(kinds)
-            slots = tuple(self._new(given[i], varies=True, tracked=False) for i in outputs)
+            given = zeros_for(function.kinds())
+            slots = tuple(self._new(given[i], varies=True, tracked=False) for i in function.live)
             changed = {memory for memory, at in self._written.items() if position < at < start}
-            found = ctx.apply(*given)
+            found = function.ctx.apply(*given)
             found = found if isinstance(found, tuple) else (found,)
-            if len(found) < (count := len(ctx.needs_input_grad)):
-                raise TypeError(f"the backward of {where} must return {count} gradients")
+            if len(found) < (count := len(wanted)):
+                raise TypeError(f"the backward of {custom.place} must return {count} gradients")
+            pairs = [(function.args[i], found[i]) for i in range(count) if wanted[i]]
             with self._paused():  # the loop has zeros for unused values
-                if any(found[i] is not None and found[i].nan_to_num().any() for i in inputs):
-                    self.refuse(_OFFSET, where)
-            gradients = tuple(
-                None if found[i] is None else self._argument(found[i].sum_to_size(x.shape))
-                for i, (x, _) in inputs.items()
+                if any(g is not None and g.nan_to_num().any() for _, g in pairs):
+                    self.refuse(_OFFSET, custom.place)
+            gradients = self._argument(
+                [g if g is None else g.sum_to_size(x.shape) for x, g in pairs]
             )
         steps, self.steps[start:] = tuple(self.steps[start:]), []
         used = {x.slot for step in steps for x in refs(step.args) if x.slot < first}
         if any(self._memory[slot] in changed for slot in used):
-            self.refuse("its backward reads a tensor that was changed in place. Clone it", where)
-        given_refs = tuple(ref for _, ref in inputs.values())
-        results = tuple(outputs.values())
-        self.steps[position] = Custom(given_refs, results, slots, steps, gradients, where)
+            self.refuse(_STALE, custom.place)
+        self.steps[position] = custom._replace(cotangents=slots, steps=steps, gradients=gradients)
 
 
 @contextlib.contextmanager
@@ -478,13 +481,6 @@ def _profiling(hook: Callable[..., None]) -> Iterator[None]:
             previous.enable()
 
 
-def refs(value: Any, kind: type = Ref) -> list[Any]:
-    """Each `Ref` in nested tuples, or each value of another `kind`."""
-    if isinstance(value, kind):
-        return [value]
-    return [x for item in value for x in refs(item, kind)] if isinstance(value, tuple) else []
-
-
 class _Calls(TorchFunctionMode):
     """Shows a recorder the torch functions that Python calls."""
 
@@ -496,17 +492,3 @@ class _Calls(TorchFunctionMode):
         self, function: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         return self._recorder.call(function, args, kwargs or {})
-
-
-def _comparable(x: Any) -> Any:
-    """`x`, with one and the same object for every NaN, so that steps compare."""
-    return math.nan if isinstance(x, float) and math.isnan(x) else x
-
-
-def _outline(x: Any) -> Any:
-    """Arguments without their tensors, in a form that compares."""
-    if isinstance(x, slice):
-        x = x.start, x.stop, x.step
-    if isinstance(x, list | tuple | dict):
-        return tuple(map(_outline, x.items() if isinstance(x, dict) else x))
-    return _comparable(x) if isinstance(x, int | float | str) else None

@@ -9,7 +9,7 @@ import torch
 from odin import backend as K, config
 from odin.frontends.torch.aten import ELEMENTWISE, FAILURES, OPS, TAKE_DTYPE
 from odin.frontends.torch.dtypes import DTYPE_NAMES
-from odin.frontends.torch.recording import ChangingNumber, Custom, Ref, Step, refs
+from odin.frontends.torch.program import Custom, Number, Ref, Step, refs
 from odin.graph.autodiff import backpropagate
 from odin.graph.dtypes import FLOATS, INTEGERS
 from odin.graph.ops.coerce import as_tensor
@@ -50,7 +50,7 @@ class Failure(NamedTuple):
 
 
 class Replay:
-    """The value of each slot and `ChangingNumber`. A view is taken anew whenever it is read."""
+    """The value of each slot, and of each `Number` that is an input. Views are taken when read."""
 
     def __init__(
         self, values: Mapping[Any, Any], views: Mapping[int, tuple[int, View]] | None = None
@@ -68,7 +68,7 @@ class Replay:
                 self._step(step)
             except (NotImplementedError, TypeError, ValueError) as error:
                 raise NotImplementedError(
-                    f"TorchRNN cannot run aten.{step.name} at {step.place}:\n  {error}"
+                    f"the bridge cannot run aten.{step.name} at {step.place}:\n  {error}"
                 ) from error
 
     def get(self, x: Any) -> Any:
@@ -76,8 +76,8 @@ class Replay:
         if isinstance(x, Ref):
             value = self._read(x.slot)
             return value if x.tracked else _each(_detached, value)
-        if isinstance(x, ChangingNumber):
-            return self._values[x]
+        if isinstance(x, Number):
+            return self._values[x] if x in self._values else self.get(x.value)
         if isinstance(x, tuple):
             return tuple(map(self.get, x))
         return size_tensor(x) if isinstance(x, Size) else x
@@ -86,7 +86,7 @@ class Replay:
         """A result of the cell or of a backward."""
         if not isinstance(value := self.get(x), Tensor):
             why = _PICKED if isinstance(value, _Picked) else value.reason
-            raise NotImplementedError(f"TorchRNN cannot run this cell: {why}.")
+            raise NotImplementedError(f"the bridge cannot run this code: {why}.")
         return value
 
     def _read(self, slot: int) -> Any:
@@ -145,20 +145,15 @@ class Replay:
                 self._values[slot] = result
 
     def _arguments(self, step: Step, floatx: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A `ChangingNumber` widens nothing, like the number that it stands for."""
-        values = self.get(step.args)
-        dtypes = [_dtype(y) for x, y in zip(step.args, values, strict=True) if isinstance(x, Ref)]
+        """A `Number` that is an input widens nothing, like the number that it stands for."""
+        dtypes = [_dtype(self._read(x.slot)) for x in step.args if isinstance(x, Ref)]
         width = max((dtype for dtype in dtypes if dtype in FLOATS), default=floatx)
 
         def typed(x: Any) -> Any:
-            is_float = (
-                isinstance(x, ChangingNumber) and x.dtype in FLOATS and step.name != "constant"
-            )
-            return K.cast(self.get(x), width) if is_float else self.get(x)
+            is_float_input = isinstance(x, Number) and x in self._values and x.dtype in FLOATS
+            return K.cast(self.get(x), width) if is_float_input else self.get(x)
 
-        pairs = zip(step.args, values, strict=True)
-        args = tuple(typed(x) if isinstance(x, ChangingNumber) else value for x, value in pairs)
-        return args, {name: typed(x) for name, x in step.options}
+        return tuple(map(typed, step.args)), {name: typed(x) for name, x in step.options}
 
     def _custom(self, step: Custom) -> None:
         later = Replay(self._values, self._views)

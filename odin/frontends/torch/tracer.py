@@ -1,9 +1,8 @@
-"""Trace a PyTorch cell into a `CellProgram` for any batch size, or say why there is none."""
+"""Trace one step of a module into a `Program` for any batch size, or say why there is none."""
 
 import contextlib
 import gc
-import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from odin.frontends.torch.effects import CellSnapshot, Reach, hooks, numpy_draws
 from odin.frontends.torch.places import first_line
-from odin.frontends.torch.recording import HOOK, Cotangents, Recorder, Ref
-from odin.graph import sizes
-from odin.graph.sizes import Dim, Size, Symbol
+from odin.frontends.torch.program import PROBES, Program, for_any_batch, for_batch
+from odin.frontends.torch.recording import HOOK, Recorder
 from odin.utils import nest
 
-_BATCH = Symbol(None)
-_PROBES = (4, 7)  # the batch sizes from which those of all others are worked out
 _CARRIES = "it carries {} from one call to the next by itself. Pass that in `state`"
 _SCRIPTED = "TorchScript hides its attributes. Pass the plain module"
 _LEAKS = (
@@ -26,35 +22,28 @@ _LEAKS = (
 )
 
 
-class CellProgram(NamedTuple):
-    """One step of a cell. Its first slots hold the leaves of `x` and then those of the state."""
+class Trace(NamedTuple):
+    """A step, from the leaves of `x` and of the state to those of the output and the new state."""
 
-    steps: tuple[Any, ...]
-    outside: tuple[int, ...]  # the slots of the other tensors that it reads, such as weights
-    outputs: tuple[Ref, ...]
-    states: tuple[Ref, ...]
-
-
-class CellTrace(NamedTuple):
-    """A program, whose sizes may hold the batch size unless it is for one `batch` only."""
-
-    program: CellProgram
-    batch: int | None
+    program: Program
+    batch: int | None  # None if the program holds the batch size as a symbol
     structure: Any  # of the output
-    outside: list[torch.Tensor]
-    tracked: list[bool]  # whether some step needs the gradient of each leaf of the sample
-    cotangents: dict[Hashable, Cotangents]  # of its `autograd.Function`s
-    draws: bool  # whether it draws random numbers
-    names_random: bool  # whether its code names `random`, from which it may come to draw
-    hides_calls: bool  # whether it runs ops that come from none of PyTorch's Python functions
+    tracked: list[bool]  # whether some step needs the gradient of each input
+    recorder: Recorder
+
+    def reads_as(self, other: "Trace") -> bool:
+        """Whether the two read the very same tensors from outside."""
+        ours, theirs = ([id(x) for x in run.recorder.outside.values()] for run in (self, other))
+        return ours == theirs
 
 
 class Sample:
-    """One step `cell(x, state, **options)` of a batch."""
+    """One step `cell(x, state, **options)` of a batch. Nothing else here knows how it is called."""
 
     def __init__(self, cell: torch.nn.Module, x: Any, state: Any, options: dict[str, Any]) -> None:
         self.cell, self.x, self.state, self.options = cell, x, state, options
         self.leaves = nest.flatten([x, state])
+        self.batch = len(self.leaves[0])
 
     def inputs(self, tracked: Sequence[bool], rows: range | None = None) -> list[torch.Tensor]:
         """Copies of the leaves, which the cell may change. Past their last row they start again."""
@@ -69,199 +58,23 @@ class Sample:
         """The cell's result for these leaves."""
         return self.cell(*nest.unflatten([self.x, self.state], inputs), **self.options)
 
-
-def for_batch(value: Any, batch: Dim) -> Any:
-    """A program, or a part of one, with `batch` for its batch size."""
-    if isinstance(value, tuple):
-        return _like(value, [for_batch(item, batch) for item in value])
-    return sizes.substitute(value, {_BATCH: batch}) if isinstance(value, Size) else value
-
-
-def _general(a: Any, b: Any) -> Any:
-    """What is `a` and `b` at the sizes of `_PROBES`, if whole multiples of the batch explain it."""
-    if isinstance(a, tuple) and type(a) is type(b):
-        return _like(a, [_general(*pair) for pair in zip(a, b, strict=False)])
-    if type(a) is type(b) is int:
-        return a + (sizes.of_atom(_BATCH) - _PROBES[0]) * ((b - a) // (_PROBES[1] - _PROBES[0]))
-    return a
-
-
-def _like(template: tuple[Any, ...], items: list[Any]) -> Any:
-    return type(template)(*items) if hasattr(template, "_fields") else tuple(items)
-
-
-class _RecordedStep(NamedTuple):
-    recorder: Recorder
-    program: CellProgram
-    structure: Any
-
-
-class Tracer:
-    """Traces a sample. The caller has `isolated` it."""
-
-    def __init__(self, sample: Sample) -> None:
-        self.sample, self.cell, self.state = sample, sample.cell, sample.state
-        self.batch = len(sample.leaves[0])
-        self.tracked = [leaf.requires_grad and torch.is_grad_enabled() for leaf in sample.leaves]
-        self.problems: dict[tuple[str, str], None] = {}
-        self.ran: dict[types.CodeType, dict[str, Any]] = {}
-        self.hides_calls = False
-
-    def trace(self) -> CellTrace:
-        """Raises NotImplementedError, with all that a loop could not do as the cell does."""
-        with plain_ops():
-            try:
-                return self._trace()
-            except NotImplementedError:
-                if not (self.hides_calls and _forget_optimised_scripts()):
-                    raise
-            self.problems.clear()
-            return self._trace()
-
-    def _trace(self) -> CellTrace:
-        self._find_hooks()
-        try:
-            run = self._settled_run()
-        except Exception as error:
-            if not self.problems:
-                raise
-            raise self._refusal() from error
-        if not self.problems:
-            self._find_side_effects()
-        if self.problems:
-            raise self._refusal()
-        general = self._for_any_batch(run)
-        return CellTrace(
-            program=general or run.program,
-            batch=None if general else self.batch,
-            structure=run.structure,
-            outside=list(run.recorder.outside.values()),
-            tracked=self.tracked,
-            cotangents=run.recorder.cotangents,
-            draws=run.recorder.draws,
-            names_random=self._names_random(),
-            hides_calls=self.hides_calls,
-        )
-
-    def _names_random(self) -> bool:
-        return any("random" in code.co_names for code in self.ran)
-
-    def _refusal(self) -> NotImplementedError:
-        listed = "".join(f"\n- {where}:\n  {what}." for what, where in self.problems)
-        if any(map(torch.nn.utils.parametrize.is_parametrized, self.cell.modules())):
-            listed += "\nInside `with parametrize.cached():`, PyTorch computes its weights itself."
-        return NotImplementedError(f"TorchRNN cannot run {type(self.cell).__name__}:{listed}")
-
-    def _find_hooks(self) -> None:
-        for path, module in self.cell.named_modules(prefix="cell"):
-            if isinstance(module, torch.jit.ScriptModule):
-                self.problems[_SCRIPTED, path] = None
-        for kind in ("_backward_hooks", "_backward_pre_hooks"):
-            for path, hook in hooks(self.cell, kind):
-                self.problems[HOOK, f"{first_line(hook)}, on {path}"] = None
-
-    def _settled_run(self) -> _RecordedStep:
-        """A run in which every state that will need a gradient has one, and which repeats."""
-        while True:
-            with CellSnapshot(self.cell):
-                draws = numpy_draws()
-                first = self._run(range(self.batch))
-                flags = [False] * len(nest.flatten(self.sample.x))
-                flags += [x.tracked for x in first.program.states]
-                tracked = [a or b for a, b in zip(self.tracked, flags, strict=True)]
-                if tracked == self.tracked:
-                    self._find_carried_state(first, draws)
-                    return first
-                self.tracked = tracked
-
-    def _find_carried_state(self, first: _RecordedStep, draws: int) -> None:
-        ran = dict(self.ran)
-        before = Reach(self.cell, self.sample.options, ran)
-        second = self._run(range(1, self.batch + 1))  # other values, should Python see them
-        for slot, x in second.recorder.outside.items():
-            earlier = first.recorder.slots.get(id(x))
-            if earlier is not None and earlier not in first.recorder.outside:
-                what = _CARRIES.format(" or ".join(before.holders(x)) or "a tensor")
-                self.problems[what, second.recorder.first_use[slot]] = None
-        where = first_line(self.cell.forward)
-        for path in Reach(self.cell, self.sample.options, ran).carried(before):
-            self.problems[_CARRIES.format(path), where] = None
-        if numpy_draws() != draws and self._names_random():
-            self.problems["it draws from np.random. Use torch.rand", where] = None
-        if not self.problems and not _agree(first, second, first.program == second.program):
-            pairs = zip(first.program.steps, second.program.steps, strict=False)
-            where = next((a.place for a, b in pairs if a != b), where)
-            what = "it does something else at each call. Pass what changes in `x` or `state`"
-            self.problems[what, where] = None
-
-    def _find_side_effects(self) -> None:
-        """What cannot be undone: a count in a global, or values that a hook collects."""
-        ran = dict(self.ran)
-        before = Reach(self.cell, self.sample.options, ran)
-        with CellSnapshot(self.cell):
-            self._run(range(self.batch))
-        for path in Reach(self.cell, self.sample.options, ran).changed(before)[:1]:
-            self.problems[_LEAKS.format(path), first_line(self.cell.forward)] = None
-
-    def _for_any_batch(self, run: _RecordedStep) -> CellProgram | None:
-        probes = []
-        for batch in _PROBES:
-            try:
-                with CellSnapshot(self.cell):
-                    probes.append(self._run(range(batch)))
-            except Exception:  # it has run at its own batch size, so it needs that one
-                return None
-        general: CellProgram = _general(probes[0].program, probes[1].program)
-        calls = _general(*(tuple(x.recorder.calls) for x in probes))
-
-        def fits(other: _RecordedStep, batch: int) -> bool:
-            if batch > 1:
-                return _agree(other, run, for_batch(general, batch) == other.program)
-            # For one row PyTorch picks other ops for the same functions, so compare those.
-            same = for_batch(calls, batch) == tuple(other.recorder.calls)
-            return _agree(other, probes[0], same)
-
-        checks = zip([*probes, run], [*_PROBES, self.batch], strict=True)
-        return general if not self.problems and all(fits(*pair) for pair in checks) else None
-
-    def _run(self, rows: range) -> _RecordedStep:
-        inputs = self.sample.inputs(self.tracked, rows)
-        before = [(x.shape, x.dtype) for x in inputs[len(nest.flatten(self.sample.x)) :]]
-        recorder = Recorder(inputs)
-        parts: list[Any] = []
-
-        def call() -> list[torch.Tensor]:
-            parts.extend(self._parts(self.sample.run(inputs), before))
-            return nest.flatten(parts)
-
-        try:
-            results = recorder.run(call)
-        finally:
-            self.problems |= recorder.problems
-            self.ran |= recorder.ran
-            self.hides_calls |= recorder.hides_calls
-        count = len(nest.flatten(parts[0]))
-        outputs, states = tuple(results[:count]), tuple(results[count:])
-        program = CellProgram(tuple(recorder.steps), tuple(recorder.outside), outputs, states)
-        return _RecordedStep(recorder, program, nest.map_leaves(lambda _: 0, parts[0]))
-
-    def _parts(self, result: Any, before: Sequence[Any]) -> tuple[Any, list[torch.Tensor]]:
-        """The output, and the leaves of the new state."""
+    def split(self, result: Any, batch: int) -> tuple[Any, list[torch.Tensor]]:
+        """The output in a result of `run`, and the leaves of the new state."""
         name, leaves = type(self.cell).__name__, nest.flatten(result)
-        readings: list[Callable[[], Any]] = [
-            lambda: (leaves[0], nest.flatten_like(self.state, result))
-        ]
-        if isinstance(result, tuple | list) and len(result) == 2:
-            readings.append(lambda: (result[0], nest.flatten_like(self.state, result[1])))
-        for reading in readings if leaves and all(map(torch.is_tensor, leaves)) else ():
+        readings = []
+        if leaves and all(map(torch.is_tensor, leaves)):
+            is_pair = isinstance(result, tuple | list) and len(result) == 2
+            readings = [(leaves[0], result), result] if is_pair else [(leaves[0], result)]
+        for output, state in readings:
             try:
-                output, state = reading()
+                state = nest.flatten_like(self.state, state)
             except ValueError:
                 continue
-            for old, new in zip(before, state, strict=True):
-                if old != (new.shape, new.dtype):
+            for old, new in zip(nest.flatten(self.state), state, strict=True):
+                shape = batch, *old.shape[1:]
+                if (shape, old.dtype) != (new.shape, new.dtype):
                     raise ValueError(
-                        f"TorchRNN: {name} got a state of shape {tuple(old[0])} and {old[1]}, but "
+                        f"TorchRNN: {name} got a state of shape {shape} and {old.dtype}, but "
                         f"returned one of {tuple(new.shape)} and {new.dtype}. They must agree."
                     )
             return output, state
@@ -269,6 +82,135 @@ class Tracer:
             f"TorchRNN: {name} must return (output, state) or the state, all of tensors. Its state "
             f"is {nest.describe(self.state)}, but it returned {nest.describe(result)}."
         )
+
+
+class Tracer:
+    """Traces a sample. The caller has `isolated` it."""
+
+    def __init__(self, sample: Sample) -> None:
+        self._sample, self._cell = sample, sample.cell
+        self._problems: dict[tuple[str, str], None] = {}  # what, where
+        self._recorders: list[Recorder] = []
+
+    def trace(self) -> Trace:
+        """Raises NotImplementedError, with all that a loop could not do as the cell does."""
+        with plain_ops():
+            try:
+                return self._trace()
+            except NotImplementedError:
+                may_be_scripted = any(recorder.hides_calls for recorder in self._recorders)
+                if not (may_be_scripted and _forget_optimised_scripts()):
+                    raise
+            return Tracer(self._sample)._trace()
+
+    def _trace(self) -> Trace:
+        self._find_hooks()
+        try:
+            first = self._settled_run()
+            self._find_effects(first)
+        except Exception as error:
+            if not self._problems:
+                raise
+            raise self._refusal() from error
+        if self._problems:
+            raise self._refusal()
+        return self._for_any_batch(first)
+
+    def _refusal(self) -> NotImplementedError:
+        listed = "".join(f"\n- {where}:\n  {what}." for what, where in self._problems)
+        if any(map(torch.nn.utils.parametrize.is_parametrized, self._cell.modules())):
+            listed += "\nInside `with parametrize.cached():`, PyTorch computes its weights itself."
+        return NotImplementedError(f"TorchRNN cannot run {type(self._cell).__name__}:{listed}")
+
+    def _find_hooks(self) -> None:
+        for path, module in self._cell.named_modules(prefix="cell"):
+            if isinstance(module, torch.jit.ScriptModule):
+                self._problems[_SCRIPTED, path] = None
+        for kind in ("_backward_hooks", "_backward_pre_hooks"):
+            for path, hook in hooks(self._cell, kind):
+                self._problems[HOOK, f"{first_line(hook)}, on {path}"] = None
+
+    def _settled_run(self) -> Trace:
+        """A run in which every state that will need a gradient at some step has one."""
+        sample = self._sample
+        tracked = [x.requires_grad and torch.is_grad_enabled() for x in sample.leaves]
+        while True:
+            with CellSnapshot(self._cell):
+                run = self._run(range(sample.batch), tracked)
+            states = range(-len(nest.flatten(sample.state)), 0)
+            gained = [i for i in states if run.program.results[i].tracked and not tracked[i]]
+            if not gained:
+                return run
+            for i in gained:
+                tracked[i] = True
+
+    def _find_effects(self, first: Trace) -> None:
+        """Run two steps in a row. Nothing may pass from one to the next, or outlast a snapshot."""
+        batch, where = self._sample.batch, first_line(self._cell.forward)
+
+        def reach() -> Reach:
+            return Reach(self._cell, self._sample.options, first.recorder.ran)
+
+        before, draws = reach(), numpy_draws()
+        with CellSnapshot(self._cell):
+            self._run(range(batch), first.tracked)
+            between = reach()
+            second = self._run(range(1, batch + 1), first.tracked)  # should Python see the values
+            carried = reach().changed_values(between)
+        leaked = reach().changed(before)
+        for name in dict.fromkeys(carried + leaked):
+            self._problems[(_LEAKS if name in leaked else _CARRIES).format(name), where] = None
+        for slot, x in second.recorder.outside.items():
+            if any(recorder.has_made(x) for recorder in self._recorders):
+                what = _CARRIES.format(" or ".join(between.holders(x)) or "a tensor")
+                self._problems[what, second.recorder.first_use[slot]] = None
+        if numpy_draws() != draws and first.recorder.names_random:
+            self._problems["it draws from np.random. Use torch.rand", where] = None
+        if not self._problems and not (first.program == second.program and first.reads_as(second)):
+            pairs = zip(first.program.steps, second.program.steps, strict=False)
+            where = next((a.place for a, b in pairs if a != b), where)
+            what = "it does something else at each call. Pass what changes in `x` or `state`"
+            self._problems[what, where] = None
+
+    def _for_any_batch(self, run: Trace) -> Trace:
+        """`run` with a symbol for its batch size, if runs at other sizes bear that out."""
+        probes = []
+        for batch in PROBES:
+            try:
+                with CellSnapshot(self._cell):
+                    probes.append(self._run(range(batch), run.tracked))
+            except Exception:  # it has run at its own batch size, so it needs that one
+                return run
+        program = for_any_batch(*(x.program for x in probes))
+        calls = for_any_batch(*(tuple(x.recorder.calls) for x in probes))
+
+        def fits(other: Trace, batch: int) -> bool:
+            if batch > 1:
+                return for_batch(program, batch) == other.program
+            # For one row PyTorch picks other ops for the same functions, so compare those.
+            return for_batch(calls, batch) == tuple(other.recorder.calls)
+
+        runs = zip([*probes, run], [*PROBES, self._sample.batch], strict=True)
+        if self._problems or not all(fits(x, batch) and x.reads_as(run) for x, batch in runs):
+            return run
+        return run._replace(program=program, batch=None)
+
+    def _run(self, rows: range, tracked: list[bool]) -> Trace:
+        inputs = self._sample.inputs(tracked, rows)
+        recorder = Recorder(inputs)
+        self._recorders.append(recorder)
+        output = None
+
+        def step() -> Any:
+            nonlocal output
+            output, state = self._sample.split(self._sample.run(inputs), len(rows))
+            return output, state
+
+        try:
+            program = recorder.run(step)
+        finally:
+            self._problems |= recorder.problems
+        return Trace(program, len(rows), nest.map_leaves(lambda _: 0, output), tracked, recorder)
 
 
 @contextlib.contextmanager
@@ -292,12 +234,6 @@ def _forget_optimised_scripts() -> bool:
     for function in functions:
         function._debug_flush_compilation_cache()
     return bool(functions)
-
-
-def _agree(a: _RecordedStep, b: _RecordedStep, same_steps: bool) -> bool:
-    """Whether two runs have the same steps, and read the same tensors from outside."""
-    first, second = ([id(x) for x in run.recorder.outside.values()] for run in (a, b))
-    return same_steps and first == second
 
 
 def _rows(x: torch.Tensor, rows: range) -> torch.Tensor:

@@ -15,10 +15,14 @@ from odin.frontends.torch.aten import (
     reductions,
 )
 
-__all__ = ["ELEMENTWISE", "FAILURES", "OPS", "TAKE_DTYPE"]
+__all__ = ["ELEMENTWISE", "FAILURES", "OPS", "TAKE_DTYPE", "TAKE_TENSORS"]
 
 ELEMENTWISE = elementwise.RULES
 TAKE_DTYPE = creation.TAKE_DTYPE
+# In these ops a tensor does just what a number does, in the gradient too.
+_NAMES = """add sub rsub mul div pow remainder lerp addcmul addcdiv eq ne lt le gt ge leaky_relu
+    threshold masked_fill fill scalar_tensor bernoulli_ normal_ uniform"""
+TAKE_TENSORS = frozenset(_NAMES.split())
 OPS = {
     name: rule
     for kind in (elementwise, reductions, products, linalg, layout, creation, cuda)
