@@ -22,8 +22,8 @@ def test_an_epoch_has_each_row_once_in_a_handful_of_shapes():
     x, y = sequences(lengths)
     source, orders = Table(Dataset(x, y), 32), []
     for seed in range(2):
-        pieces, count = source.pieces(0, np.random.default_rng(seed))
-        pieces = list(pieces)
+        steps, count = source.steps(0, np.random.default_rng(seed), 1)
+        pieces = [piece for (piece,) in steps]
         orders.append(np.concatenate([piece.rows for piece in pieces]))
         assert sorted(orders[-1]) == list(range(1000)) and count == len(pieces) == 32
         masks = [piece.arrays()[1] for piece in pieces]

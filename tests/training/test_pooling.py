@@ -178,8 +178,9 @@ TAGS = [(row[:, 0] > 0).astype(int) for row in YS]
 def test_sums_are_pooled_without_keeping_any_row(loss, metrics, data):
     trainer = identity(loss, {str(i): metric for i, metric in enumerate(metrics)})
     trainer.evaluate(*data)
-    (evaluation,) = trainer._evaluations._programs.values()
-    assert all(None not in x.shape for p in evaluation.poolings.values() for x in p.parts)
+    (evaluation,) = trainer._programs._programs.values()
+    parts = [x for pooling in evaluation.poolings.values() for x in pooling.parts.values()]
+    assert all(None not in x.shape for x in parts)
 
 
 JOB = """

@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import r2_score
 
 from odin import backend as K, nnet as N, training as T
-from odin.training.data.batches import Dataset, Table
+from odin.training.data.batches import Dataset, Table, pieces_of
 from tests.training import tasks
 from tests.training.models import At, classifier, table, tagger, weights
 from tests.training.tasks import LABELS, ROW_WEIGHTS, STEP_WEIGHTS, TAGS, X
@@ -196,13 +196,13 @@ def test_targets_of_their_own_length_in_any_form(x, y):
 
 def test_such_targets_are_not_padded_to_the_width_of_the_inputs():
     data = Dataset([np.ones((n, 1)) for n in (90, 200)], [[1], [1, 2]], own_lengths=True)
-    (piece,), _ = Table(data, 2).pieces(0)
+    (piece,) = pieces_of(Table(data, 2))
     assert [x.shape[1] for x in piece.arrays()] == [200, 200, 8, 8]
 
 
 def test_each_width_of_the_inputs_has_one_width_of_such_targets():
     x, y = ([np.ones((n, 1)) for n in sizes] for sizes in [(50, 50, 200, 200), (2, 12, 3, 40)])
-    pieces, _ = Table(Dataset(x, y, own_lengths=True), 1).pieces(0)
+    pieces = pieces_of(Table(Dataset(x, y, own_lengths=True), 1))
     assert {(a.shape[1], b.shape[1]) for a, _, b, _ in (p.arrays() for p in pieces)} == {
         (50, 16),
         (200, 64),

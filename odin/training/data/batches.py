@@ -1,9 +1,10 @@
 """Data sets and streams as batches: shuffled, bucketed, padded, cut in time and shared out."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -214,7 +215,26 @@ class Piece(NamedTuple):
         return self.data.take(self.rows, self.start, self.stop, self.unpadded)
 
 
-Steps = tuple[Iterable[list[Piece]], int | None]
+def joined(parts: Sequence[np.ndarray], numbers: Sequence[np.ndarray], axis: int = 0) -> np.ndarray:
+    """`parts` as one array, in the order of their rows' `numbers`, and padded on other axes."""
+    shape = np.max([part.shape for part in parts], 0)
+    shape[axis] = sum(map(len, numbers))
+    whole = np.zeros(shape, np.result_type(*{part.dtype for part in parts}))
+    for part, place in zip(parts, places(parts, numbers, axis), strict=True):
+        whole[place] = part
+    return whole
+
+
+def places(parts: Sequence[np.ndarray], numbers: Sequence[np.ndarray], axis: int) -> Iterator[Any]:
+    """The index of each of `parts` in their `joined` array."""
+    positions = np.argsort(np.argsort(np.concatenate(numbers), kind="stable"))
+    ends = np.cumsum([len(own) for own in numbers])
+    for part, rows in zip(parts, np.split(positions, ends[:-1]), strict=True):
+        yield tuple(rows if i == axis else slice(size) for i, size in enumerate(part.shape))
+
+
+Steps: TypeAlias = tuple[Iterable[list[Piece]], int | None]
+Shuffler: TypeAlias = "np.random.Generator | None"
 
 
 def _field(column: Column, free_time: bool) -> Field:
@@ -333,51 +353,51 @@ class Table:
         """Data that shows what the batches are like."""
         return self.data
 
-    def pieces(
-        self, epoch: int, rng: "np.random.Generator | None" = None, by_length: bool = False
-    ) -> tuple[Iterable[Piece], int | None]:
-        """The pieces of an epoch, and their number. `rng` shuffles, within buckets."""
+    def steps(self, epoch: int, rng: Shuffler, accumulate: int, by_length: bool = False) -> Steps:
+        """The pieces of each update, which are the parts of one large batch, and their number.
+
+        `rng` shuffles, within buckets. With `by_length`, the rows go from short to long.
+        """
+        size = self.batch_size * accumulate
         order = np.arange(self.data.rows) if rng is None else rng.permutation(self.data.rows)
-        starts = np.arange(0, len(order), self.batch_size)
+        starts = np.arange(0, len(order), size)
         lengths = self.data.lengths if by_length else None if rng is None else self._widths
         if lengths is not None:
             # Batches run on across buckets, so that only one is short and shapes stay few.
             order = order[np.argsort(lengths[order], kind="stable")]
             starts = starts if rng is None else rng.permutation(starts)
-        batches = (order[start : start + self.batch_size] for start in starts)
+        batches = (order[start : start + size] for start in starts)
         pieces = (piece for rows in batches for piece in self.data.pieces(rows, self._width(rows)))
+        steps = (piece.split(self.batch_size) if accumulate > 1 else [piece] for piece in pieces)
         if self.data.truncate is None:
-            return pieces, len(starts)
-        listed = list(pieces)
+            return steps, len(starts)
+        listed = list(steps)
         return listed, len(listed)
-
-    def steps(self, epoch: int, rng: "np.random.Generator | None", accumulate: int) -> Steps:
-        """The pieces of each update, which are the parts of one large batch, and their number."""
-        whole, total = Table(self.data, self.batch_size * accumulate).pieces(epoch, rng)
-        return (piece.split(self.batch_size) for piece in whole), total
 
     def _width(self, rows: np.ndarray) -> int | None:
         return None if self._widths is None else int(self._widths[rows].max())
 
 
+@dataclass
 class UserBatches:
-    """The user's own batches: `(x, y)` or `(x, y, mask)` or, without `targets`, `x` alone."""
+    """The user's own batches: `(x, y)` or `(x, y, mask)` or, without `targets`, `x` alone.
 
-    def __init__(
-        self,
-        name: str,
-        batches: Any,
-        truncate: int | None = None,
-        targets: bool = True,
-        own_lengths: bool = False,
-    ):
-        if not is_stream(batches) and not isinstance(batches, list | tuple):
+    `inspect` is shown each batch as it is read, and then None for the end.
+    """
+
+    name: str
+    batches: Any
+    truncate: int | None
+    targets: bool
+    own_lengths: bool
+    inspect: Callable[[Dataset | None], None] = lambda batch: None
+
+    def __post_init__(self) -> None:
+        if not is_stream(self.batches) and not isinstance(self.batches, list | tuple):
             raise TypeError(
-                f"{name} is of type {type(batches).__name__}, and there is no y. Give the targets, "
-                "or make it an iterable of (x, y) batches."
+                f"{self.name} is of type {type(self.batches).__name__}, and there is no y. Give "
+                "the targets, or make it an iterable of (x, y) batches."
             )
-        self.name, self.batches, self.truncate, self.targets = name, batches, truncate, targets
-        self.own_lengths = own_lengths
         self._started: tuple[int, Iterator[Dataset]] | None = None
 
     def require_repeatable(self) -> None:
@@ -390,23 +410,16 @@ class UserBatches:
             )
 
     def sample(self, epoch: int) -> Dataset:
-        """The first batch of `epoch`, which `pieces` will still give."""
-        rest = self._read(epoch)
+        """The first batch of `epoch`, which `steps` will still give."""
+        rest = self.read(epoch)
         first = next(rest)
         self._started = epoch, itertools.chain([first], rest)
         return first
 
-    def pieces(
-        self, epoch: int, rng: "np.random.Generator | None" = None, by_length: bool = False
-    ) -> tuple[Iterable[Piece], int | None]:
-        """The pieces of an epoch in the order given, and their number if it is known."""
-        steps, total = self.steps(epoch, rng, 1)
-        return (piece for (piece,) in steps), total
-
-    def steps(self, epoch: int, rng: "np.random.Generator | None", accumulate: int) -> Steps:
+    def steps(self, epoch: int, rng: Shuffler, accumulate: int, by_length: bool = False) -> Steps:
         """The pieces of each update, one from each of `accumulate` batches, and their number."""
         started, self._started = self._started, None
-        batches = started[1] if started and started[0] == epoch else self._read(epoch)
+        batches = started[1] if started and started[0] == epoch else self.read(epoch)
         groups = iter(lambda: list(map(_whole, itertools.islice(batches, accumulate))), [])
         # The longest come first, so each keeps its place among the states that are carried.
         steps = (
@@ -417,7 +430,8 @@ class UserBatches:
         known = isinstance(self.batches, Sized) and self.truncate is None
         return steps, -(-len(self.batches) // accumulate) if known else None
 
-    def _read(self, epoch: int) -> Iterator[Dataset]:
+    def read(self, epoch: int) -> Iterator[Dataset]:
+        """A new pass over the batches."""
         if hasattr(self.batches, "set_epoch"):
             self.batches.set_epoch(epoch)
         number, rows, collated = 0, 0, False
@@ -443,10 +457,12 @@ class UserBatches:
             except (TypeError, ValueError) as error:
                 raise type(error)(f"batch {number} of {self.name}: {error}") from None
             rows += data.rows
+            self.inspect(data)
             yield data
         if not number:
             hint = f" in epoch {epoch + 1}. Iterating over it must start it again" if epoch else ""
             raise ValueError(f"{self.name} is empty: it gave no batch{hint}")
+        self.inspect(None)
 
 
 def _whole(batch: Dataset) -> list[Piece]:
@@ -461,6 +477,12 @@ def _rounded(lengths: np.ndarray) -> int:
 
 
 Source = Table | UserBatches
+
+
+def pieces_of(source: Source) -> Iterator[Piece]:
+    """All batches, for a pass whose order does not matter."""
+    steps, _ = source.steps(0, None, 1, by_length=True)
+    return itertools.chain.from_iterable(steps)
 
 
 def is_stream(data: Any) -> bool:

@@ -81,16 +81,12 @@ class Forward:
         self.output = self._aligned(signature.inputs)
         self.masks = [self._mask_of(leaf) for leaf in nest.flatten(self.output)]
 
-    @functools.cached_property
-    def padding_is_harmless(self) -> bool:
-        """Whether the graph shows that each padded row gets the output that it gets alone.
-
-        If not, feed it only rows of one length, without padding.
-        """
-        return self.is_harmless([])
-
     def is_harmless(self, figures: Sequence[Tensor]) -> bool:
-        """The same for the output and for scalar `figures` made from it, the targets and masks."""
+        """Whether the graph shows that padding changes no row's output, and none of `figures`.
+
+        Those are scalars made from the output, the targets and masks. If it may change one, feed
+        only rows of one length, without padding.
+        """
         if self._added is None:
             return True
         outputs = nest.flatten(self.output)

@@ -2,15 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from odin import backend as K
 from odin.nnet.core.arguments import one_of
 from odin.training.argument_checks import accepts, takes
+from odin.training.data.batches import joined
 from odin.training.graphs.forward import Forward, leading
 from odin.utils import nest
+
+Arguments: TypeAlias = tuple[dict[str, Any], list[Any]]  # by name, and an array for each leaf
 
 
 class EpochMetric:
@@ -34,7 +37,7 @@ class EpochMetric:
             )
 
 
-def arguments(metric: EpochMetric, forward: Forward) -> tuple[dict[str, Any], list[Any]]:
+def arguments(metric: EpochMetric, forward: Forward) -> Arguments:
     """The tensors that the function gets from a batch, and for each a mask of what to keep."""
     output, rows = forward.output, K.ones(forward.placeholders[0].dims[:1], "bool")
     if takes(metric.function, "target_mask"):
@@ -59,33 +62,22 @@ def _over(mask: Any, dims: Any) -> Any:
     return K.broadcast_to(mask[(..., *[None] * (len(dims) - mask.ndim))], dims)
 
 
-class Kept:
-    """What a batch adds to an argument: the unmasked `values`, and the number of each one's row."""
+def unmasked(batch: Arguments, rows: np.ndarray) -> Arguments:
+    """The elements to keep of a batch's `arguments`, and for each the number of its row."""
+    given, masks = batch
+    places = [np.nonzero(mask) for mask in masks]
+    kept = [values[place] for values, place in zip(nest.flatten(given), places, strict=True)]
+    return nest.unflatten(given, kept), [rows[place[0]] for place in places]
 
-    def __init__(self, values: np.ndarray, mask: np.ndarray, rows: np.ndarray) -> None:
-        places = np.nonzero(mask)
-        self.values, self.rows = values[places], rows[places[0]]
 
-
-def compute(name: str, metric: EpochMetric, batches: Sequence[dict[str, Any]]) -> float:
-    """The figure, from each batch's arguments, which hold `Kept` for tensors."""
-    columns = zip(*map(nest.flatten, batches), strict=True)
-    given = nest.unflatten(batches[0], map(_joined, columns))
+def compute(name: str, metric: EpochMetric, batches: Sequence[Arguments]) -> float:
+    """The figure, from what is `unmasked` of each batch."""
+    values = zip(*(nest.flatten(given) for given, _ in batches), strict=True)
+    rows = zip(*(numbers for _, numbers in batches), strict=True)
+    given = nest.unflatten(batches[0][0], map(joined, values, rows))
     pair = given.pop("output"), given.pop("target")
     truth_first = next(iter(inspect.signature(metric.function).parameters)) == "y_true"
     value = metric.function(*(pair[::-1] if truth_first else pair), **given)
     if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":
         raise ValueError(f"the metric {name!r} must return one number, got {value!r:.60}")
     return float(value)
-
-
-def _joined(parts: Sequence[Kept]) -> np.ndarray:
-    """The values in the order of their rows. Whole rows are padded to one length."""
-    shape = np.max([part.values.shape for part in parts], 0)[1:]
-    padded = [
-        np.pad(part.values, [(0, 0), *((0, n) for n in shape - part.values.shape[1:])])
-        for part in parts
-    ]
-    order = np.argsort(np.concatenate([part.rows for part in parts]), kind="stable")
-    result: np.ndarray = np.concatenate(padded)[order]
-    return result

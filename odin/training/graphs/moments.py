@@ -3,13 +3,13 @@
 Each group gives the sums behind its own mean and variance, and is fed those of all groups.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from odin import backend as K
 from odin.graph import walk
 from odin.graph.tensor import Tensor
 from odin.nnet.layers.normalization import MOMENT
+from odin.utils import nest
 
 
 class Moments(NamedTuple):
@@ -29,12 +29,13 @@ def none_shared() -> Moments:
     return Moments(0, K.zeros((0,), "float64"), K.placeholder((0,), "float64"))
 
 
-def with_shared_moments(values: Sequence[Tensor]) -> tuple[list[Tensor], Moments]:
-    """`values`, with the statistics of every batch norm taken from the total of the `Moments`."""
-    marked = {x.tags[MOMENT]: x for x in walk.toposort(values) if MOMENT in x.tags}
+def with_shared_moments(values: Any) -> tuple[Any, Moments]:
+    """The nest `values`, with each batch norm's statistics taken from the total of the moments."""
+    tensors = nest.flatten(values)
+    marked = {x.tags[MOMENT]: x for x in walk.toposort(tensors) if MOMENT in x.tags}
     widths = {call: len(x) for (call, name), x in marked.items() if name == "mean"}
     if not widths:
-        return list(values), none_shared()
+        return values, none_shared()
     total = K.placeholder((sum(1 + 2 * width for width in widths.values()),), "float64")
     shared: dict[tuple[int, str], Tensor] = {}
     start = 0
@@ -54,9 +55,9 @@ def with_shared_moments(values: Sequence[Tensor]) -> tuple[list[Tensor], Moments
         own[key] = K.cast(new, "float64")
         return K.where(shared[key[0], "count"] > 0, K.cast(shared[key], node.dtype), new)
 
-    results = walk.transform(values, visit)
+    results = walk.transform(tensors, visit)
     sums = []
     for call in widths:
         count, mean, variance = (own[call, name] for name in ("count", "mean", "variance"))
         sums += [count[None], count * mean, count * (variance + K.square(mean))]
-    return results, Moments(len(widths), K.concatenate(sums), total)
+    return nest.unflatten(values, results), Moments(len(widths), K.concatenate(sums), total)

@@ -17,7 +17,7 @@ from odin.training.argument_checks import accepts, takes
 from odin.training.data.batches import Signature
 from odin.training.graphs.forward import Forward
 from odin.training.graphs.means import Terms, terms_of
-from odin.training.graphs.metrics import EpochMetric, arguments
+from odin.training.graphs.metrics import Arguments, EpochMetric, arguments
 from odin.training.graphs.moments import Moments, none_shared, with_shared_moments
 from odin.training.graphs.one_hot import AccuracyCall, OneHotCounter
 from odin.training.graphs.truncation import TruncationError, carry_states
@@ -102,7 +102,7 @@ class Objective:
         """All that its graphs are made from."""
         return [self.model, *self.scores.values(), self._parameters, self._transform]
 
-    def evaluation(self, signature: Signature) -> tuple[Scores, dict[str, Any]]:
+    def evaluation(self, signature: Signature) -> tuple[Scores, dict[str, Arguments]]:
         """The figures outside training, and the `arguments` of each `EpochMetric`."""
         with K.training(False):
             forward = Forward(self.model, signature)
@@ -110,13 +110,8 @@ class Objective:
         given = {name: arguments(metric, forward) for name, metric in self.epoch_metrics.items()}
         return self._scores(signature, forward, figures, nest.flatten(forward.output)), given
 
-    def descent(
-        self, signature: Signature, optimizer: Optimizer, continued: bool | None
-    ) -> Descent:
-        """The figures in training.
-
-        `continued` is None for whole sequences, and else says whether a piece follows another.
-        """
+    def descent(self, signature: Signature, optimizer: Optimizer, continued: bool) -> Descent:
+        """The figures in training. A truncated piece is `continued` if it follows another."""
         try:
             return self._descent(signature, optimizer, continued, masked=True)
         except TruncationError:
@@ -127,7 +122,7 @@ class Objective:
             raise
 
     def _descent(
-        self, signature: Signature, optimizer: Optimizer, continued: bool | None, masked: bool
+        self, signature: Signature, optimizer: Optimizer, continued: bool, masked: bool
     ) -> Descent:
         with K.training():
             forward = Forward(self.model, signature, masked)
@@ -145,27 +140,23 @@ class Objective:
             output = nest.unflatten(forward.output, leaves)
             metrics = [self._score(name, forward, output) for name in list(self.scores)[1:]]
         parameters = optimizer._choose(graph, self._parameters)
-        self.paths(parameters)
-        statistics, figures = graph.updates, [graph.outputs[0], *metrics]
-        scores, loss = self._scores(signature, forward, figures, leaves), figures[0]
-        moments, structure = none_shared(), (loss, scores.figures, leaves, dict(statistics))
-        values = nest.flatten(structure)
+        self._require_saved(parameters)
+        scores = self._scores(signature, forward, [graph.outputs[0], *metrics], leaves)
+        size = _rows(forward, None) if forward.has_weights else scores.weight
+
+        values: Any = graph.outputs[0], scores.figures, dict(graph.updates), leaves
+        moments, ends = none_shared(), []
         if scores.by_length:
             values, moments = with_shared_moments(values)
-        values.append(moments.own)
-        starts: list[Tensor] = []
-        ends: list[Tensor] = []
-        if continued is not None:
-            assert signature.truncate is not None
-            leaves = nest.unflatten(structure, values[:-1])[2]
-            values, starts, ends = carry_states(
-                values, leaves, forward.placeholders, signature.truncate, continued
+        if signature.truncate is not None:
+            (values, own), starts, ends = carry_states(
+                (values, moments.own), values[-1], scores.inputs, signature.truncate, continued
             )
-        moments = moments._replace(own=values.pop())
-        loss, terms, leaves, updates = nest.unflatten(structure, values)
-        scores = scores._replace(inputs=scores.inputs + starts, figures=terms, outputs=leaves)
-        size = _rows(forward, None) if forward.has_weights else scores.weight
-        return Descent(scores, loss, parameters, size, list(updates.items()), ends, moments)
+            moments = moments._replace(own=own)
+            scores = scores._replace(inputs=scores.inputs + starts)
+        loss, figures, statistics, outputs = values
+        scores = scores._replace(figures=figures, outputs=outputs)
+        return Descent(scores, loss, parameters, size, list(statistics.items()), ends, moments)
 
     def _scores(
         self, signature: Signature, forward: Forward, figures: list[Tensor], outputs: list[Tensor]
@@ -185,17 +176,15 @@ class Objective:
     def _takes_own(self, name: str) -> bool:
         return takes(self.scores[name], "target_mask")
 
-    def paths(self, parameters: list[Variable]) -> dict[Variable, str]:
-        """The path of each parameter in the model. One that has none raises."""
-        known = {variable: path for path, variable in self.model.named_variables().items()}
-        parts = {p: getattr(p, "parts", [p]) for p in parameters}  # a collector stands for several
-        if strays := [part for held in parts.values() for part in held if part not in known]:
+    def _require_saved(self, parameters: list[Variable]) -> None:
+        saved = set(self.model.named_variables().values())
+        parts = [part for p in parameters for part in getattr(p, "parts", [p])]  # of a collector
+        if strays := [part for part in parts if part not in saved]:
             raise ValueError(
                 f"parameter {strays[0]!r} is not among model.variables, so it would be trained but "
                 "never saved. Keep it in an attribute of the model, or leave it out with "
                 "parameters=model.parameters."
             )
-        return {p: "+".join(known[part] for part in held) for p, held in parts.items()}
 
     def _transformed(self, graph: N.ComputationGraph) -> N.ComputationGraph:
         if self._transform is None:

@@ -11,14 +11,11 @@ import numpy as np
 from odin import backend as K, config
 from odin.graph import sizes, walk
 from odin.graph.dtypes import FLOATS
-from odin.graph.ops.coerce import as_size
 from odin.graph.primitives.elementwise import cast
-from odin.graph.primitives.leaves import ARGUMENT, CONSTANT, PLACEHOLDER
-from odin.graph.primitives.movement import filled
-from odin.graph.sizes import Dims
+from odin.graph.primitives.leaves import ARGUMENT, CONSTANT, PLACEHOLDER, size_tensor
 from odin.graph.stable import stabilise
-from odin.graph.substitution import substitute
 from odin.graph.tensor import Tensor
+from odin.training.data.batches import joined, places
 from odin.training.graphs.means import Means, tally
 from odin.training.graphs.objective import Scores
 from odin.training.graphs.parts import Kind, Parts
@@ -31,13 +28,12 @@ class Share:
     Attributes:
         form: that of the `Pooling` which made it.
         rows: the number of each of its rows in the data.
-        lengths: its free sizes that the figure reads, other than the number of rows.
-        values: those of its parts that were computed, by their index.
+        lengths, values: those of the pooling's `lengths` and `parts`, or of some of the parts.
     """
 
     form: str
     rows: np.ndarray
-    lengths: list[int]
+    lengths: list[np.ndarray]
     values: dict[int, np.ndarray]
 
 
@@ -45,7 +41,8 @@ class Pooling:
     """One figure of `scores`, cut into the `parts` that each batch computes, and the rest.
 
     Attributes:
-        totals: for each part, the placeholder of its value for all batches together.
+        parts, totals: by number, each part and the placeholder of its value for all batches.
+        lengths: the free sizes that the rest reads, other than the number of rows.
         value, weight: the figure and its count of targets, from the totals.
         form: equal for two poolings whose parts can be added to each other.
     """
@@ -57,44 +54,35 @@ class Pooling:
         stable = stabilise([*figures, *scores.outputs])
         figures, outputs = stable[: len(figures)], stable[len(figures) :]
         found = Parts(figures, scores.inputs, walk.toposort(outputs))
-        self.parts, self._kinds = list(found), list(found.values())
+        self.parts, self._kinds = dict(enumerate(found)), list(found.values())
         self._row_axes = [found.row_axes(part) for part in found]
         self._predicted = walk.dependents(walk.toposort(found), outputs)
 
-        # The rest has sizes of its own: the number of all rows, and the greatest of each length.
         rest = list(walk.with_bodies(walk.toposort(figures, found)))
         read = {
             s for x in rest for size in (*x.dims, *walk.free_sizes(x)) for s in sizes.symbols(size)
         }
-        self._lengths = [
-            (index, axis)
-            for index, x in enumerate(scores.inputs)
-            for axis, size in enumerate(x.dims)
-            if sizes.symbols(size) & (read - found.row_counts)
+        self._row_counts = list(read & found.row_counts)
+        lengths = sorted(read - found.row_counts, key=lambda s: (s.source.serial, s.axis))
+        self.lengths = [size_tensor(sizes.of_atom(symbol)) for symbol in lengths]
+        # The rest learns each of its sizes from the shape of an empty array.
+        self._shapes = [
+            PLACEHOLDER(dims=(sizes.of_atom(symbol), 0), dtype="bool")
+            for symbol in [*self._row_counts, *lengths]
         ]
-        self._sizes = [K.placeholder((), "int64") for _ in range(1 + len(self._lengths))]
-        own = dict.fromkeys(found.row_counts, as_size(self._sizes[0]))
-        for (index, axis), length in zip(self._lengths, self._sizes[1:], strict=True):
-            own |= dict.fromkeys(sizes.symbols(scores.inputs[index].dims[axis]), as_size(length))
 
-        def pooled(dims: Dims) -> Dims:
-            return tuple(sizes.substitute(size, own) for size in dims)
-
-        self.totals = [PLACEHOLDER(dims=pooled(x.dims), dtype=x.dtype) for x in found]
-        shapes = {x: filled(0, pooled(x.dims), x.dtype) for x in scores.inputs if x.ndim}
-        replaced = shapes | dict(zip(found, self.totals, strict=True))
-        figures = substitute(figures, replaced)
+        totals = [PLACEHOLDER(dims=part.dims, dtype=part.dtype) for part in found]
+        graph = totals + walk.transform(figures, known=dict(zip(found, totals, strict=True)))
         if Kind.ROWS not in self._kinds and all(x.op is not ARGUMENT for x in rest):
-            *self.totals, self.value, self.weight, vector = _in_float64([*self.totals, *figures])
-        else:
-            self.value, self.weight, vector = figures
+            graph = _in_float64(graph)
+        *self.totals, self.value, self.weight, vector = graph
         self.form = _form([self.value, vector], self._kinds)
         self._tally = Rest(self, [vector])
 
-    def share(self, arrays: Sequence[np.ndarray], rows: np.ndarray, values: Any) -> Share:
-        """The share of the batch `arrays`, for which the parts have these `values`."""
-        lengths = [arrays[index].shape[axis] for index, axis in self._lengths]
-        return Share(self.form, rows, lengths, values)
+    def share(self, rows: np.ndarray, values: Iterator[np.ndarray], parts: Iterable[int]) -> Share:
+        """A batch's share. It takes the `values` of the lengths, and then of these `parts`."""
+        lengths = [next(values) for _ in self.lengths]
+        return Share(self.form, rows, lengths, dict(zip(parts, values, strict=False)))
 
     def means(self, shares: Sequence[Share]) -> Means:
         """The figure of all of `shares`."""
@@ -103,40 +91,37 @@ class Pooling:
 
     def is_mean(self) -> bool:
         """Whether the figure is linear in sums of the model's results, and reads some count."""
-        pairs = list(zip(self.parts, self.totals, strict=True))
-        results = [total for part, total in pairs if part in self._predicted]
+        results = [self.totals[i] for i, part in self.parts.items() if part in self._predicted]
         read = set(walk.toposort([self.value]))
         if Kind.ROWS in self._kinds or read.intersection(self.totals).issubset(results):
             return False
         as_floats = {x: PLACEHOLDER(dims=x.dims, dtype="float64") for x in results}
-        (value,) = substitute([self.value], {x: cast(y, x.dtype) for x, y in as_floats.items()})
+        replaced = {x: cast(y, x.dtype) for x, y in as_floats.items()}
+        (value,) = walk.transform([self.value], known=replaced)
         slopes = K.gradients(K.cast(value, "float64"), list(as_floats.values()))
         return set(walk.toposort(slopes)).isdisjoint(as_floats.values())
 
-    def sizes_of(self, shares: Sequence[Share]) -> dict[Tensor, int]:
-        """The value of each size of the rest."""
+    def shapes(self, shares: Sequence[Share]) -> list[np.ndarray]:
+        """Empty arrays that give the number of all rows, and the greatest of each length."""
         lengths = list(zip(*(share.lengths for share in shares), strict=True))
         if not self._is_masked and any(min(each) != max(each) for each in lengths):
             raise ValueError(
                 f"{self.name!r} needs all outputs at once, but the batches differ in length and "
                 "have no mask. Give the sequences of each batch as a list, or give it a mask."
             )
-        rows = sum(len(share.rows) for share in shares)
-        return dict(zip(self._sizes, [rows, *map(max, lengths)], strict=True))
+        rows = [sum(len(share.rows) for share in shares) for _ in self._row_counts]
+        return [np.empty((size, 0), bool) for size in [*rows, *map(max, lengths)]]
 
-    def total(self, index: int, shares: Sequence[Share], known: Mapping[Tensor, int]) -> Any:
-        """The value of a part for all of `shares` together, given the sizes of the rest."""
-        values, total = [share.values[index] for share in shares], self.totals[index]
+    def total(self, index: int, shares: Sequence[Share]) -> np.ndarray:
+        """The value of a part for all of `shares` together."""
+        values, dtype = [share.values[index] for share in shares], self.totals[index].dtype
         if self._kinds[index] is Kind.SHARED:
             return values[0]
         if self._kinds[index] is Kind.SUM:
-            summed = np.add.reduce(values, 0, "float64" if total.dtype in FLOATS else None)
-            return np.asarray(summed, total.dtype)
-        by_symbol = {s: n for x, n in known.items() for s in sizes.symbols(as_size(x))}
-        joined = np.zeros([sizes.evaluate(size, by_symbol) for size in total.dims], total.dtype)
-        for share, value, places in zip(shares, values, _places(shares), strict=True):
-            joined[self._window(index, share, places)] = value
-        return joined
+            summed = np.add.reduce(values, 0, "float64" if dtype in FLOATS else None)
+            return np.asarray(summed, dtype)
+        (axis,) = self._row_axes[index]
+        return joined(values, [share.rows for share in shares], axis)
 
     def divide(self, index: int, gradient: np.ndarray, shares: Sequence[Share]) -> list[np.ndarray]:
         """The gradient for each share's value of a part, from that for its total."""
@@ -145,52 +130,43 @@ class Pooling:
         gradient = np.asarray(gradient, self.parts[index].dtype)
         if self._kinds[index] is not Kind.ROWS:
             return [gradient] * len(shares)
-        pairs = zip(shares, _places(shares), strict=True)
-        return [gradient[self._window(index, share, places)] for share, places in pairs]
-
-    def keeps_rows(self, index: int) -> bool:
-        """Whether a part has a value for every row."""
-        return self._kinds[index] is Kind.ROWS
-
-    def _window(self, index: int, share: Share, places: np.ndarray) -> tuple[Any, ...]:
-        shape, row_axes = share.values[index].shape, self._row_axes[index]
-        return tuple(places if axis in row_axes else slice(n) for axis, n in enumerate(shape))
+        (axis,) = self._row_axes[index]
+        values = [share.values[index] for share in shares]
+        return [gradient[own] for own in places(values, [share.rows for share in shares], axis)]
 
 
 class Rest:
-    """Computes `outputs` from the totals of a `pooling`. `needs` lists the parts that it reads."""
+    """Computes `outputs` from the totals of a `pooling`.
+
+    It `needs` the parts that they read, and those with rows, whose shapes `divide` must know.
+    """
 
     def __init__(self, pooling: Pooling, outputs: Sequence[Tensor]) -> None:
         self._pooling, read = pooling, set(walk.toposort(outputs))
-        self.needs = [index for index, total in enumerate(pooling.totals) if total in read]
-        inputs = [*pooling._sizes, *(pooling.totals[index] for index in self.needs)]
+        self.needs = {
+            index: part
+            for index, part in pooling.parts.items()
+            if pooling.totals[index] in read or pooling._kinds[index] is Kind.ROWS
+        }
+        inputs = [*pooling._shapes, *(pooling.totals[index] for index in self.needs)]
         with config.override(backend="numpy", device="cpu", check_nan=False):
             self._function = K.function(inputs, list(outputs))
 
     def __call__(self, shares: Sequence[Share]) -> list[np.ndarray]:
-        known = self._pooling.sizes_of(shares)
-        totals = [self._pooling.total(index, shares, known) for index in self.needs]
-        return self._function.run([*map(np.array, known.values()), *totals])
+        shapes = self._pooling.shapes(shares)
+        return self._function.run(shapes + [self._pooling.total(i, shares) for i in self.needs])
 
 
-def all_parts(poolings: Mapping[str, Pooling]) -> list[Tensor]:
-    """What a batch computes for all figures."""
-    return [part for pooling in poolings.values() for part in pooling.parts]
+class Poolings(dict[str, Pooling]):
+    """The pooling of each figure. `outputs` is what a batch computes for all of them."""
 
+    def __init__(self, scores: Scores) -> None:
+        super().__init__((name, Pooling(name, scores)) for name in scores.figures)
+        self.outputs = [x for each in self.values() for x in [*each.lengths, *each.parts.values()]]
 
-def shares_of(
-    poolings: Mapping[str, Pooling],
-    arrays: Sequence[np.ndarray],
-    rows: np.ndarray,
-    values: Iterator[np.ndarray],
-) -> dict[str, Share]:
-    """A batch's share of each figure. It takes the values of `all_parts` from `values`."""
-    return {
-        name: pooling.share(
-            arrays, rows, dict(zip(range(len(pooling.parts)), values, strict=False))
-        )
-        for name, pooling in poolings.items()
-    }
+    def shares(self, rows: np.ndarray, values: Iterator[np.ndarray]) -> dict[str, Share]:
+        """A batch's share of each figure. It takes the values of `outputs` from `values`."""
+        return {name: each.share(rows, values, each.parts) for name, each in self.items()}
 
 
 def by_form(
@@ -215,9 +191,7 @@ def by_form(
     return [(known[form], group) for form, group in groups.items()]
 
 
-def pooled_means(
-    poolings: Sequence[Mapping[str, Pooling]], shares: Sequence[Mapping[str, Share]]
-) -> Means:
+def pooled_means(poolings: Sequence[Poolings], shares: Sequence[Mapping[str, Share]]) -> Means:
     """Each figure, from every batch's share of it. `poolings` are those that made the shares."""
     result = Means(poolings[0])
     for name in result.terms:
@@ -241,12 +215,6 @@ def _in_float64(outputs: Sequence[Tensor]) -> list[Tensor]:
         )
 
     return walk.transform(outputs, visit)
-
-
-def _places(shares: Sequence[Share]) -> list[np.ndarray]:
-    """Where the rows of each share stand when all are in the order of the data."""
-    order = np.argsort(np.concatenate([share.rows for share in shares]), kind="stable")
-    return np.split(np.argsort(order), np.cumsum([len(share.rows) for share in shares[:-1]]))
 
 
 def _form(outputs: Sequence[Tensor], kinds: Sequence[Kind]) -> str:

@@ -17,20 +17,14 @@ class Predictor:
     def __init__(self, model: N.Layer, signature: Signature) -> None:
         with K.training(False):
             forward = Forward(model, signature)
-        self.structure, self._by_length = (
-            forward.output,
-            not forward.padding_is_harmless,
-        )
+        self.structure = forward.output
+        self.by_length = not forward.is_harmless([])
         padded = any(field.ragged for field in signature.fields)
         pairs = [
             (output, lengths_of(mask) if padded and mask is not None else None)
             for output, mask in zip(nest.flatten(forward.output), forward.masks, strict=True)
         ]
         self._function = K.function(forward.placeholders, pairs)
-
-    def runnable(self, piece: Piece) -> list[Piece]:
-        """`piece`, or its rows in groups of one length if padding could change their results."""
-        return piece.by_length() if self._by_length else [piece]
 
     def __call__(self, piece: Piece) -> list[Any]:
         """For each tensor of the output, its rows: an array, or a list of trimmed sequences."""
@@ -51,7 +45,7 @@ def join(work: Iterable[tuple[Piece, Predictor]]) -> Any:
     """Run each piece, and gather the rows in input order, in the structure of the output."""
     batches, positions = [], []
     for whole, predictor in work:
-        for piece in predictor.runnable(whole):
+        for piece in whole.by_length() if predictor.by_length else [whole]:
             batches.append(predictor(piece))
             positions.append(piece.numbers())
     order = np.argsort(np.concatenate(positions))

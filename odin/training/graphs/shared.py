@@ -8,172 +8,116 @@ takes a further pass before each of those two (see `moments.py`).
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from odin import backend as K, config
+from odin.backend.function import Function
 from odin.graph import randomness, walk
 from odin.graph.autodiff import carries_gradient
 from odin.graph.primitives.leaves import NOISE, PLACEHOLDER
 from odin.graph.tensor import Tensor
-from odin.training.graphs.compiled import Batch, Outcome, guarded
+from odin.training.graphs.compiled import Batch, guarded
+from odin.training.graphs.means import Means
 from odin.training.graphs.objective import Descent
-from odin.training.graphs.pooling import (
-    Pooling,
-    Rest,
-    Share,
-    all_parts,
-    by_form,
-    pooled_means,
-    shares_of,
-)
+from odin.training.graphs.pooling import Poolings, Rest, Share, by_form, pooled_means
 from odin.training.optimizers.base import Optimizer
 from odin.training.parallel import Group
 
 
 class SharedTraining:
-    """The program for batches of one signature. `states` counts those that each batch carries."""
+    """The program for batches of one signature."""
 
     def __init__(self, descent: Descent, optimizer: Optimizer, group: Group) -> None:
         scores, _, parameters, size, statistics, ends, moments = descent
-        self.by_length, self.one_hot = scores.by_length, scores.one_hot
-        self.parameters, self.states, self._group = parameters, len(ends), group
-        self._moments = moments
-        self._poolings = {name: Pooling(name, scores) for name in scores.figures}
-        loss = self._poolings["loss"]
+        self.descent, self._group = descent, group
+        self._poolings = Poolings(scores)
+        self._loss = loss = self._poolings["loss"]
 
-        moved = walk.dependents(filter(carries_gradient, walk.toposort(loss.parts)), parameters)
-        self._trained = [index for index, part in enumerate(loss.parts) if part in moved]
+        order = walk.toposort(loss.parts.values())
+        moved = walk.dependents(filter(carries_gradient, order), parameters)
+        self._trained = {index: part for index, part in loss.parts.items() if part in moved}
         slopes = K.gradients(loss.value, [loss.totals[index] for index in self._trained])
         self._slopes = Rest(loss, [loss.weight, *slopes])
-        every = range(len(loss.parts))
-        self._early = [i for i in every if i in self._slopes.needs or loss.keeps_rows(i)]
-        first = [loss.parts[index] for index in self._early]
 
-        trained = [loss.parts[index] for index in self._trained]
+        trained = [*self._trained.values(), moments.own]
         given = [PLACEHOLDER(dims=part.dims, dtype=part.dtype) for part in trained]
-        by_moments = K.placeholder(moments.total.shape, "float64")
-        pairs = zip([*trained, moments.own], [*given, by_moments], strict=True)
-        linear = functools.reduce(K.add, (K.sum(part * slope) for part, slope in pairs))
+        terms = [K.sum(part * slope) for part, slope in zip(trained, given, strict=True)]
+        linear = functools.reduce(K.add, terms)
         gradients, by_total = K.gradients(linear, (parameters, moments.total))
-        fraction = K.placeholder((), "float64")  # of the rows or targets that this batch has
-        summed = [*gradients, *(_scaled(new, fraction) for _, new in statistics)]
-        dtype = max((x.dtype for x in summed), default="float32")
-        pieces = [K.reshape(K.cast(x, dtype), (-1,)) for x in summed]
-        flat = K.concatenate([*pieces, K.zeros((1,), dtype)])
-        parts = all_parts(self._poolings)
-        self._watched = [*loss.parts, *summed]
+        dtype = max((x.dtype for x in [*parameters, *dict(statistics)]), default="float32")
+        size = K.cast(size, dtype)
+        summed = [*gradients, *(K.where(size > 0, new * size, 0) for _, new in statistics), size]
+        flat = K.concatenate([K.reshape(K.cast(x, dtype), (-1,)) for x in summed])
+        self._watched = [*loss.parts.values(), *summed]
         with config.override(check_nan=False):  # ranks must fail together, after their sum
             inputs = [*scores.inputs, moments.total]
-            self.function = K.function(
-                [*inputs, by_moments, fraction, *given], [flat, *parts, *ends, by_total]
-            )
+            outputs = [flat, *self._poolings.outputs, *ends, by_total]
+            self.function = K.function([*inputs, *given], outputs)
             # Noise is drawn by its rank among a function's, so all passes need all of it.
-            is_noisy = bool(_noises([*first, moments.own]))
-            noise = _noises([flat, *parts, *ends]) if is_noisy else []
-            self._first = K.function(inputs, [size, *first, *map(K.sum, noise), moments.own])
-
+            first = [*loss.lengths, *self._slopes.needs.values()]
+            noise = _noises(outputs) if _noises([*first, moments.own]) else []
+            self._first = K.function(inputs, [*first, *map(K.sum, noise), moments.own])
         self._nothing = np.zeros(flat.shape, dtype)
-        total, value = K.placeholder(flat.shape, dtype), K.placeholder((), "float64")
-        edges = np.cumsum([0, *(math.prod(x.dims) for x in pieces)]).tolist()
-        sums = [
-            K.cast(K.reshape(total[start:stop], like.dims), like.dtype)
-            for like, start, stop in zip(
-                [*parameters, *(old for old, _ in statistics)], edges, edges[1:], strict=False
-            )
-        ]
-        gradients, averages = sums[: len(parameters)], sums[len(parameters) :]
-        counted = K.placeholder((), "bool")
-        self._apply = K.function(
-            [total, value, counted],
-            guarded(value, gradients),
-            updates=optimizer._descend(parameters, gradients)
-            + [
-                (old, K.where(counted, new, old))
-                for (old, _), new in zip(statistics, averages, strict=True)
-            ],
-        )
+        self._apply = _applying(descent, optimizer, flat)
 
-    def __call__(self, batches: Sequence[Batch]) -> Outcome:
+    def __call__(self, batches: Sequence[Batch]) -> tuple[Means, list[np.ndarray]]:
+        """As for `Training`. Each batch's `arrays` gain the further inputs of its `function`."""
         steps = list(dict.fromkeys(batch.step for batch in batches))
         batches = [batch for batch in batches if len(batch.arrays[0])]
-        moments = self._settled(
-            steps, batches, lambda i, own: batches[i].step._first.run([*batches[i].arrays, own])
-        )
-        feeds, counted = self._first_pass(steps, batches, moments)
 
-        def feed(i: int, slope: np.ndarray) -> list[Any]:
-            return [*batches[i].arrays, moments[batches[i].step], slope, *feeds[i]]
-
-        slopes = self._settled(
-            steps, batches, lambda i, own: batches[i].step.function.run(feed(i, own))
-        )
-        self._feeds = [feed(i, slopes[batch.step]) for i, batch in enumerate(batches)]
-        total, carried, shares = self._nothing, [], []
-        for (step, arrays, piece), given in zip(batches, self._feeds, strict=True):
-            flat, *results, _ = step.function.run(given)
-            total = flat if total is self._nothing else total + flat
-            values = iter(results)
-            shares.append(shares_of(step._poolings, arrays, piece.numbers(), values))
-            carried += values
-        gathered = self._group.each("the figures of a training step", shares)
-        everyone = [share for own in gathered for share in own]
-        means = pooled_means([step._poolings for step in steps], everyone)
-        loss = np.array(means.result(empty=0.0)["loss"])
-        self._apply.run([self._group.sum("a training step", total), loss, np.array(counted)])
-        return Outcome(means, carried)
-
-    def _settled(
-        self,
-        steps: Sequence["SharedTraining"],
-        batches: Sequence[Batch],
-        run: Callable[[int, np.ndarray], Sequence[Any]],
-    ) -> dict["SharedTraining", np.ndarray]:
-        """For each step, the sum of the last result of each batch's `run`.
-
-        A batch is run with the sum of the pass before, once for each call of batch norm.
-        """
-        sums = {step: np.zeros(len(step._moments.total)) for step in steps}
-        sharing = [step for step in steps if step._moments.calls]
-        for _ in range(sharing[0]._moments.calls if sharing else 0):
-            with _same_noise():
-                results = [run(i, sums[batch.step])[-1] for i, batch in enumerate(batches)]
-            own = sum(filter(len, results), np.zeros_like(sums[sharing[0]]))
-            sums |= dict.fromkeys(sharing, self._group.sum("the statistics of batch norm", own))
-        return sums
-
-    def _first_pass(
-        self,
-        steps: Sequence["SharedTraining"],
-        batches: Sequence[Batch],
-        moments: Mapping["SharedTraining", np.ndarray],
-    ) -> tuple[list[list[Any]], bool]:
-        """Each batch's fraction and slopes, and whether any row of the update counts."""
+        self._add_moments(steps, batches, [batch.step._first for batch in batches])
         own = []
         with _same_noise():
             for step, arrays, piece in batches:
-                size, *early = step._first.run([*arrays, moments[step]])
-                values = dict(zip(step._early, early, strict=False))
-                own.append((size, step._poolings["loss"].share(arrays, piece.numbers(), values)))
+                values = iter(step._first.run(arrays))
+                own.append(step._loss.share(piece.numbers(), values, step._slopes.needs))
         gathered = self._group.each("the counts of a training step", own)
-        total = sum(size for each in gathered for size, _ in each)
-        slopes = _slopes(steps, [share for each in gathered for _, share in each])
-        feeds = [
-            [np.array(size / (total or 1)), *slopes[share]]
-            for size, share in gathered[self._group.rank]
-        ]
-        return feeds, total > 0
+        slopes = _slopes(steps, [share for each in gathered for share in each])
+        for batch, share in zip(batches, gathered[self._group.rank], strict=True):
+            batch.arrays.extend(slopes[share])
+
+        self._add_moments(steps, batches, [batch.step.function for batch in batches])
+        total, carried, shares = self._nothing, [], []
+        for step, arrays, piece in batches:
+            flat, *results, _ = step.function.run(arrays)
+            total = flat if total is self._nothing else total + flat
+            values = iter(results)
+            shares.append(step._poolings.shares(piece.numbers(), values))
+            carried += values
+        gathered = self._group.each("the figures of a training step", shares)
+        everyone = [share for each in gathered for share in each]
+        means = pooled_means([step._poolings for step in steps], everyone)
+        loss = np.array(means.result(empty=0.0)["loss"])
+        self._apply.run([self._group.sum("a training step", total), loss])
+        return means, carried
+
+    def _add_moments(
+        self, steps: list["SharedTraining"], batches: list[Batch], functions: list[Function]
+    ) -> None:
+        """Give each batch the last input of its function: the sum of all batches' last results.
+
+        They are run with the sum of the pass before, once for each call of batch norm.
+        """
+        moments = max((step.descent.moments for step in steps), key=lambda each: each.calls)
+        total = np.zeros(len(moments.total))
+        inputs = [total[: len(batch.step.descent.moments.total)] for batch in batches]  # views
+        for _ in range(moments.calls):
+            with _same_noise():
+                calls = zip(functions, batches, inputs, strict=True)
+                results = [function.run([*batch.arrays, x])[-1] for function, batch, x in calls]
+            own = sum(filter(len, results), np.zeros_like(total))
+            total[:] = self._group.sum("the statistics of batch norm", own)
+        for batch, x in zip(batches, inputs, strict=True):
+            batch.arrays.append(x)
 
     def locate(self, batches: Sequence[Batch]) -> str | None:
         """As for `Training`, by the first rank that finds a place. Every rank must ask."""
         batches = [batch for batch in batches if len(batch.arrays[0])]
-        found = (
-            step.function._locate(step._watched, feed)
-            for (step, _, _), feed in zip(batches, self._feeds, strict=True)
-        )
+        found = (step.function._locate(step._watched, arrays) for step, arrays, _ in batches)
         own = next(filter(None, found), None)
         if self._group.size == 1:
             return own
@@ -181,9 +125,24 @@ class SharedTraining:
         return next((f"on rank {rank}, {place}" for rank, place in places if place), None)
 
 
+def _applying(descent: Descent, optimizer: Optimizer, flat: Tensor) -> Function:
+    """The function that makes the update, from the sum of every batch's `flat` and the loss."""
+    total, loss = K.placeholder(flat.shape, flat.dtype), K.placeholder((), "float64")
+    sums, start = {}, 0
+    for x in [*descent.parameters, *dict(descent.statistics)]:
+        stop = start + math.prod(x.dims)
+        sums[x], start = K.cast(K.reshape(total[start:stop], x.dims), x.dtype), stop
+    gradients, size = [sums[p] for p in descent.parameters], total[-1]
+    updates = optimizer._descend(descent.parameters, gradients)
+    for old, _ in descent.statistics:
+        average = sums[old] / K.cast(K.where(size > 0, size, 1), old.dtype)
+        updates.append((old, K.where(size > 0, average, old)))
+    return K.function([total, loss], guarded(loss, gradients), updates=updates)
+
+
 def _slopes(steps: Sequence[SharedTraining], shares: Sequence[Share]) -> dict[Share, list[Any]]:
     """For each share, the gradient of the update's loss for its trained parts."""
-    owners = {step._poolings["loss"]: step for step in steps}
+    owners = {step._loss: step for step in steps}
     groups = by_form(owners, shares)
     results = [owners[pooling]._slopes(group) for pooling, group in groups]
     total = sum(weight for weight, *_ in results)
@@ -206,7 +165,3 @@ def _same_noise() -> AbstractContextManager[None]:
 
 def _noises(outputs: Sequence[Tensor]) -> list[Tensor]:
     return [node for node in walk.toposort(outputs) if node.op is NOISE]
-
-
-def _scaled(x: Tensor, fraction: Tensor) -> Tensor:
-    return K.where(fraction > 0, x * K.cast(fraction, x.dtype), 0)

@@ -6,7 +6,7 @@ piece by itself. So are noise, and all of the loss but its loops.
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,31 +25,22 @@ from odin.graph.streaming.chunking import Chunked
 from odin.graph.streaming.timing import Timings, UnstreamableError
 from odin.graph.streaming.user_states import ByHand
 from odin.graph.tensor import Tensor
+from odin.utils import nest
 
 
 class TruncationError(ValueError):
     """The model cannot be cut in time."""
 
 
-class Carried(NamedTuple):
-    """Rewritten `values`, the placeholders of the states, and the states for the next piece."""
-
-    values: list[Tensor]
-    starts: list[Tensor]
-    ends: list[Tensor]
-
-
 def carry_states(
-    values: Sequence[Tensor],
-    outputs: Sequence[Tensor],
-    inputs: Sequence[Tensor],
-    truncate: int,
-    continued: bool,
-) -> Carried:
-    """Cut `values`, which follow from the model's `outputs`, along axis 1 of the batch's `inputs`.
+    wanted: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor], truncate: int, continued: bool
+) -> tuple[Any, list[Tensor], list[Tensor]]:
+    """Cut the nest `wanted`, made from the model's `outputs`, along axis 1 of the batch's `inputs`.
 
+    It returns the new nest, the placeholders of the states, and the states for the next piece.
     Only a piece that is `continued` is fed states. Those of loops come first, in running order.
     """
+    values = nest.flatten(wanted)
     order = walk.toposort(values)
     outputs = [y for y in outputs if y in order]
     # Targets may run at another rate than the model's inputs, so they count only for a loop.
@@ -71,7 +62,8 @@ def carry_states(
             f"truncate is {truncate}, but must be a multiple of {timings.stride}, for the strides "
             "of this model."
         )
-    return _fed(chunked, chunked.outputs[: len(values)], continued)
+    results, starts = _fed(chunked, chunked.outputs[: len(values)], continued)
+    return nest.unflatten(wanted, results), starts, results[len(values) :]
 
 
 def _place(error: UnstreamableError, values: Sequence[Tensor]) -> str:
@@ -105,7 +97,10 @@ def _per_piece(
     return set(filter(is_per_piece, nodes))
 
 
-def _fed(chunked: Chunked, values: list[Tensor], continued: bool) -> Carried:
+def _fed(
+    chunked: Chunked, values: list[Tensor], continued: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    """`values` and the next states, and the placeholders of the states that they follow from."""
     recalled, timings, steps = chunked.recalled, chunked.timings, chunked.steps
     loops = [mark for mark in recalled if recalled[mark].source.op is SCAN]
     others = [mark for mark in recalled if recalled[mark].source.op is not SCAN]
@@ -120,7 +115,7 @@ def _fed(chunked: Chunked, values: list[Tensor], continued: bool) -> Carried:
     if not nexts:
         raise ValueError("truncate carries states from piece to piece, but the model has none")
     if not continued:
-        return Carried(values, [], [*nexts.values()])
+        return [*values, *nexts.values()], []
     starts = {mark: PLACEHOLDER(dims=mark.dims, dtype=mark.dtype) for mark in nexts}
 
     def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
@@ -128,8 +123,7 @@ def _fed(chunked: Chunked, values: list[Tensor], continued: bool) -> Carried:
             return select(broadcast(starts[steps] > 0, node.dims), starts[node], inputs[0])
         return starts[node] if node in starts else walk.remake(node, inputs)
 
-    results = walk.transform([*values, *nexts.values()], visit)
-    return Carried(results[: len(values)], [*starts.values()], results[len(values) :])
+    return walk.transform([*values, *nexts.values()], visit), [*starts.values()]
 
 
 def feed_states(batches: Sequence[Any], states: list[np.ndarray]) -> None:
@@ -138,13 +132,13 @@ def feed_states(batches: Sequence[Any], states: list[np.ndarray]) -> None:
     A released checkpoint holds only the states of loops. The others then start again.
     """
     fed = [batch for batch in batches if batch.piece.start and len(batch.arrays[0])]
-    is_complete = len(states) >= sum(batch.step.states for batch in fed)
+    is_complete = len(states) >= sum(len(batch.step.descent.ends) for batch in fed)
     rest = iter(states)
     for step, arrays, _ in fed:
-        inputs = step.function._inputs[: len(arrays) + step.states]
-        arrays += itertools.islice(rest, step.states if is_complete else len(states) // len(fed))
+        inputs = step.descent.scores.inputs
+        count = len(step.descent.ends) if is_complete else len(states) // len(fed)
+        arrays += itertools.islice(rest, count)
         if not is_complete:
-            size_of = resolve(
-                inputs[: len(arrays)], step.function._labels[: len(arrays)], arrays, (), ()
-            )
+            given = inputs[: len(arrays)]
+            size_of = resolve(given, list(map(repr, given)), arrays, (), ())
             arrays += [np.zeros([*map(size_of, x.dims)], x.dtype) for x in inputs[len(arrays) :]]

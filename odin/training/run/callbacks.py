@@ -2,7 +2,6 @@
 
 import csv
 import io
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -119,7 +118,9 @@ class CSVLogger(Callback):
 
     def _write(self, run: Run) -> None:
         # Written whole, so that an epoch which is repeated after a crash is never there twice.
-        log = self._record["log"] = _joined(self._earlier, run.history)
+        log = self._record["log"] = History()
+        log._extend(self._earlier)
+        log._extend(run.history)
         if run.rank != 0 or (content := _as_csv(log)) == self._written:
             return
         found = Path(self.path).read_bytes() if os.path.exists(self.path) else b""
@@ -152,17 +153,6 @@ def prepare_file(callback: Callback, path: str, expected: Format) -> None:
 
 def _epochs(log: Mapping[str, list[float]]) -> int:
     return len(log.get("loss", ()))
-
-
-def _joined(
-    first: Mapping[str, list[float]], second: Mapping[str, list[float]]
-) -> dict[str, list[float]]:
-    """The epochs of one log, and then of another. A figure that one of them lacks is NaN."""
-    return {
-        name: first.get(name, [math.nan] * _epochs(first))
-        + second.get(name, [math.nan] * _epochs(second))
-        for name in {**first, **second}
-    }
 
 
 def _as_csv(log: Mapping[str, list[float]]) -> bytes:

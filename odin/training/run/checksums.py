@@ -1,6 +1,6 @@
 """Checksums of a sample of the rows, which tell the data of one run or MPI rank from another's."""
 
-import copy
+import dataclasses
 import math
 import zlib
 from collections.abc import Iterator, Sequence
@@ -35,9 +35,8 @@ def checksum(source: Source, first: Dataset) -> Checksum | None:
         return None
     numbers = [of_rows(first, _ROWS_OF_TABLE)]
     if isinstance(source, UserBatches) and isinstance(source.batches, list | tuple):
-        some = copy.copy(source)
-        some.batches, some._started = _spread(source.batches, _BATCHES_OF_LIST), None
-        batches = (piece.data for piece in some.pieces(0)[0] if not piece.start)
+        some = dataclasses.replace(source, batches=_spread(source.batches, _BATCHES_OF_LIST))
+        batches = some.read(0)
         numbers += [len(source.batches), *(of_rows(data, _ROWS_OF_BATCH) for data in batches)]
     first_row = _crc([_of_column(column, 1) for column in first.columns])
     return Checksum(first_row, 0 if isinstance(source, Table) else first.rows, _crc(numbers))
@@ -88,26 +87,17 @@ def _crc(numbers: list[int]) -> int:
     return zlib.crc32(repr(numbers).encode())
 
 
-def same_on_all_ranks(source: Source, group: Group) -> Source:
-    """`source`, if each rank has the same rows. A stream is compared as it gives each batch."""
-    if group.size == 1:
-        return source
+def compare_with_other_ranks(source: Source, group: Group) -> None:
+    """Raise unless each rank has the same rows. A stream is compared as it gives each batch."""
+
+    def compare_batch(batch: Dataset | None) -> None:
+        # The end is compared too, since another rank's stream may be longer.
+        _compare(group, source.name, -1 if batch is None else of_rows(batch, _ROWS_OF_BATCH))
+
     if isinstance(source, UserBatches):
-        return _ComparedStream(source, group)
-    _compare(group, source.name, of_rows(source.data, _ROWS_OF_TABLE))
-    return source
-
-
-class _ComparedStream(UserBatches):
-    def __init__(self, stream: UserBatches, group: Group) -> None:
-        vars(self).update(vars(stream))
-        self._group = group
-
-    def _read(self, epoch: int) -> Iterator[Dataset]:
-        for data in super()._read(epoch):
-            _compare(self._group, self.name, of_rows(data, _ROWS_OF_BATCH))
-            yield data
-        _compare(self._group, self.name, -1)  # Another rank's stream may be longer.
+        source.inspect = compare_batch
+    else:
+        _compare(group, source.name, of_rows(source.data, _ROWS_OF_TABLE))
 
 
 def _compare(group: Group, name: str, own: int) -> None:

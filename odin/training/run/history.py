@@ -1,6 +1,7 @@
 """The figures of each epoch."""
 
 import io
+import math
 import numbers
 import os
 import re
@@ -16,19 +17,19 @@ class History(dict[str, list[float]]):
     def __missing__(self, name: str) -> list[float]:
         raise KeyError(f"the history has no {name!r}; it has {', '.join(map(repr, self))}")
 
-    def _add(self, logs: Mapping[str, float]) -> None:
-        """Append an epoch. A figure that some epoch lacks, as after a changed resume, is NaN."""
-        before = len(self.get("loss", ()))
-        for name in {**self, **logs}:
+    def _extend(self, later: Mapping[str, list[float]]) -> None:
+        """Append epochs. A figure that some of them lack, as after a changed resume, is NaN."""
+        before, added = len(self.get("loss", ())), len(later.get("loss", ()))
+        for name in {**self, **later}:
             values = self.setdefault(name, [])
-            values += [float("nan")] * (before - len(values)) + [logs.get(name, float("nan"))]
+            values += [math.nan] * (before - len(values)) + later.get(name, [math.nan] * added)
 
     def _amend(self, logs: Mapping[str, Any]) -> None:
         """Take the numbers in `logs`, which a callback may have set, as the last epoch's."""
         for name, value in logs.items():
             scalar = getattr(value, "shape", None) == () and hasattr(value, "item")
             if isinstance(value.item() if scalar else value, numbers.Real):
-                self.setdefault(name, [float("nan")] * len(self["loss"]))[-1] = float(value)
+                self.setdefault(name, [math.nan] * len(self["loss"]))[-1] = float(value)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Return a Matplotlib figure with one panel per name, and save it if `path` is given."""

@@ -93,18 +93,19 @@ class Script:
         own: the attributes that the model sets when it is called. They are no options.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, model: Layer, optimizer: Optimizer) -> None:
+        self.options, self._of_model = Options(model, optimizer), Options(model)
         self.given: dict[str, Any] = {}
         self.own: set[str] = set()
         self._left: dict[str, Any] = {}
         self._epochs: int | None = None
 
     @contextlib.contextmanager
-    def calling(self, model: Layer) -> Iterator[None]:
-        """A block that calls `model`. What changes in it is the model's `own`."""
-        before = Options(model).read()
+    def calling(self) -> Iterator[None]:
+        """A block that calls the model. What changes in it is the model's `own`."""
+        before = self._of_model.read()
         yield
-        for name, value in Options(model).read().items():
+        for name, value in self._of_model.read().items():
             if before.get(name, value) != value and not name.endswith("/trainable"):
                 self.own.add(name)
 

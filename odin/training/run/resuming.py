@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from odin.graph import randomness
 from odin.graph.variable import Variable
 from odin.nnet import Layer
 from odin.nnet.core import tree, unlisted_weights
@@ -14,8 +15,7 @@ from odin.training.graphs.means import Means
 from odin.training.optimizers.base import MisfitError
 from odin.training.parallel import Group
 from odin.training.run.callbacks import Callback, Run
-from odin.training.run.checkpoint import Snapshot, under
-from odin.training.run.stages import FitStages
+from odin.training.run.checkpoint import Snapshot, Stage, under
 
 Split: TypeAlias = tuple[dict[str, Any], dict[str, np.ndarray]]  # a state's JSON part, and arrays
 Sections: TypeAlias = dict[str, dict[str, Variable]]
@@ -28,20 +28,12 @@ class FitState:
         key: the seed of the batch order and the noise. With the epoch and the step it fixes both.
         plan: the options that give `batch` its meaning.
         batch: the steps finished in this epoch.
-        stages: None without a checkpoint.
         carried: this process's loop states, between the pieces of a truncated batch.
     """
 
-    def __init__(
-        self,
-        run: Run,
-        names: Sequence[str],
-        plan: dict[str, Any],
-        key: Sequence[int],
-        stages: FitStages | None,
-    ) -> None:
-        self.run, self.plan, self.key = run, plan, list(key)
-        self.stages = stages
+    def __init__(self, run: Run, group: Group, names: Sequence[str], plan: dict[str, Any]) -> None:
+        self.run, self._group, self.plan = run, group, plan
+        self.key = list(randomness.current().advance())
         self.batch, self.means = 0, Means(names)
         self.carried: list[np.ndarray] = []
         self._shared = set(run.model.variables)  # those that all ranks are known to agree on
@@ -56,15 +48,15 @@ class FitState:
         """What each callback wants kept."""
         return {name: _split(name, c.get_state()) for name, c in self._callbacks.items()}
 
-    def snapshot(self, group: Group, whole: bool = True) -> Snapshot:
-        """The state as data, with that of callbacks and the stages if `whole`. All ranks ask."""
-        run, callbacks = self.run, self.callback_states() if whole else {}
+    def snapshot(self, stages: list[Stage], callbacks: Mapping[str, Split]) -> Snapshot:
+        """The state as data, with the states of these `callbacks`. All ranks must ask."""
+        run = self.run
         arrays = under("terms", self.means.terms if self.batch else {})
         paths = self._paths()
         sections = self._weights() | {"optimizer": run.optimizer._state(paths)}
         for section, variables in sections.items():
             arrays |= under(section, {name: v.get_value() for name, v in variables.items()})
-        for rank, carried in enumerate(group.each("the carried states", self.carried)):
+        for rank, carried in enumerate(self._group.each("the carried states", self.carried)):
             arrays |= under(f"carried/{rank}", {str(i): x for i, x in enumerate(carried)})
         for name, (_, own) in callbacks.items():
             arrays |= under(f"callbacks/{name}", own)
@@ -81,7 +73,7 @@ class FitState:
             history={name: list(values) for name, values in run.history.items()},
             callbacks={name: plain for name, (plain, _) in callbacks.items()},
             groups=run.optimizer._groups(paths),
-            stages=self.stages.so_far() if self.stages and whole else [],
+            stages=stages,
             arrays=arrays,
         )
 
@@ -116,17 +108,16 @@ class FitState:
                 whole = np.array([[saved.sums.get(name, np.nan), saved.weight]])
                 self.means.terms[name] = terms.get(name, whole)
             self.means.weight = saved.weight
-        for name in {**run.history, **saved.history}:
-            run.history[name] = list(saved.history.get(name, [np.nan] * saved.epoch))
+        run.history._extend(saved.history)
         carried = saved.section(f"carried/{run.rank}")
         self.carried = [carried[name] for name in sorted(carried, key=lambda k: (len(k), k))]
         return rearranged
 
-    def share_new_variables(self, group: Group) -> None:
+    def share_new_variables(self) -> None:
         """Give every rank the values of rank 0 for the variables that a callback has added."""
         new = [variable for variable in self.run.model.variables if variable not in self._shared]
         if new:
-            values = group.first("the weights of a new layer", [v.get_value() for v in new])
+            values = self._group.first("the weights of a new layer", [v.get_value() for v in new])
             for variable, value in zip(new, values, strict=True):
                 variable.set_value(value)
             self._shared.update(new)

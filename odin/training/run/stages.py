@@ -1,12 +1,13 @@
 """What each `fit` of a checkpoint's run was given, so that a resume can tell what has changed."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from odin.training.data.batches import Dataset, Source, UserBatches
 from odin.training.run import checksums
 from odin.training.run.checkpoint import Snapshot, Stage
-from odin.training.run.options import RATE, Options, Script
+from odin.training.run.options import RATE, Script
 
 
 class FitStages:
@@ -16,11 +17,9 @@ class FitStages:
     than it gave then. The model must have been built. The methods are called in their order.
     """
 
-    def __init__(
-        self, folder: str, saved: Snapshot | None, epochs: int, options: Options, script: Script
-    ) -> None:
+    def __init__(self, folder: str, saved: Snapshot | None, epochs: int, script: Script) -> None:
         self._folder, self._epochs = folder, epochs
-        self._options, self._script = options, script
+        self._options, self._script = script.options, script
         self._earlier = saved.stages if saved else []
         self._epoch = saved.epoch if saved else 0
         # A script of several fits, when it is run again, finds each one's own stage.
@@ -28,7 +27,7 @@ class FitStages:
         self._last = reached[-1] if reached else Stage()
         self._is_behind = len(reached) < len(self._earlier)
 
-        self._found = options.read()
+        self._found = self._options.read()
         edited = script.begin(self._found, epochs)
         self._restored: dict[str, list[Any]] = {
             name: values
@@ -54,14 +53,16 @@ class FitStages:
         if self._epochs <= self._epoch:
             self.require_same_work()
 
-    def restore_options(self) -> None:
-        """Bring back what callbacks had set by the checkpoint, and undo what they set after it."""
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Set the options as they were at the checkpoint, and keep them unless the block fails."""
         restored = {name: last for name, (_, _, last) in self._restored.items()}
         self._options.write(self._given() | restored)
-
-    def undo_options(self) -> None:
-        """Take `restore_options` back."""
-        self._options.write(self._found)
+        try:
+            yield
+        except BaseException:
+            self._options.write(self._found)
+            raise
 
     def callbacks_have_begun(self) -> None:
         """What `on_fit_begin` has set just as it did before gives way to the later value."""

@@ -31,7 +31,7 @@ def trainer(model, loss=N.losses.squared_error):
 
 def is_harmless(model, x=ROWS):
     with K.training():
-        return Forward(model, Dataset(x, None).signature).padding_is_harmless
+        return Forward(model, Dataset(x, None).signature).is_harmless([])
 
 
 @K.custom_gradient
