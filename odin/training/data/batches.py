@@ -83,7 +83,7 @@ class Dataset:
         self._apart = y_columns if own_lengths else []
         self._own_widths: dict[tuple[Ragged, int], int] = {}
         ragged = [c.lengths for c in self.columns if c.lengths is not None and c not in self._apart]
-        self._sequence_lengths = ragged
+        self.sequence_lengths = ragged
         self.lengths: np.ndarray | None = np.max(ragged, axis=0) if ragged else None
         self.truncate = truncate
         self._timed = [isinstance(column, Ragged) for column in self.columns]
@@ -127,16 +127,9 @@ class Dataset:
         longest, size = max(int(self.lengths[rows].max()), 1), self.truncate
         return [Piece(self, rows, start, start + size) for start in range(0, longest, size)]
 
-    def of_one_length(self, rows: np.ndarray) -> list[np.ndarray]:
-        """`rows`, in groups within which each column's sequences have one length."""
-        lengths = np.stack([each[rows] for each in self._sequence_lengths], 1)
-        _, groups, counts = np.unique(lengths, axis=0, return_inverse=True, return_counts=True)
-        return np.split(rows[np.argsort(groups.ravel(), kind="stable")], np.cumsum(counts)[:-1])
-
-    def take(
-        self, rows: np.ndarray | slice, start: int, stop: int | None, unpadded: bool = False
-    ) -> list[np.ndarray]:
-        """The arrays that `signature` describes. `unpadded` is for rows `of_one_length`."""
+    def take(self, piece: "Piece") -> list[np.ndarray]:
+        """The arrays that `signature` describes."""
+        _, rows, start, stop, unpadded = piece
         arrays: list[np.ndarray] = []
         for column, timed in zip(self.columns, self._timed, strict=True):
             steps = slice(start, stop)
@@ -145,10 +138,8 @@ class Dataset:
             if isinstance(column, Dense):
                 arrays.append(column.take(rows, steps if timed else None))
             elif column in self._apart:
-                numbers = np.arange(self.rows) if isinstance(rows, slice) else rows
-                arrays.extend(
-                    column.take(numbers, slice(0, self._own_width(column, numbers, stop)))
-                )
+                width = self._own_width(column, piece.indices(), stop)
+                arrays.extend(column.take(piece.indices(), slice(0, width)))
             else:
                 assert stop is not None and isinstance(rows, np.ndarray)
                 if unpadded:
@@ -197,8 +188,11 @@ class Piece(NamedTuple):
 
     def by_length(self) -> list["Piece"]:
         """The same, in pieces that need no padding. Rows that end before `start` are left out."""
-        groups = self.data.of_one_length(self.indices())
-        pieces = (self._replace(rows=rows, unpadded=True) for rows in groups)
+        rows = self.indices()
+        lengths = np.stack([each[rows] for each in self.data.sequence_lengths], 1)
+        _, kinds, counts = np.unique(lengths, axis=0, return_inverse=True, return_counts=True)
+        groups = np.split(rows[np.argsort(kinds.ravel(), kind="stable")], np.cumsum(counts)[:-1])
+        pieces = (self._replace(rows=group, unpadded=True) for group in groups)
         return [piece for piece in pieces if not self.start or piece.longest() > self.start]
 
     def share(self, rank: int, size: int) -> "Piece":
@@ -212,7 +206,7 @@ class Piece(NamedTuple):
 
     def arrays(self) -> list[np.ndarray]:
         """Read the batch."""
-        return self.data.take(self.rows, self.start, self.stop, self.unpadded)
+        return self.data.take(self)
 
 
 def joined(parts: Sequence[np.ndarray], numbers: Sequence[np.ndarray], axis: int = 0) -> np.ndarray:
@@ -417,7 +411,10 @@ class UserBatches:
         return first
 
     def steps(self, epoch: int, rng: Shuffler, accumulate: int, by_length: bool = False) -> Steps:
-        """The pieces of each update, one from each of `accumulate` batches, and their number."""
+        """The pieces of each update, one from each of `accumulate` batches, and their number.
+
+        A stream keeps its own order, whatever `rng` and `by_length` ask for.
+        """
         started, self._started = self._started, None
         batches = started[1] if started and started[0] == epoch else self.read(epoch)
         groups = iter(lambda: list(map(_whole, itertools.islice(batches, accumulate))), [])

@@ -145,7 +145,8 @@ class Objective:
         size = _rows(forward, None) if forward.has_weights else scores.weight
 
         values: Any = graph.outputs[0], scores.figures, dict(graph.updates), leaves
-        moments, ends = none_shared(), []
+        moments = none_shared()
+        ends: list[Tensor] = []
         if scores.by_length:
             values, moments = with_shared_moments(values)
         if signature.truncate is not None:

@@ -48,6 +48,8 @@ class SharedTraining:
         terms = [K.sum(part * slope) for part, slope in zip(trained, given, strict=True)]
         linear = functools.reduce(K.add, terms)
         gradients, by_total = K.gradients(linear, (parameters, moments.total))
+
+        # One vector adds up over batches and ranks. Statistics count by their batch's size.
         dtype = max((x.dtype for x in [*parameters, *dict(statistics)]), default="float32")
         size = K.cast(size, dtype)
         summed = [*gradients, *(K.where(size > 0, new * size, 0) for _, new in statistics), size]
@@ -127,12 +129,16 @@ class SharedTraining:
 
 def _applying(descent: Descent, optimizer: Optimizer, flat: Tensor) -> Function:
     """The function that makes the update, from the sum of every batch's `flat` and the loss."""
-    total, loss = K.placeholder(flat.shape, flat.dtype), K.placeholder((), "float64")
-    sums, start = {}, 0
+    total = K.placeholder(flat.shape, flat.dtype)
+    sums: dict[Tensor, Tensor] = {}
+    start = 0
     for x in [*descent.parameters, *dict(descent.statistics)]:
-        stop = start + math.prod(x.dims)
-        sums[x], start = K.cast(K.reshape(total[start:stop], x.dims), x.dtype), stop
-    gradients, size = [sums[p] for p in descent.parameters], total[-1]
+        stop = start + math.prod(x.storage.shape)
+        sums[x] = K.cast(K.reshape(total[start:stop], x.dims), x.dtype)
+        start = stop
+    gradients = [sums[p] for p in descent.parameters]
+    size = total[-1]
+    loss = K.placeholder((), "float64")
     updates = optimizer._descend(descent.parameters, gradients)
     for old, _ in descent.statistics:
         average = sums[old] / K.cast(K.where(size > 0, size, 1), old.dtype)

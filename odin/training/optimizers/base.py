@@ -25,6 +25,8 @@ Updates: TypeAlias = list[tuple[Variable, Tensor]]
 Rate: TypeAlias = float | Variable | Schedule
 Parameters: TypeAlias = Variable | Layer | Iterable[Variable | Layer] | None
 Arrays: TypeAlias = Mapping[str, np.ndarray]
+Paths: TypeAlias = Mapping[Variable, str]
+Groups: TypeAlias = list[list[str]]  # sets of parameters, by their paths
 Scales: TypeAlias = Mapping[Any, float] | None  # by layer, role or variable
 
 _PREPARED = "prepared"  # a tag on a loss: what `_prepared` has made of it
@@ -151,17 +153,11 @@ class Optimizer(ABC):
         """Every parameter that it keeps a state for, whether or not that is still trained."""
 
     @abstractmethod
-    def _state(self, paths: Mapping[Variable, str]) -> dict[str, Variable]:
-        """The variables that a checkpoint must hold, for those parameters that have `paths`."""
-
-    def _groups(self, paths: Mapping[Variable, str]) -> list[list[str]]:
-        """The sets of parameters that `_state` knows by their number in this list."""
-        return []
+    def _state(self, paths: Paths) -> tuple[Groups, dict[str, Variable]]:
+        """The variables to save for the parameters in `paths`, and the groups that they name."""
 
     @abstractmethod
-    def _restore(
-        self, paths: Mapping[Variable, str], groups: list[list[str]], arrays: Arrays
-    ) -> bool:
+    def _restore(self, paths: Paths, groups: Groups, arrays: Arrays) -> bool:
         """Take on saved `groups` and the values of a `_state`, or raise `MisfitError`.
 
         It returns whether the updates that were made before are out of date.
@@ -240,11 +236,6 @@ def as_variables(parameters: Any) -> list[Any]:
     if isinstance(parameters, str) or not isinstance(parameters, Iterable):
         raise TypeError(f"parameters must be a list of variables or layers; got {parameters!r}")
     return list(parameters)
-
-
-def as_pairs(updates: Any) -> Updates:
-    """Updates given as a dict or as pairs, as a list of pairs."""
-    return list(updates.items() if isinstance(updates, Mapping) else updates)
 
 
 def _clipped(gradients: Sequence[Tensor], limit: float) -> list[Tensor]:
@@ -371,17 +362,15 @@ class ElementwiseOptimizer(Optimizer):
     def _trained(self) -> list[Variable]:
         return list(self._buffers)
 
-    def _state(self, paths: Mapping[Variable, str]) -> dict[str, Variable]:
-        return {"step": self.step} | {
+    def _state(self, paths: Paths) -> tuple[Groups, dict[str, Variable]]:
+        return [], {"step": self.step} | {
             f"{paths[parameter]}/{kind}": buffer
             for parameter, buffers in self._buffers.items()
             if parameter in paths
             for kind, buffer in buffers.items()
         }
 
-    def _restore(
-        self, paths: Mapping[Variable, str], groups: list[list[str]], arrays: Arrays
-    ) -> bool:
+    def _restore(self, paths: Paths, groups: Groups, arrays: Arrays) -> bool:
         saved = _by_parameter(paths, arrays)
         count = _buffer(np.zeros((), "int64"), "count")
         for parameter, values in saved.items():
@@ -389,7 +378,8 @@ class ElementwiseOptimizer(Optimizer):
             for kind in [kind for kind in values if kind not in buffers]:
                 buffers[kind] = _buffer(np.zeros_like(parameter.get_value()), kind)
         rearranged = self._split_counts(lambda p: int(saved[p]["count"]) if p in saved else 0)
-        for name, variable in self._state(paths).items():
+        _, state = self._state(paths)
+        for name, variable in state.items():
             # A parameter that was never trained, or an option that is new, starts from zero.
             variable.set_value(arrays.get(name, np.zeros_like(variable.get_value())))
         return rearranged
@@ -412,7 +402,7 @@ class ElementwiseOptimizer(Optimizer):
         return any(len(parts) > 1 for parts in counts.values())
 
 
-def _by_parameter(paths: Mapping[Variable, str], arrays: Arrays) -> dict[Variable, dict[str, Any]]:
+def _by_parameter(paths: Paths, arrays: Arrays) -> dict[Variable, dict[str, Any]]:
     """The saved buffers of each parameter, by their kind."""
     parameters = {path: parameter for parameter, path in paths.items()}
     collectors = [p for p in paths if isinstance(p, Collector)]

@@ -13,12 +13,13 @@ from odin.nnet import ComputationGraph
 from odin.training.argument_checks import accepts
 from odin.training.optimizers.base import (
     Arrays,
+    Groups,
     MisfitError,
     Optimizer,
     Parameters,
+    Paths,
     Scales,
     Updates,
-    as_pairs,
     as_variables,
 )
 from odin.utils.watch import Watch
@@ -125,22 +126,16 @@ class Universal(Optimizer):
     def _trained(self) -> list[Variable]:
         return [parameter for order, _ in self._traces.values() for parameter in order]
 
-    def _saved(self, paths: Mapping[Variable, str]) -> list[tuple[list[Variable], _Trace]]:
-        return [traced for key, traced in self._traces.items() if key <= paths.keys()]
-
-    def _groups(self, paths: Mapping[Variable, str]) -> list[list[str]]:
-        return [[paths[parameter] for parameter in order] for order, _ in self._saved(paths)]
-
-    def _state(self, paths: Mapping[Variable, str]) -> dict[str, Variable]:
-        return {
+    def _state(self, paths: Paths) -> tuple[Groups, dict[str, Variable]]:
+        saved = [traced for key, traced in self._traces.items() if key <= paths.keys()]
+        groups = [[paths[parameter] for parameter in order] for order, _ in saved]
+        return groups, {
             f"{group}/{index}": variable
-            for group, (_, trace) in enumerate(self._saved(paths))
+            for group, (_, trace) in enumerate(saved)
             for index, variable in enumerate(trace.state)
         }
 
-    def _restore(
-        self, paths: Mapping[Variable, str], groups: list[list[str]], arrays: Arrays
-    ) -> bool:
+    def _restore(self, paths: Paths, groups: Groups, arrays: Arrays) -> bool:
         parameters = {path: parameter for parameter, path in paths.items()}
         state: dict[str, Variable] = {}
         for number, group in enumerate(groups):
@@ -176,7 +171,8 @@ def _with_state_of(old: _Trace, new: _Trace, only_updated: bool) -> _Trace:
 
 
 def _checked(result: Any) -> Updates:
-    pairs = as_pairs(result) if isinstance(result, Iterable) else [result]
+    given = result.items() if isinstance(result, Mapping) else result
+    pairs = list(given) if isinstance(given, Iterable) else [given]
     for pair in pairs:
         if not (
             isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Variable)

@@ -81,11 +81,9 @@ class Fitting:
 
     def _check_data(self, step: Step) -> None:
         """Raise now for faults that would else wait for the end of an epoch."""
-        counter, review = (
-            step.descent.scores.one_hot,
-            Review(self.programs.objective.several_labels),
-        )
+        counter = step.descent.scores.one_hot
         if counter.uses and isinstance(self.source, Table):  # A stream is not read in advance.
+            review = Review(self.programs.objective.several_labels)
             all(review.add(counter, piece) for piece in pieces_of(self.source))
             review.finish()
         held_out = self.held_out
@@ -165,7 +163,8 @@ class Fitting:
             self._stages.require_schedule()
         rng = randomness.generator((*state.key, _ORDER, run.epoch)) if self.shuffle else None
         steps, total = self.source.steps(run.epoch, rng, self.accumulate)
-        review, is_whole = Review(self.programs.objective.several_labels), state.batch == 0
+        review = Review(self.programs.objective.several_labels)
+        is_whole = state.batch == 0
         with Bar(self.progress, f"epoch {run.epoch + 1}/{self.epochs}", state.batch, total) as bar:
             for number, pieces in enumerate(self._unfinished(steps)):
                 if self._may_change or not number:

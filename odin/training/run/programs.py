@@ -64,7 +64,8 @@ class Programs:
 
     def evaluate(self, source: Source, group: Group) -> dict[str, float]:
         """Each figure of all rows, which the processes of `group` share."""
-        settings, review = config.current(), Review(self.objective.several_labels)
+        settings = config.current()
+        review = Review(self.objective.several_labels)
         self.refresh()
         evaluations: dict[Evaluation, None] = {}
         own = []

@@ -52,8 +52,8 @@ class FitState:
         """The state as data, with the states of these `callbacks`. All ranks must ask."""
         run = self.run
         arrays = under("terms", self.means.terms if self.batch else {})
-        paths = self._paths()
-        sections = self._weights() | {"optimizer": run.optimizer._state(paths)}
+        groups, buffers = run.optimizer._state(self._paths())
+        sections = self._weights() | {"optimizer": buffers}
         for section, variables in sections.items():
             arrays |= under(section, {name: v.get_value() for name, v in variables.items()})
         for rank, carried in enumerate(self._group.each("the carried states", self.carried)):
@@ -72,7 +72,7 @@ class FitState:
             weight=self.means.weight,
             history={name: list(values) for name, values in run.history.items()},
             callbacks={name: plain for name, (plain, _) in callbacks.items()},
-            groups=run.optimizer._groups(paths),
+            groups=groups,
             stages=stages,
             arrays=arrays,
         )
