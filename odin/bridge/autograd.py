@@ -15,6 +15,7 @@ from odin.backend.function import Function, GpuFunction
 from odin.graph import randomness, walk
 from odin.graph.autodiff import backpropagate, carries_gradient
 from odin.graph.context import holding
+from odin.graph.passes.normal_form import normal_form
 from odin.graph.primitives.leaves import NOISE, PLACEHOLDER
 from odin.graph.primitives.scan import RESULT
 from odin.graph.tensor import Tensor
@@ -80,7 +81,8 @@ class _Halves:
     """
 
     def __init__(self, operation: Operation, wanted: Flags, threads: int, device: str) -> None:
-        self.inputs, self.outputs, self.device = operation.inputs, operation.outputs, device
+        self.inputs, self.device = operation.inputs, device
+        self.outputs = normal_form(operation.outputs)  # so its gradients are built at once
         self.only_once, self.wanted, self.threads = operation.only_once, wanted, threads
         self.targets = [x for x, want in zip(self.inputs, wanted, strict=True) if want]
         order = walk.toposort(self.outputs, set(self.inputs))

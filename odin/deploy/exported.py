@@ -14,8 +14,10 @@ from odin.deploy.interface import Cut, DescribedNode, RunFunction, Streaming
 from odin.frontends.specs import Spec
 from odin.graph import serialize, sizes, walk
 from odin.graph.arrays import as_array
+from odin.graph.passes.normal_form import only_primitives
+from odin.graph.primitives.deferred import COMPOSITE
 from odin.graph.primitives.leaves import PLACEHOLDER
-from odin.graph.primitives.scan import SCAN
+from odin.graph.primitives.scan import SCAN, SEVERAL
 from odin.graph.serialize.validation import field
 from odin.graph.streaming.axes import Linked, hides_time, named_axes, time_candidates
 from odin.graph.streaming.stream import stream_graph
@@ -51,7 +53,7 @@ class ExportedProgram:
         self.inputs = {name: Spec(x.shape, x.dtype) for name, x in inputs.items()}
         self.outputs = {name: Spec(x.shape, x.dtype) for name, x in outputs.items()}
         self._nodes = walk.toposort([*inputs.values(), *outputs.values()])
-        inner = [(node.name, node) for node in self._nodes if node.name and node.op is not SCAN]
+        inner = [(node.name, node) for node in self._nodes if node.name and node.dtype != SEVERAL]
         self.tensors = _by_distinct_names([*inputs.items(), *outputs.items(), *inner])
         self._cached_state_shapes = functools.lru_cache(self._state_shapes)
 
@@ -136,8 +138,9 @@ class ExportedProgram:
         if self.time is not None:
             axes = {self._inputs[name]: axis for name, axis in self.time.items()}
             return self._cut_along(named_axes(axes, self._nodes))
-        candidates, is_certain = time_candidates(self._inputs.values(), states, self._nodes)
-        if not candidates and hides_time(states, self._nodes):
+        nodes = walk.toposort(only_primitives([*self._inputs.values(), *self._outputs.values()]))
+        candidates, is_certain = time_candidates(self._inputs.values(), states, nodes)
+        if not candidates and hides_time(states, nodes):
             given = ((name, x) for name, x in self._inputs.items() if name not in self.states)
             likely = tuple((name, 1) for name, x in given if x.ndim > 2)
             return Cut(self, Streaming(problem=_FIXED_TIME), likely[:1])
@@ -309,7 +312,7 @@ def _lines(nodes: list[Tensor], named: Mapping[Tensor, str], mark: str) -> list[
     for node, name in names.items():
         reads = [names[x] for x in node.inputs]
         text = f"{name} = {node.op.name}({', '.join(reads)})"
-        if node.op is SCAN:
+        if node.op in (SCAN, COMPOSITE):
             loop = node.attrs["loop"]
             inside = "\n".join(line.text for line in _lines(walk.body(loop), {}, mark + "%"))
             text += f"  {loop.name}\n{textwrap.indent(inside, '  ')}"

@@ -8,14 +8,15 @@ from typing import Any
 from odin.graph import origins, sizes, walk
 from odin.graph.context import current_step
 from odin.graph.dtypes import FLOATS
+from odin.graph.passes.stable import stable_form
 from odin.graph.primitives.custom import CUSTOM, CUSTOM_RESULT
+from odin.graph.primitives.deferred import COMPOSITE, DEFINITIONS, GRADIENT_RESULT, operands
 from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.elementwise import ADD, IDENTITY, STOP_GRADIENT, WHERE
 from odin.graph.primitives.leaves import ARGUMENT
 from odin.graph.primitives.movement import CONCAT, PAD, filled
-from odin.graph.primitives.scan import RESULT, SCAN
+from odin.graph.primitives.scan import RESULT, SEVERAL
 from odin.graph.sizes import Dim
-from odin.graph.stable import stable_form
 from odin.graph.tensor import Tensor, next_serial
 from odin.utils import nest
 
@@ -91,7 +92,7 @@ def _loop_of(history: Tensor) -> Tensor | None:
 
 def carries_gradient(node: Tensor) -> bool:
     """Whether a cotangent of `node` can reach its inputs."""
-    return (node.dtype in FLOATS and node.op is not STOP_GRADIENT) or node.op is SCAN
+    return (node.dtype in FLOATS and node.op is not STOP_GRADIENT) or node.dtype == SEVERAL
 
 
 def backpropagate(
@@ -101,7 +102,7 @@ def backpropagate(
     arriving: dict[Tensor, list[Tensor]] = defaultdict(list)
     for node, cotangent in seeds:
         arriving[node].append(cotangent)
-    order, stand_ins = _with_stable_forms(walk.toposort(arriving), set(targets))
+    order, stand_ins = _with_stand_ins(walk.toposort(arriving), set(targets))
     active = walk.dependents(filter(carries_gradient, order), targets)
     for_results: dict[Tensor, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
     totals: dict[Tensor, Tensor] = {}
@@ -109,7 +110,7 @@ def backpropagate(
         for node in reversed(order):
             if node in arriving or node in for_results:
                 inherit((node.origin or origins.UNKNOWN).backward(node.op.name))
-            wanted = [x in active for x in node.inputs]
+            wanted = [x in active for x in operands(node)]
             passed: Sequence[Tensor | None] = ()
             if node in for_results and any(wanted):
                 cotangents = {index: _add(parts) for index, parts in for_results[node].items()}
@@ -118,26 +119,28 @@ def backpropagate(
                 g = totals[node] = _add(arriving[node])
                 if node in stand_ins:
                     arriving[stand_ins[node]].append(g)
-                elif node.op in (RESULT, CUSTOM_RESULT):
+                elif node.op in (RESULT, CUSTOM_RESULT, GRADIENT_RESULT):
                     for_results[node.inputs[-1]][node.attrs["index"]].append(g)
                 elif (rule := node.op.gradient) is not None:
                     passed = [rule(node, g, i) if want else None for i, want in enumerate(wanted)]
-            for x, part in zip(node.inputs, passed, strict=False):
+            for x, part in zip(operands(node), passed, strict=False):
                 if part is not None:
                     arriving[x].append(part)
     return [totals.get(target) for target in targets]
 
 
-def _with_stable_forms(
+def _with_stand_ins(
     written: Sequence[Tensor], targets: set[Tensor]
 ) -> tuple[list[Tensor], dict[Tensor, Tensor]]:
-    """`written` with the nodes of each stable form before the node that it stands in for."""
+    """`written` with each stable form or definition before the node that it stands in for."""
     order: dict[Tensor, None] = {}
     stand_ins = {}
     with origins.inheriting() as inherit:
         for node in written:
             inherit(node.origin or origins.UNKNOWN)
-            if (form := stable_form(node, targets)) is not None:
+            is_composite = node.op is COMPOSITE
+            form = DEFINITIONS[COMPOSITE](node) if is_composite else stable_form(node, targets)
+            if form is not None:
                 stand_ins[node] = form
                 order |= dict.fromkeys(walk.toposort([form], order))
             order[node] = None

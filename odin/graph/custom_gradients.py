@@ -10,7 +10,7 @@ from odin.graph.dtypes import FLOATS
 from odin.graph.loops.closure import MadeBefore
 from odin.graph.ops.coerce import as_tensor, op
 from odin.graph.primitives.custom import CUSTOM, CUSTOM_RESULT
-from odin.graph.primitives.elementwise import IDENTITY, require
+from odin.graph.primitives.elementwise import CUSTOM_ARGUMENT, IDENTITY, require
 from odin.graph.primitives.leaves import CONSTANT, VARIABLE, argument
 from odin.graph.primitives.movement import filled
 from odin.graph.primitives.scan import Loop
@@ -55,7 +55,7 @@ def custom_gradient(fn: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callab
 
 def _own(x: Any) -> Any:
     """An array or a tensor as a new node. Numbers and other options stay as they are."""
-    return IDENTITY(as_tensor(x)) if hasattr(x, "dtype") else x
+    return IDENTITY(as_tensor(x), kind=CUSTOM_ARGUMENT) if hasattr(x, "dtype") else x
 
 
 def _reached(ys: Sequence[Tensor], inputs: Sequence[Tensor], outer: Any) -> list[Tensor]:

@@ -63,6 +63,18 @@ def dependents(order: Iterable[Tensor], sources: Iterable[Tensor]) -> set[Tensor
     return found
 
 
+class Dependents:
+    """The set of `sources` and all that depends on them, even if it is made later."""
+
+    def __init__(self, sources: Iterable[Tensor]) -> None:
+        self._known = dict.fromkeys(sources, True)
+
+    def __contains__(self, node: Any) -> bool:
+        for x in () if node in self._known else toposort([node], self._known):
+            self._known.setdefault(x, any(self._known.get(y) for y in x.inputs))
+        return self._known[node]
+
+
 def consumers(order: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
     """For each node of `order`, the nodes of `order` that read it."""
     readers: dict[Tensor, list[Tensor]] = {node: [] for node in order}

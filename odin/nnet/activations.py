@@ -123,7 +123,7 @@ def linear(x: Tensor) -> Tensor:
 _BY_NAME: dict[str, Callable[[Tensor], Tensor]] = {
     function.__name__: function
     for function in (
-        *(linear, K.relu, K.tanh, K.sigmoid, K.softplus, K.softmax, K.log_softmax),
+        *(linear, K.relu, K.tanh, K.sigmoid, K.softplus, K.mish, K.softmax, K.log_softmax),
         *(elu, gelu, silu, softsign, hard_sigmoid, randrectify, antirectify),
     )
 }

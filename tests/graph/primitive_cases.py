@@ -7,6 +7,7 @@ from scipy import linalg, special
 
 from odin import backend as K
 from odin.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
+from odin.graph.ops.composite import composite
 from odin.graph.ops.random import noise
 from odin.graph.primitives.definition import PRIMITIVES, PRIMITIVES as P
 from odin.graph.primitives.leaves import argument
@@ -454,3 +455,23 @@ def _(primitive, dtype):
         return PRIMITIVES["custom_result"](y, hub, index=0)
 
     yield op, lambda x: x * x, [plain(dtype, 2, 3)], 1
+
+
+@cases("composite")
+def _(primitive, dtype):
+    @composite
+    def where_unequal(a, b):
+        return K.where(K.equal(a, b), a, b)
+
+    yield where_unequal, lambda a, b: b, [plain(dtype, 2, 3), plain(dtype, 2, 3, seed=1)], 1
+
+
+@cases("loop_gradient", "gradient_result", dtypes=FLOATS)
+def _(primitive, dtype):
+    def op(h, xs):
+        carry, element = argument(h.dims, dtype), argument(h.dims, dtype)
+        loop = Loop((carry,), (element,), (), (carry * element,))
+        scan = P["scan"](h, xs, loop=loop, length=xs.dims[0])
+        return P["gradient_result"](P["loop_gradient"](scan, h, given=(0,)), index=0)
+
+    yield op, lambda h, xs: h * xs.prod(0), [plain(dtype, 2), plain(dtype, 3, 2)], 1

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from odin.config.settings import ConfigError, suggest
 from odin.graph import walk
+from odin.graph.passes import normal_form
 from odin.graph.passes.decompose import decompose, made_direct
 from odin.graph.passes.flags import Flag, extract_flags
 from odin.graph.passes.hoist import for_engine, for_kernel
@@ -15,7 +16,6 @@ from odin.graph.passes.recompute import recomputed
 from odin.graph.passes.rewrite import map_loops
 from odin.graph.passes.simplify import simplify
 from odin.graph.primitives.scan import SCAN, Loop, Results
-from odin.graph.stable import stabilise
 from odin.graph.tensor import Tensor
 from odin.graph.text import as_text
 from odin.native.loop.coverage import not_covered
@@ -32,12 +32,14 @@ class Target:
         no_kernels: the reason why no loop may be a kernel, if there is one.
         convolves: whether it runs a convolution whole.
         pads_apart: whether it needs the padding of a convolution as an op of its own.
+        keeps: whether it runs a composite op by its name, and not by its definition.
         flags: one for each check on values. Their counts follow the graph's own outputs.
     """
 
     no_kernels: str | None
     convolves: Callable[[Tensor], bool] = lambda node: False
     pads_apart: bool = False
+    keeps: Callable[[Tensor], bool] = lambda node: False
     gpu: "Mappings | None" = None
     flags: list[Flag] = field(default_factory=list)
 
@@ -77,9 +79,14 @@ def _has_loops(graph: Sequence[Tensor]) -> bool:
     return any(node.op is SCAN for node in walk.toposort(graph))
 
 
+def _for_any_target(run: normal_form.Pass) -> Callable[[list[Tensor], Target], list[Tensor]]:
+    return lambda graph, _: run(graph)
+
+
 PASSES: dict[str, Callable[[list[Tensor], Target], list[Tensor]]] = {
     "written": lambda graph, _: graph,
-    "stable": lambda graph, _: stabilise(graph),
+    **{name: _for_any_target(run) for name, run in normal_form.PASSES.items()},
+    "expand": lambda graph, target: normal_form.expand(graph, target.keeps),  # keeps its place
     "merge": lambda graph, _: merge_loops(graph),
     "decompose": _decompose,
     "simplify": lambda graph, _: prune(simplify(graph)),

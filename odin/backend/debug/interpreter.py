@@ -8,6 +8,7 @@ import numpy as np
 from odin.backend.actions import SizeOf
 from odin.graph import origins, walk
 from odin.graph.long_sums import accumulator
+from odin.graph.passes.normal_form import normal_form
 from odin.graph.passes.prune import merge_loops, prune
 from odin.graph.passes.rewrite import map_loops
 from odin.graph.primitives.custom import CUSTOM_RESULT
@@ -15,7 +16,6 @@ from odin.graph.primitives.elementwise import ADD, CAST
 from odin.graph.primitives.leaves import NOISE, PLACEHOLDER, VARIABLE, argument, draw
 from odin.graph.primitives.printing import DEBUG_PRINT, show
 from odin.graph.primitives.scan import RESULT, SCAN, Loop, Results, run_loop
-from odin.graph.stable import stabilise
 from odin.graph.tensor import Tensor
 
 _GRADIENT = "gradient of "
@@ -33,7 +33,7 @@ Path = tuple[Moment, ...]  # outermost first
 
 
 def as_written(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The graph to interpret: with stable forms, each loop once, and only what is needed."""
+    """The graph to interpret: in normal form, with each loop once, and only what is needed."""
 
     def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
         return inputs[0] if node.op is CUSTOM_RESULT else walk.remake(node, inputs)
@@ -45,7 +45,7 @@ def as_written(outputs: Sequence[Tensor]) -> list[Tensor]:
     def plain(results: Sequence[Tensor]) -> list[Tensor]:
         return map_loops(merge_loops(results), rewrite, visit)
 
-    return prune(plain(stabilise(outputs)))
+    return prune(plain(normal_form(outputs)))
 
 
 def describe(path: Path, unrolled: Sequence[tuple[str, int]] = ()) -> str:

@@ -16,8 +16,9 @@ from odin.deploy.interface import ModelProgram
 from odin.deploy.names import check_names
 from odin.frontends.tensorflow.graph import with_bodies
 from odin.graph import sizes, walk
-from odin.graph.loops.unrolling import written_out
+from odin.graph.passes.normal_form import normal_form
 from odin.graph.passes.rewrite import map_loops
+from odin.graph.passes.unroll import written_out
 from odin.graph.primitives.convolution import CONV
 from odin.graph.primitives.leaves import NOISE, PLACEHOLDER
 from odin.graph.primitives.printing import DEBUG_PRINT
@@ -91,7 +92,7 @@ def _single_kernel(program: ExportedProgram, shapes: Shapes) -> SingleKernel:
             for x, y in program.states.items()
             if before[x].shape != after[y].shape
         ]
-    single = SingleKernel(new, map_loops(results, _without_single_steps))
+    single = SingleKernel(new, map_loops(normal_form(results), _without_single_steps))
     for node in single.uncovered:
         problems.append(_ADVICE.get(node.op, f"{node.op.name}: the C generator does not cover it"))
     if problems:

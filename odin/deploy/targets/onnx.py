@@ -16,7 +16,16 @@ from odin.backend.shapes import size_inputs
 from odin.deploy.exported import ExportedProgram
 from odin.deploy.imported import ImportedProgram
 from odin.deploy.interface import ModelProgram
-from odin.deploy.targets.onnx_rules import ONNX, OPSET, RULES, convolves, flip, onnx, vector
+from odin.deploy.targets.onnx_rules import (
+    ONNX,
+    OPSET,
+    RULES,
+    convolves,
+    flip,
+    has_own_op,
+    onnx,
+    vector,
+)
 from odin.frontends.tensorflow.graph import with_bodies
 from odin.graph import sizes, walk
 from odin.graph.primitives.elementwise import cast
@@ -50,7 +59,7 @@ def write(program: ModelProgram, path: str | os.PathLike[str], metadata: Mapping
     nodes = list(walk.with_bodies(walk.toposort(outputs.values())))
     if problems := _problems(inputs, outputs, nodes):
         raise _refusal(problems)
-    target = Target("ONNX runs the loops", convolves)
+    target = Target("ONNX runs the loops", convolves, keeps=has_own_op)
     results = run_passes([*outputs.values()], target, config.get("dump"))
     failures = [
         (count > 0, flag.message.replace("{}", str(flag.size)))

@@ -377,7 +377,16 @@ _RENAMED = {"subtract": "Sub", "multiply": "Mul", "negative": "Neg"}
 _RENAMED |= {"maximum": "Max", "minimum": "Min", "less_equal": "LessOrEqual"}
 _RENAMED |= dict.fromkeys(("dot", "matmul"), "MatMul")
 # The writer has leaves and loops. Passes take out the others, and turn each check into a flag.
+_COMPOSITES = {"mish": "Mish"}
+
+
+def has_own_op(node: Tensor) -> bool:
+    """Whether ONNX has an op for a composite one. Runtimes have them only for float32."""
+    return node.attrs["loop"].name in _COMPOSITES and node.inputs[0].dtype == "float32"
+
+
 RULES: dict[str, Rule] = {
+    "composite": lambda node, *xs: onnx(_COMPOSITES[node.attrs["loop"].name], node, *xs),
     **{name: _plain(name.title()) for name in _SAME_NAME.split()},
     **{name: _plain(op) for name, op in _RENAMED.items()},
     **{op.lower(): _plain(op, f"Bitwise{op}") for op in ("And", "Or", "Xor", "Not")},

@@ -1,19 +1,14 @@
 """Close a traced step: whatever does not change from step to step becomes an input of the loop."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from odin.graph import walk
-from odin.graph.loops.analysis import shared_weights
-from odin.graph.primitives.convolution import CONV
 from odin.graph.primitives.custom import CUSTOM, is_linear
-from odin.graph.primitives.elementwise import ADD, IDENTITY, require
+from odin.graph.primitives.elementwise import DRAWN, IDENTITY
 from odin.graph.primitives.leaves import CONSTANT, NOISE, argument
-from odin.graph.primitives.movement import BROADCAST, CONCAT, narrow
-from odin.graph.primitives.products import product_of
-from odin.graph.primitives.scan import Loop
-from odin.graph.requirements import Requirement
+from odin.graph.primitives.movement import BROADCAST
+from odin.graph.primitives.scan import SCAN, Loop
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
@@ -29,16 +24,16 @@ class MadeBefore:
 
 
 def close(
-    loop: Loop, inputs: Sequence[Tensor], length: Dim, outer: MadeBefore
+    loop: Loop, inputs: Sequence[Tensor], length: Dim, outer: Container[Tensor]
 ) -> tuple[Loop, list[Tensor]]:
     """Close `loop`, whose results may read any tensor and which has no invariants yet.
 
     Returns the closed loop and its inputs. Noise made by the step becomes a sequence.
     """
-    results = _split_products(loop, outer)
-    order = walk.toposort(results, outer)
+    order = walk.toposort(loop.results, outer)
     noise = [x for x in order if x.op is NOISE and x.attrs["each_step"] and x not in outer]
-    known = {x: argument(x.dims, x.dtype) for x in noise}
+    draws = tuple(argument(x.dims, x.dtype) for x in noise)
+    known = {x: IDENTITY(draw, kind=DRAWN) for x, draw in zip(noise, draws, strict=True)}
     # Outside the loop, a custom gradient would get the sum of the steps' cotangents.
     rules = [x for x in order if x.op is CUSTOM and x not in outer and not is_linear(x)]
     varying = walk.dependents(order, [*loop.arguments, *noise, *rules])
@@ -59,50 +54,25 @@ def close(
     for node in order:
         if node in varying and node.inputs:
             known[node] = walk.remake(node, [inside(x) for x in node.inputs])
-    closed = loop.with_results([inside(x) for x in results])
+    closed = loop.with_results([inside(x) for x in loop.results])
     closed = replace(
         closed,
-        sequences=(*loop.sequences, *(known[x] for x in noise)),
+        sequences=loop.sequences + draws,
         invariants=tuple(captured.values()),
     )
     drawn = [NOISE(**x.attrs | {"dims": (length, *x.dims)}) for x in noise]
     return closed, [*inputs, *drawn, *captured]
 
 
-def _split_products(loop: Loop, outer: MadeBefore) -> list[Tensor]:
-    """Rewrite `concatenate([x, h]) @ W` as `x @ W[:n] + h @ W[n:]`, whose first half can leave.
-
-    The same goes for a convolution.
-    """
-    order = walk.toposort(loop.results, outer)
-    stateful = walk.dependents(order, loop.carries)
-    varying = walk.dependents(order, loop.arguments)
-    known = {node: node for node in order if node not in stateful}
-
-    def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
-        is_product = node.op.product and product_of(node).is_against_matrix
-        splits = is_product or (node.op is CONV and node.attrs["groups"] == 1)
-        if not splits or shared_weights(node, varying) is None:
-            return walk.remake(node, inputs)
-        joined, weights, stated = node.inputs[0], inputs[1], list[Requirement]()
-        while joined.op is IDENTITY and joined.attrs.keys() <= {"requirements"}:
-            joined, stated = joined.inputs[0], [*joined.requirements, *stated]
-        if joined.op is not CONCAT or joined.attrs["axis"] != joined.ndim - 1:
-            return walk.remake(node, inputs)
-        if joined.dims[-1] != weights.dims[-2]:  # the product must stay, to compare the sizes
-            return walk.remake(node, inputs)
-        if not is_product:  # its result has the spatial sizes of its attributes, not of each part
-            stated = [*joined.requirements, *stated]
-        total = None
-        start: Dim = 0
-        for _, group in itertools.groupby(joined.inputs, stateful.__contains__):
-            parts = [known[x] for x in group]
-            part = CONCAT(*parts, **joined.attrs) if len(parts) > 1 else parts[0]
-            own = narrow(weights, weights.ndim - 2, start, part.dims[-1])
-            product = node.op(require(part, *stated), own, **node.attrs)
-            total = product if total is None else ADD(total, product)
-            start = start + part.dims[-1]
-        assert total is not None
-        return total if total.shape == node.shape else walk.remake(node, inputs)
-
-    return walk.transform(loop.results, visit, known)
+def without_invariant_work(scan: Tensor) -> Tensor:
+    """`scan`, with what a rewrite of its step has left that no step changes computed before it."""
+    loop: Loop = scan.attrs["loop"]
+    if loop.is_normal:
+        return scan
+    states, sequences, invariants = loop.named_inputs(scan.inputs)
+    given = dict(zip(loop.invariants, invariants, strict=True))
+    closed, captured = close(replace(loop, invariants=()), [], scan.attrs["length"], given)
+    if all(x in given for x in captured):
+        return scan
+    inputs = [*states, *sequences, *walk.transform(captured, known=given)]
+    return SCAN(*inputs, **scan.attrs | {"loop": closed})

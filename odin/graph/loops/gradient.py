@@ -1,4 +1,8 @@
-"""The gradient of a loop: an ordinary loop that runs the other way."""
+"""The gradient of a loop: an ordinary loop that runs the other way.
+
+It is built only from a loop in its normal form, so that each rewrite of a step reaches the gradient
+too. For a loop as it was written it is a request, which the pass `gradients` carries out.
+"""
 
 import functools
 from collections import defaultdict
@@ -7,14 +11,16 @@ from dataclasses import replace
 
 from odin.graph import walk
 from odin.graph.autodiff import JOINT_GRADIENTS, backpropagate, carries_gradient
-from odin.graph.loops.closure import MadeBefore, close
+from odin.graph.loops.closure import MadeBefore, close, without_invariant_work
 from odin.graph.loops.residuals import choose_saved
+from odin.graph.passes.products import split_products
 from odin.graph.primitives.custom import CUSTOM, is_linear
+from odin.graph.primitives.deferred import GRADIENT_RESULT, LOOP_GRADIENT
 from odin.graph.primitives.elementwise import ADD
 from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.movement import RESHAPE, filled, reshape
 from odin.graph.primitives.reductions import SUM
-from odin.graph.primitives.scan import SCAN, Loop, run_loop
+from odin.graph.primitives.scan import SCAN, Loop, results_of, run_loop, with_loop
 from odin.graph.tensor import Tensor, next_serial
 
 _FEW_TERMS = 8
@@ -31,10 +37,43 @@ def loop_gradient(
             "is not seen to be linear in dy. For a second derivative, let it only scale and add "
             "up dy, or write the steps out in a Python loop."
         )
+    asked = [x for x, want in zip(loop.arguments, wanted, strict=True) if want]
+    if loop.is_normal:
+        answers = _backward(scan, cotangents, asked)
+        return [answers.get(x) if x in asked else None for x in loop.arguments]
+    reached = _reached(loop, cotangents, asked)
+    return request(scan, cotangents, [x in reached for x in loop.arguments])
+
+
+JOINT_GRADIENTS[SCAN] = loop_gradient
+
+
+def request(
+    subject: Tensor, cotangents: Mapping[int, Tensor], wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """The cotangents of the `wanted` operands of a loop or its gradient, for a pass to build."""
+    gradient = LOOP_GRADIENT(subject, *cotangents.values(), given=tuple(cotangents))
+    return [GRADIENT_RESULT(gradient, index=i) if want else None for i, want in enumerate(wanted)]
+
+
+def _reached(loop: Loop, cotangents: Mapping[int, Tensor], asked: list[Tensor]) -> set[Tensor]:
+    """Those of the arguments `asked` that get a cotangent. It raises if the step has none."""
+    live = _live_states(loop, cotangents)
+    results = [loop.results[i] for i in sorted({*live, *cotangents})]
+    states = [loop.carries[i] for i in live]
+    others = [x for x in asked if x not in loop.carries]
+    found = backpropagate([(y, argument(y.dims, y.dtype)) for y in results], others + states)
+    reached = {x for x, g in zip(others, found, strict=False) if g is not None}
+    return reached.union(x for x in states if x in asked)
+
+
+def _backward(
+    scan: Tensor, cotangents: Mapping[int, Tensor], asked: list[Tensor]
+) -> dict[Tensor, Tensor]:
+    """Build the backward loop, and give the cotangent of each argument that it reaches."""
+    loop: Loop = scan.attrs["loop"]
     length, outer = scan.attrs["length"], MadeBefore(next_serial())
     given = dict(zip(loop.arguments, scan.inputs, strict=True))
-    asked = [x for x, want in zip(loop.arguments, wanted, strict=True) if want]
-
     live = _live_states(loop, cotangents)
     states = [loop.carries[i] for i in live]
     carries = tuple(argument(x.dims, x.dtype) for x in states)
@@ -103,16 +142,15 @@ def loop_gradient(
         nonlinear=_nonlinear_rule(y for y, _ in seeds),
     ).with_results(walk.transform(results, copy, known))
     backward, inputs = close(backward, [*initial, *sequences.values()], length, outer)
-    values = run_loop(backward, inputs, length)
+    backward = backward.with_results(split_products(backward))
+    built = without_invariant_work(SCAN(*inputs, loop=backward, length=length))
+    values = results_of(with_loop(built, replace(built.attrs["loop"], is_normal=True)))
 
     answers = dict(zip(states, values.finals, strict=False))
     answers |= zip(stacked, values.stacks, strict=True)
     sums = dict(zip(terms, values.totals, strict=True))
     answers |= zip(summed, walk.transform(list(summed.values()), known=sums), strict=True)
-    return [answers.get(x) if x in asked else None for x in loop.arguments]
-
-
-JOINT_GRADIENTS[SCAN] = loop_gradient
+    return answers
 
 
 def _nonlinear_rule(results: Iterable[Tensor]) -> str | None:

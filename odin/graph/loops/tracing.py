@@ -13,18 +13,13 @@ from odin.graph.arrays import real_array
 from odin.graph.context import inside_step
 from odin.graph.dtypes import FLOATS, KINDS
 from odin.graph.loops.closure import MadeBefore, close
-from odin.graph.loops.guard import guard
-from odin.graph.loops.heads import by_head
-from odin.graph.loops.unrolling import unrolled
 from odin.graph.ops.coerce import as_size, as_tensor
-from odin.graph.padding.given import checked, unlike_rows
-from odin.graph.primitives.elementwise import AND, cast, require, select
+from odin.graph.primitives.elementwise import AND, IDENTITY, MASK, WHERE, cast, require, select
 from odin.graph.primitives.leaves import IOTA, argument, size_tensor
-from odin.graph.primitives.movement import broadcast, filled, reshape, swap, unbroadcast
+from odin.graph.primitives.movement import broadcast, filled, reshape, unbroadcast
 from odin.graph.primitives.scan import Loop, run_loop
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
-from odin.graph.stable import stabilise
 from odin.graph.tensor import Tensor, next_serial
 from odin.utils import nest
 
@@ -114,18 +109,11 @@ def trace(
         limit=limit,
         recompute=_checked_interval(name, recompute),
     )
-    loop, inputs = close(
-        by_head(unrolled(loop, outer), outer), [*initial, *sequences, *masks], length, outer
-    )
-    loop = loop.with_results(stabilise(loop.results))
-    per_row = [x for x in (*carries, *elements, *flags) if x.ndim]
+    loop, inputs = close(loop, [*initial, *sequences, *masks], length, outer)
     if limit is not None and limit.ndim:
         flags.append(elements[-1] < limit)
     if flags:
-        loop = guard(loop, functools.reduce(AND, flags), per_row, padded=mask is not None)
-    if mask is not None and loop.weak_guard:
-        inputs = [_alike_in_all_rows(name, x) if x is mask else x for x in inputs]
-        loop = replace(loop, weak_guard=running is not None)
+        loop = _masked(loop, functools.reduce(AND, flags))
     loop = replace(loop, outputs=loop.nexts[: len(changing)] + loop.outputs)
     finals, stacks, _ = run_loop(loop, inputs, length)
     for i, final, stack in zip(changing, finals, stacks, strict=False):
@@ -147,14 +135,29 @@ def trace(
     )
 
 
-def _alike_in_all_rows(name: str, mask: Tensor) -> Tensor:
-    """`mask`, for a step that mixes rows: a row that is masked would change those that are not."""
-    message = (
-        f"step {name!r} mixes the rows of the batch, and this call masks a step in only some of "
-        "them, so padding would reach a valid result. Give the step a parameter `mask`, list it in "
-        "sequences and leave the masked rows out, or pool after the loop, as N.GlobalPool does."
+def _masked(loop: Loop, flags: Tensor) -> Loop:
+    """`loop`, whose rows keep their states and give zeros where `flags` is false."""
+    mask = IDENTITY(flags, kind=MASK)
+    pairs = zip(loop.nexts, loop.carries, strict=True)
+    return replace(
+        loop,
+        nexts=tuple(select(per_row(mask, new), new, old) for new, old in pairs),
+        outputs=tuple(select(per_row(mask, y), y, 0) for y in loop.outputs),
     )
-    return checked(mask, ~unlike_rows(swap(mask, 0, 1)), message)
+
+
+def mask_applied_by(node: Tensor) -> Tensor | None:
+    """The flags, if `node` is one of the `where`s that end a masked step."""
+    flags = node.inputs[0] if node.op is WHERE else node
+    while flags.op.view:
+        (flags,) = flags.inputs
+    return flags.inputs[0] if node.op is WHERE and flags.attrs.get("kind") == MASK else None
+
+
+def per_row(flags: Tensor, like: Tensor) -> Tensor:
+    """One flag for each row, spread over the shape of `like`, whose axis 0 is the batch."""
+    dims = () if flags.dims == (1,) else (*flags.dims, *[1] * (like.ndim - 1))
+    return broadcast(reshape(flags, dims), like.dims)
 
 
 def before(limit: Tensor, stack: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 
 from odin.graph.ops.arranging import drop_axes
 from odin.graph.ops.coerce import as_axes, as_float, broadcast_together, op, promote
+from odin.graph.ops.composite import composite
 from odin.graph.ops.logic import isinf, where
 from odin.graph.primitives import elementwise as p
 from odin.graph.primitives.movement import filled
@@ -35,6 +36,12 @@ def softplus(x: Any) -> Tensor:
 def log_sigmoid(x: Any) -> Tensor:
     """`log(sigmoid(x))`."""
     return -softplus(-as_float(x))
+
+
+@composite
+def mish(x: Any) -> Tensor:
+    """`x * tanh(softplus(x))`."""
+    return x * p.TANH(softplus(x))
 
 
 @op

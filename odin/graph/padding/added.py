@@ -11,9 +11,9 @@ from odin.graph.padding.analysis import PaddingAnalysis
 from odin.graph.padding.facts import Facts, Span, padded, plain
 from odin.graph.padding.last_steps import last_step_indices
 from odin.graph.padding.lengths import AT_END, Lengths, as_tensors, evaluate, symbol_of
+from odin.graph.passes.stable import stabilise
 from odin.graph.primitives.leaves import IOTA
 from odin.graph.sizes import Dim
-from odin.graph.stable import stabilise
 from odin.graph.tensor import Tensor
 
 _ADDED = "added padding"  # tags a mask that marks nothing else

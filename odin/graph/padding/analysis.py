@@ -17,6 +17,7 @@ from odin.graph.padding.ranges import ANYTHING, FINITE, LARGE, Range, union
 from odin.graph.primitives import elementwise as e
 from odin.graph.primitives.convolution import CONVOLUTIONS
 from odin.graph.primitives.custom import CUSTOM, CUSTOM_RESULT
+from odin.graph.primitives.deferred import DEFINITIONS, LOOP_GRADIENT
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.leaves import CONSTANT, IOTA, NOISE, SIZE, VARIABLE
 from odin.graph.primitives.movement import BROADCAST, CONCAT, PAD, RESHAPE, SLICE, TRANSPOSE
@@ -67,7 +68,14 @@ class PaddingAnalysis(Findings):
 
     def _visit(self, node: Tensor) -> Facts:
         inputs = [self.facts[x] for x in node.inputs]
-        if node.op is SCAN:
+        if node.op is LOOP_GRADIENT:
+            return plain(FINITE)
+        if node.op in DEFINITIONS and not (node.op is SCAN and node.attrs["loop"].is_normal):
+            normal = DEFINITIONS[node.op](node)
+            (found,) = self.follow([normal])
+            if node.op is SCAN:
+                self._loops[node] = self._loops[normal]
+        elif node.op is SCAN:
             self._loops[node] = through_loops.through(self, node, self._follow_body)
             found = plain(FINITE)
         elif node.op is RESULT:

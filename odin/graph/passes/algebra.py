@@ -170,10 +170,9 @@ def _mask_before_concatenation(node: Tensor) -> Tensor | None:
     return CONCAT(*parts, axis=axis)
 
 
+TRANSPOSES = _transpose_that_moves_nothing, _two_transposes, _transpose_before_broadcast
 RULES = (
-    _transpose_that_moves_nothing,
-    _two_transposes,
-    _transpose_before_broadcast,
+    *TRANSPOSES,
     _to_the_same_shape,
     _two_of_a_kind,
     _two_flips,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from odin.graph import walk
+from odin.graph.primitives.deferred import LOOP_GRADIENT
 from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.scan import RESULT, SCAN, Results
 from odin.graph.tensor import Tensor
@@ -82,6 +83,7 @@ def map_loops(
             return node
         if node.op is RESULT:
             return results[node.inputs[0]][node.attrs["index"]]
+        assert node.op is not LOOP_GRADIENT, "it would go on reading the old loop"
         return visit(node, inputs)
 
     return walk.transform(outputs, visit_any, known)

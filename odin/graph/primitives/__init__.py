@@ -7,6 +7,7 @@ zero. The ops in `odin.graph.ops` give them NumPy's manners.
 from odin.graph.primitives import (
     convolution,
     custom,
+    deferred,
     elementwise,
     indexing,
     leaves,
@@ -21,6 +22,7 @@ from odin.graph.primitives import (
 __all__ = [
     "convolution",
     "custom",
+    "deferred",
     "elementwise",
     "indexing",
     "leaves",

@@ -181,15 +181,26 @@ CAST = _define(
 )
 
 
+MASK, DRAWN, CUSTOM_ARGUMENT = "mask", "drawn", "custom_argument"
+
+
 def _infer_identity(
-    rule: Rule, x: Tensor, *, requirements: tuple[Requirement, ...] = (), device: str | None = None
+    rule: Rule,
+    x: Tensor,
+    *,
+    requirements: tuple[Requirement, ...] = (),
+    device: str | None = None,
+    kind: str | None = None,
 ) -> Type:
+    rule.check(kind in (None, MASK, DRAWN, CUSTOM_ARGUMENT), f"unknown kind {kind!r}")
+    rule.check(kind != MASK or (x.dtype, x.ndim) == ("bool", 1), "a mask is one flag for each row")
     for requirement in requirements:
         rule.add(requirement)
     return x.dims, x.dtype
 
 
-# A copy that can carry labels, requirements on sizes, or a request for a device.
+# A copy that can carry labels, requirements on sizes, or a request for a device. Its `kind` tells
+# the pass `guard` that it is the `MASK` of a step, noise `DRAWN` for one, or a `CUSTOM_ARGUMENT`.
 IDENTITY = _define("identity", _infer_identity, lambda x, **_: x, lambda node, g, _: g)
 
 

@@ -60,6 +60,7 @@ class Loop:
         nonlinear: if it is the gradient of a loop, a custom gradient there that is not linear.
             It then has no gradient itself: it reads copies of the forward step, and each copy
             would apply that rule to only a part of the cotangent.
+        is_normal: the passes have given it its normal form, so its gradient may be built.
     """
 
     carries: tuple[Tensor, ...]
@@ -74,6 +75,7 @@ class Loop:
     limit: Tensor | None = None
     recompute: bool | int | None = None
     nonlinear: str | None = None
+    is_normal: bool = False
 
     @property
     def stops_itself(self) -> bool:
@@ -153,6 +155,11 @@ def results_of(scan: Tensor) -> Results[Tensor]:
     """A new node for each result of `scan`."""
     loop: Loop = scan.attrs["loop"]
     return loop.named_results(RESULT(scan, index=index) for index in range(len(loop.results)))
+
+
+def with_loop(node: Tensor, loop: Loop) -> Tensor:
+    """`node` with the body `loop`, whose arguments line up with the same inputs."""
+    return node.op(*node.inputs, **node.attrs | {"loop": loop})
 
 
 def run_loop(loop: Loop, inputs: Sequence[Tensor], length: Dim) -> Results[Tensor]:

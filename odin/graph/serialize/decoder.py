@@ -9,9 +9,10 @@ import numpy as np
 from odin.graph import walk
 from odin.graph.dtypes import DTYPES
 from odin.graph.ops.creation import placeholder
+from odin.graph.primitives.deferred import GRADIENT_RESULT, LOOP_GRADIENT
 from odin.graph.primitives.definition import PRIMITIVES
 from odin.graph.primitives.leaves import ARGUMENT, NOISE, PLACEHOLDER, VARIABLE
-from odin.graph.primitives.scan import RESULT, SCAN, Loop
+from odin.graph.primitives.scan import RESULT, SEVERAL, Loop
 from odin.graph.requirements import Requirement
 from odin.graph.roles import Role, add_role
 from odin.graph.serialize import schema
@@ -66,7 +67,7 @@ def _values(nodes: Sequence[Tensor], data: Any, key: str, place: str) -> tuple[T
     found = tuple(
         pick(nodes, n, f"one of the {key} of {place}") for n in field(data, key, list, place)
     )
-    if any(node.op is SCAN for node in found):
+    if any(node.dtype == SEVERAL for node in found):
         raise ValueError(f"one of the {key} of {place} is a loop, not one of its results")
     return found
 
@@ -118,7 +119,7 @@ class _Decoder:
         if name not in schema.OPS:
             raise ValueError(f"the op {name[:40]!r} is unknown")
         op = PRIMITIVES[name]
-        if op is RESULT:
+        if op in (RESULT, LOOP_GRADIENT, GRADIENT_RESULT):
             inputs = [pick(self.nodes, n, "an input") for n in field(entry, "inputs", list, name)]
         else:
             inputs = list(_values(self.nodes, {"inputs": []} | entry, "inputs", name))
@@ -129,7 +130,16 @@ class _Decoder:
         self.sizes.charge_operands([x.dims for x in inputs])
         node = op(*inputs, **attrs)
         self.sizes.check_shape(node.dims)
+        if op is LOOP_GRADIENT:
+            self.spend_on_gradient(node)
         return node
+
+    def spend_on_gradient(self, gradient: Tensor) -> None:
+        """Count the nodes that a pass will build. Each order of derivative has about twice more."""
+        subject, factor = gradient, 1
+        while subject.op is LOOP_GRADIENT:
+            subject, factor = subject.inputs[0], factor * 3
+        self.spend(factor * self.bodies[subject.attrs["loop"]].size)
 
     def variable(self, attrs: dict[str, Any], inputs: list[Tensor]) -> Variable:
         key = field(attrs, "value", str, "a variable")

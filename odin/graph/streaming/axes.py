@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from odin.graph import sizes, walk
+from odin.graph.passes.normal_form import only_primitives
 from odin.graph.primitives.convolution import CONV
 from odin.graph.primitives.elementwise import require
 from odin.graph.primitives.leaves import IOTA
@@ -135,4 +136,4 @@ def on_one_time(outputs: Sequence[Tensor], time: Linked) -> tuple[list[Tensor], 
             dims = tuple(sizes.substitute(n, time) for n in x.dims)
             x = views[symbol.source] = reshape(require(x, same), dims)
         timings[x] = Timing(axis, 0)
-    return substitute(outputs, views) if views else list(outputs), timings
+    return substitute(only_primitives(outputs), views), timings

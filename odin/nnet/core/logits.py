@@ -1,7 +1,7 @@
 """The logits under a final softmax or sigmoid, so that a loss never squashes an output twice.
 
 Only the graph decides whether a tensor holds probabilities. Their logarithm is taken right after
-the op that made them, where `graph/stable.py` keeps it from overflowing.
+the op that made them, where `graph/passes/stable.py` keeps it from overflowing.
 """
 
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -13,11 +13,11 @@ import numpy as np
 from odin import backend as K
 from odin.graph import walk
 from odin.graph.dtypes import FLOATS
+from odin.graph.passes.stable import is_sigmoid, is_softmax, only_moves
 from odin.graph.primitives.elementwise import CAST, CHECK, WHERE
 from odin.graph.primitives.leaves import CONSTANT, argument
 from odin.graph.primitives.movement import CONCAT
 from odin.graph.primitives.scan import RESULT, Loop, run_loop
-from odin.graph.stable import is_sigmoid, is_softmax, only_moves, stabilise
 from odin.graph.tensor import Tensor
 
 Inverse: TypeAlias = Callable[[Tensor], Tensor]
@@ -126,9 +126,7 @@ def _inverted_result(result: Tensor, inverse: Inverse) -> Tensor:
     loop: Loop = scan.attrs["loop"]
     following = _probable_states(loop)
     twins = {carry: argument(carry.dims, carry.dtype) for carry in following}
-    wanted, *nexts = stabilise(
-        _inverted([loop.results[index], *following.values()], inverse, twins)
-    )
+    wanted, *nexts = _inverted([loop.results[index], *following.values()], inverse, twins)
     given = loop.named_inputs(scan.inputs)
     firsts = dict(zip(loop.carries, given.states, strict=True))
     states = [*given.states, *(_inverted_number(firsts[carry], inverse) for carry in twins)]

@@ -6,9 +6,8 @@ from typing import Any
 
 from odin.graph.autodiff import HISTORY
 from odin.graph.dtypes import FLOATS
-from odin.graph.loops.guard import per_row
 from odin.graph.loops.state_gradients import state_gradients
-from odin.graph.loops.tracing import State, as_tensors, float_dtype, trace
+from odin.graph.loops.tracing import State, as_tensors, float_dtype, per_row, trace
 from odin.graph.ops.coerce import as_size, as_tensor
 from odin.graph.primitives.elementwise import cast, require, select
 from odin.graph.primitives.leaves import IOTA, size_tensor

@@ -11,9 +11,10 @@ import numpy as np
 from odin import backend as K, config
 from odin.graph import sizes, walk
 from odin.graph.dtypes import FLOATS
+from odin.graph.passes.normal_form import only_primitives
+from odin.graph.passes.stable import stabilise
 from odin.graph.primitives.elementwise import cast
 from odin.graph.primitives.leaves import ARGUMENT, CONSTANT, PLACEHOLDER, size_tensor
-from odin.graph.stable import stabilise
 from odin.graph.tensor import Tensor
 from odin.training.data.batches import joined, places
 from odin.training.graphs.means import Means, tally
@@ -51,7 +52,7 @@ class Pooling:
         self.name, self._terms, self._is_masked = name, scores.figures[name], scores.is_masked
         value = functools.reduce(K.add, [term for term, _ in self._terms])
         figures = [value, scores.weight, tally({name: self._terms}, scores.weight)]
-        stable = stabilise([*figures, *scores.outputs])
+        stable = stabilise(only_primitives([*figures, *scores.outputs]))
         figures, outputs = stable[: len(figures)], stable[len(figures) :]
         found = Parts(figures, scores.inputs, walk.toposort(outputs))
         self.parts, self._kinds = dict(enumerate(found)), list(found.values())

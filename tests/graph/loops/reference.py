@@ -1,8 +1,9 @@
-"""Run a float64 graph node by node, with no pass or engine, and see how rounding would move it."""
+"""Run a float64 graph node by node, with no engine, and see how rounding would move it."""
 
 import numpy as np
 
 from odin.graph import walk
+from odin.graph.passes.normal_form import only_primitives
 from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.variable import Variable
 
@@ -48,6 +49,7 @@ def _loop(loop, length, operands, rounded):
 
 def with_spread(outputs, feed, ulp):
     """Each output, and the typical error of each entry if every op is off by about `ulp`."""
+    outputs = only_primitives(outputs)  # a step may hold a loop, whose gradient is a request
     rng = np.random.default_rng(0)
     size = max(ulp, 2.0**-44)  # anything smaller would drown in float64's own rounding
 

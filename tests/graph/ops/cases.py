@@ -21,6 +21,7 @@ REFERENCES = {
     **{name: getattr(references, name) for name in references.__all__},
     "sigmoid": special.expit,
     "softplus": lambda x: np.logaddexp(x, 0),
+    "mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
     "log_sigmoid": special.log_expit,
     "softmax": lambda x, axis=-1: special.softmax(x, axis),
     "log_softmax": lambda x, axis=-1: special.log_softmax(x, axis),
@@ -56,7 +57,7 @@ custom("debug_print", lambda x: K.debug_print("x", x), np.copy, X, order=2)
 for name in ("exp", "expm1", "sin", "cos", "tanh", "erf", "sigmoid", "softplus", "relu"):
     same(name, X, order=2)
     same(name, ODD, order=0)
-for name in ("arctan", "log_sigmoid"):
+for name in ("arctan", "log_sigmoid", "mish"):
     same(name, X, order=2)
     same(name, ODD, order=0)
 same("log_sigmoid", np.array([-1e4, 1e4], "float32"), order=0)

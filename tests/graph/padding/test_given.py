@@ -174,7 +174,7 @@ def test_an_output_mask_must_leave_out_what_padding_reaches():
 def test_a_step_that_mixes_rows():
     step = N.rnn_decorator(lambda x, h: h + K.mean(x, 0), sequences="x", states="h")
     with pytest.raises(ValueError, match=f"step '<lambda>' mixes the rows.*({REMEDY})"):
-        step(np.array([[4.0], [8.0]]), K.zeros((2,)), mask=[[1], [0]])
+        step(np.array([[4.0], [8.0]]), K.zeros((2,)), mask=[[1], [0]])[0].eval()
     mask = K.placeholder((None, None))
     (h,) = step(np.array([[4.0, 2], [8.0, 2]]), K.zeros((2,)), mask=mask)
     function = K.function([mask], h)
@@ -193,7 +193,7 @@ def test_a_cell_that_mixes_rows():
             return (x + h - K.max(h, 0),) * 2
 
     with pytest.raises(ValueError, match="step 'centred' mixes the rows"):
-        N.RNN(Centred(), name="centred")(X, mask=MASKS["end"])
+        N.RNN(Centred(), name="centred")(X, mask=MASKS["end"]).eval()
 
 
 def test_a_step_that_all_rows_skip_leaves_the_gradient_finite():

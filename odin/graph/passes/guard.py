@@ -13,51 +13,74 @@ from odin.graph.dtypes import FLOATS
 from odin.graph.following import FIRST_AXIS, AxisPlace
 from odin.graph.loops.analysis import Analysis
 from odin.graph.loops.rows import row_axes, stacked_rows
+from odin.graph.loops.tracing import mask_applied_by, per_row
 from odin.graph.ops import reductions
+from odin.graph.padding.given import checked, unlike_rows
 from odin.graph.primitives.custom import CUSTOM
-from odin.graph.primitives.elementwise import CHECK, IDENTITY, select
+from odin.graph.primitives.elementwise import CHECK, DRAWN, IDENTITY, WHERE, select
 from odin.graph.primitives.leaves import CONSTANT, argument
-from odin.graph.primitives.movement import broadcast, reshape, unbroadcast
+from odin.graph.primitives.movement import broadcast, reshape, swap, unbroadcast
 from odin.graph.primitives.scan import SCAN, Loop
 from odin.graph.tensor import Tensor
 
 
-def per_row(flags: Tensor, like: Tensor, rows: AxisPlace = FIRST_AXIS) -> Tensor:
-    """One flag per row, spread over the shape of `like`."""
+def guard(scan: Tensor) -> Tensor:
+    """`scan`, with the guards that its mask calls for, if it has one.
+
+    A step that mixes rows only gets its sequences zeroed: more would change what valid rows
+    compute. With padding, such a step must be masked in all rows or none, and gets the full guard.
+    """
+    loop: Loop = scan.attrs["loop"]
+    order = walk.body(loop)
+    selects = [x for x in order if mask_applied_by(x) is not None]
+    if (mask := mask_applied_by(selects[0]) if selects else None) is None:
+        return scan
+    drawn = {x.inputs[0] for x in order if x.attrs.get("kind") == DRAWN}
+    with_rows = [x for x in loop.carries + loop.sequences if x.ndim and x not in drawn]
+    padding = [x for x in walk.toposort([mask]) if x in loop.sequences and x.dtype == "bool"]
+    inputs = dict(zip(loop.arguments, scan.inputs, strict=True))
+
+    unmasked = {x: x.inputs[1] for x in selects}
+    nexts = tuple(walk.transform(loop.nexts, known=dict(unmasked)))
+    step = replace(loop, nexts=nexts, outputs=tuple(unmasked.values()))
+    if (rows := _places(step, mask, with_rows)) is not None:
+        step = step.with_results(_guarded(step, mask, rows))
+    else:
+        known = {x: select(per_row(mask, x), x, 0) for x in with_rows if x in loop.sequences}
+        step = step.with_results(walk.transform(step.results, known=known))
+        if padding:
+            any_row = reductions.any(mask, keepdims=True)
+            step = step.with_results(_guarded(step, any_row, _single_row(step)))
+            inputs[padding[0]] = _alike_in_all_rows(loop.name, inputs[padding[0]])
+
+    known = {
+        x: WHERE(per_row(mask, x), new, x.inputs[2])
+        for x, new in zip(selects, step.outputs, strict=True)
+    }
+    loop = loop.with_results(walk.transform(loop.results, known=known))
+    loop = replace(loop, weak_guard=rows is None and [mask] != padding)
+    return SCAN(*inputs.values(), **scan.attrs | {"loop": loop})
+
+
+def _alike_in_all_rows(name: str, mask: Tensor) -> Tensor:
+    """`mask`, for a step that mixes rows: a row that is masked would change those that are not."""
+    message = (
+        f"step {name!r} mixes the rows of the batch, and this call masks a step in only some of "
+        "them, so padding would reach a valid result. Give the step a parameter `mask`, list it in "
+        "sequences and leave the masked rows out, or pool after the loop, as N.GlobalPool does."
+    )
+    return checked(mask, ~unlike_rows(swap(mask, 0, 1)), message)
+
+
+def _spread(flags: Tensor, like: Tensor, rows: AxisPlace) -> Tensor:
+    """One flag for each row, spread over the shape of `like`, which has the `rows`."""
     (batch,) = flags.dims
     if batch == 1:
-        return broadcast(reshape(flags, ()), like.dims)
+        return per_row(flags, like)
     if (rows.outer, rows.inner) != (1, 1):
         flags = broadcast(reshape(flags, (batch, 1)), (rows.outer, batch, rows.inner))
     dims = (rows.outer * batch * rows.inner, *[1] * (like.ndim - rows.axis - 1))
     return broadcast(reshape(flags, dims), like.dims)
-
-
-def guard(loop: Loop, mask: Tensor, per_row_arguments: Sequence[Tensor], padded: bool) -> Loop:
-    """Apply `mask`, one flag per row that follows from the arguments of `loop`.
-
-    Axis 0 is the batch in the results and in `per_row_arguments`. A step that mixes rows gets a
-    `weak_guard`, which only zeroes the sequences: more would change what valid rows compute. If
-    the loop is `padded`, steps that are masked in all rows get the full guard all the same.
-    """
-    rows = _places(loop, mask, per_row_arguments)
-    if rows is None:
-        zeroed = (x for x in per_row_arguments if x in loop.sequences)
-        known = {x: select(per_row(mask, x), x, 0) for x in zeroed}
-        results = walk.transform(loop.results, known=known)
-        if padded:
-            weakly, any_row = loop.with_results(results), reductions.any(mask, keepdims=True)
-            results = _guarded(weakly, any_row, _single_row(weakly))
-    else:
-        results = _guarded(loop, mask, rows)
-    loop = loop.with_results(results)
-    pairs = zip(loop.nexts, loop.carries, strict=True)
-    return replace(
-        loop,
-        nexts=tuple(select(per_row(mask, new), new, old) for new, old in pairs),
-        outputs=tuple(select(per_row(mask, y), y, 0) for y in loop.outputs),
-        weak_guard=rows is None,
-    )
 
 
 def _places(
@@ -73,7 +96,7 @@ def _guarded(loop: Loop, mask: Tensor, rows: Mapping[Tensor, AxisPlace]) -> list
     def zeroed(x: Tensor, place: AxisPlace | None) -> Tensor:
         if place is None or x.dtype not in FLOATS:
             return x
-        return select(per_row(mask, x, place), x, 0)
+        return select(_spread(mask, x, place), x, 0)
 
     def place_of_input(node: Tensor, i: int) -> AxisPlace | None:
         """A shared value that runs alongside the rows of `node` has a copy for each."""
@@ -97,7 +120,7 @@ def _guarded(loop: Loop, mask: Tensor, rows: Mapping[Tensor, AxisPlace]) -> list
         if node not in rows:
             return walk.remake(node, inputs)
         if node.op is CHECK:
-            inputs[1] = inputs[1] | ~per_row(mask, node, rows[node])
+            inputs[1] = inputs[1] | ~_spread(mask, node, rows[node])
         shared = (x for x in node.inputs if x not in rows and x.dtype in FLOATS)
         if node.inputs and all(unbroadcast(x).op is CONSTANT for x in shared):
             return walk.remake(node, inputs)

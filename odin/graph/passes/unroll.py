@@ -3,7 +3,6 @@
 import functools
 
 from odin.graph import walk
-from odin.graph.loops.closure import MadeBefore
 from odin.graph.ops.coerce import stacked
 from odin.graph.passes.rewrite import map_loops
 from odin.graph.primitives.elementwise import ADD
@@ -15,14 +14,10 @@ from odin.graph.tensor import Tensor
 _MOST_STEPS, _MOST_NODES = 8, 400
 
 
-def unrolled(loop: Loop, outer: MadeBefore) -> Loop:
-    """`loop`, which is not closed yet, without the short loops that its step made."""
-    order = walk.toposort(loop.results, outer)
-    if not any(node.op is SCAN and node not in outer for node in order):
-        return loop
-    return loop.with_results(
-        map_loops(loop.results, written_out, known={x: x for x in order if x in outer})
-    )
+def unroll(loop: Loop) -> list[Tensor]:
+    """The results of `loop`, without the short loops in its step."""
+    has_loops = any(node.op is SCAN for node in walk.body(loop))
+    return map_loops(loop.results, written_out) if has_loops else list(loop.results)
 
 
 def _copy_at(moment: tuple[str, int], node: Tensor, inputs: list[Tensor]) -> Tensor:

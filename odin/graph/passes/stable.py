@@ -32,7 +32,7 @@ from odin.graph.tensor import Tensor
 
 
 def stabilise(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """A copy of a graph with every stable form in place. A step gets them when it is traced."""
+    """A copy of a graph with every stable form in place. The steps of loops stay as they are."""
     return rewrite(outputs, [rule(LOG, LOG1P, DIVIDE)(stable_form)])
 
 
