@@ -41,7 +41,7 @@ MOST_FOR_ONE_KERNEL = 1 << 22
 """Multiply-adds of a whole call. Beyond this Python hardly counts, and threads do."""
 
 
-class Runner(Enum):
+class GroupKind(Enum):
     """What runs a group."""
 
     ENGINE = auto()
@@ -53,7 +53,7 @@ class Runner(Enum):
 class Group(NamedTuple):
     """`nodes` that run as one. They read `operands`, and only their `results` outlast them."""
 
-    runner: Runner
+    kind: GroupKind
     nodes: tuple[Tensor, ...]
     operands: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
@@ -99,15 +99,15 @@ def partitioner(segment: Segment, any_size: bool = False) -> Callable[[SizeOf], 
         values = [] if any_size else [*segment.inputs, *segment.nodes]
         rewritten, scans, groups = grouped(frozenset(x for x in values if _is_large(x, size_of)))
 
-        def runner(group: Group) -> Runner:
-            if group.runner is Runner.MAP:
-                return Runner.MAP if _suits_a_map(group, size_of, any_size) else Runner.ENGINE
+        def kind(group: Group) -> GroupKind:
+            if group.kind is GroupKind.MAP:
+                return GroupKind.MAP if _suits_a_map(group, size_of, any_size) else GroupKind.ENGINE
             (node,) = group.nodes
             if node in scans:
-                return Runner.LOOP
-            return Runner.PRODUCT if _is_native_product(node, size_of) else Runner.ENGINE
+                return GroupKind.LOOP
+            return GroupKind.PRODUCT if _is_native_product(node, size_of) else GroupKind.ENGINE
 
-        return Partition(rewritten, tuple(x._replace(runner=runner(x)) for x in groups))
+        return Partition(rewritten, tuple(x._replace(kind=kind(x)) for x in groups))
 
     return for_sizes
 
@@ -181,9 +181,9 @@ def _is_flat(node: Tensor) -> bool:
 
 
 class _Grouping(Fuser):
-    """Groups for `runner`, of the `lazy` nodes of a segment and the `reductions` of those."""
+    """Groups of one `kind`, from the `lazy` nodes of a segment and the `reductions` of those."""
 
-    runner: Runner
+    kind: GroupKind
 
     def __init__(self, segment: Segment, lazy: set[Tensor], reductions: set[Tensor]) -> None:
         self._lazy, self._reductions = lazy, reductions
@@ -207,7 +207,7 @@ class _Grouping(Fuser):
         found = []
         for i, stage in enumerate(self.stages[0]):
             if isinstance(stage, Tensor):
-                found.append(Group(Runner.ENGINE, (stage,), stage.inputs, (stage,)))
+                found.append(Group(GroupKind.ENGINE, (stage,), stage.inputs, (stage,)))
                 continue
             made = [write.target for write in stage.writes if isinstance(write.target, Tensor)]
             results = [y for y in made if y in self._returned or set(self.read_at[y]) - {(0, i)}]
@@ -215,14 +215,14 @@ class _Grouping(Fuser):
             order = walk.toposort(results, given)
             nodes = tuple(x for x in order if x not in given)
             operands = tuple(x for x in order if x in given)
-            found.append(Group(self.runner, nodes, operands, tuple(results)))
+            found.append(Group(self.kind, nodes, operands, tuple(results)))
         return found
 
 
 class _ByElements(_Grouping):
     """Element-wise nodes and broadcasts are lazy. The engine takes the other views."""
 
-    runner = Runner.MAP
+    kind = GroupKind.MAP
 
     def __init__(self, segment: Segment, reductions: Container[Primitive]) -> None:
         lazy = {x for x in segment.nodes if x.op.elementwise or x.op is BROADCAST}
@@ -246,7 +246,7 @@ class _ByElements(_Grouping):
 class _ByRows(_Grouping):
     """A row counts as one element. Work on `large` arrays is lazy, and so is what follows it."""
 
-    runner = Runner.LOOP
+    kind = GroupKind.LOOP
 
     def __init__(self, segment: Segment, large: Container[Tensor]) -> None:
         lazy, totals = set[Tensor](), set[Tensor]()

@@ -7,7 +7,7 @@ Integers are polynomials over `variable`s: the kernel's own, `task`, `tasks` and
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from odin.graph import sizes
@@ -88,7 +88,7 @@ Expression: TypeAlias = Value | Number | Load | Apply | Reduce | FirstLanes
 
 
 class Define(NamedTuple):
-    """Name a value, for the rest of the block."""
+    """Name a value, for the rest of the scope."""
 
     value: Value
     expression: Expression
@@ -118,7 +118,7 @@ class Fill(NamedTuple):
 
 
 class Let(NamedTuple):
-    """Give an integer variable its value, for the rest of the block."""
+    """Give an integer variable its value, for the rest of the scope."""
 
     variable: Size
     value: Dim
@@ -132,7 +132,7 @@ class Set(NamedTuple):
 
 
 class Position(NamedTuple):
-    """The same for an index from data. One outside `[0, limit)` becomes 0."""
+    """A `Let` for an index from data. One outside `[0, limit)` becomes 0."""
 
     variable: Size
     expression: Expression
@@ -154,10 +154,10 @@ class Local(NamedTuple):
     length: int
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """`c = a @ b` for `(m, k)` and a packed `(k, n)`; with `adds`, `c += a.T @ b` for `(k, m)`.
 
-    An odd `turn` takes the packed columns from the last, which the cache may still hold.
+    If `backwards` is 1, it takes the packed columns from the last, which the cache may still hold.
     """
 
     m: Dim
@@ -167,10 +167,10 @@ class Product(NamedTuple):
     b: Address
     c: Address
     adds: bool = False
-    turn: Dim = 0
+    backwards: Dim = 0
 
 
-class Loop(NamedTuple):
+class For(NamedTuple):
     """Run `body` for `variable` in `range(start, stop, step)`. `over` says what that counts.
 
     The turns of a loop over an "axis" or "lanes" meet only where they store to the same address or
@@ -194,16 +194,16 @@ class If(NamedTuple):
     otherwise: Sequence[Statement] = ()
 
 
-class Block(NamedTuple):
+class Scope(NamedTuple):
     """Statements whose names are their own, with a remark for the reader.
 
-    One that is `apart` changes no variable or value from outside, and is a function of its own:
+    One that is `outlined` changes no variable or value from outside, and is a function of its own:
     compilers take more than twice as long over a function of twice the length.
     """
 
     remark: str
     body: Sequence[Statement]
-    apart: bool = False
+    outlined: bool = False
 
 
 class Poll(NamedTuple):
@@ -219,7 +219,7 @@ class Barrier(NamedTuple):
 
 Statement: TypeAlias = (
     Define | Assign | Store | Fill | Let | Set | Position | Carve | Local
-    | Product | Loop | If | Block | Poll | Barrier
+    | Gemm | For | If | Scope | Poll | Barrier
 )  # fmt: skip
 
 
@@ -253,6 +253,37 @@ class Plan(NamedTuple):
     floats: Sequence[str]
     body: Sequence[Statement]
     lanes: int = MOST_LANES
+
+
+def find(item: Any, kinds: Any) -> Iterator[Any]:
+    """The records of `kinds` anywhere in `item`, outermost first."""
+    waiting = [item]
+    while waiting:
+        if isinstance(item := waiting.pop(), (tuple, list)):
+            if isinstance(item, kinds):
+                yield item
+            waiting += item[::-1]
+
+
+def rewritten(item: Any, change: Callable[[Any], Any]) -> Any:
+    """`item` with `change` applied from the inside out. A statement may become a list of them."""
+    if hasattr(item, "_fields"):
+        return change(type(item)(*(rewritten(field, change) for field in item)))
+    if not isinstance(item, (tuple, list)):
+        return change(item)
+    new = (rewritten(x, change) for x in item)
+    return [y for x in new for y in (x if isinstance(x, list) else [x])]
+
+
+def apply(op: str, *operands: Expression) -> Expression:
+    """An element-wise primitive, with the dtype that its operands imply."""
+    compares = op in ("less", "less_equal", "equal")
+    return Apply(op, operands, "bool" if compares else operands[-1].dtype)
+
+
+def remainder(a: Dim, b: Dim) -> Dim:
+    """`a % b`."""
+    return a - sizes.floordiv(a, b) * b
 
 
 def stride(offset: Dim, index: Size) -> Dim:

@@ -14,18 +14,19 @@ from odin.graph.primitives.convolution import CONV, CONVOLUTIONS, parts
 from odin.graph.primitives.indexing import SCATTER_ADD
 from odin.graph.primitives.products import extents, product_of
 from odin.graph.tensor import Tensor
-from odin.native.cpu.runtime import Products, Resources
+from odin.native.cpu.runtime import ProductLibrary, Resources
 from odin.native.lower.nests import dense_strides
 
 
-def build_for(node: Tensor, resources: Resources) -> Products:
+def build_for(node: Tensor, resources: Resources) -> ProductLibrary:
     """What must be loaded for the `product_action` of a node."""
-    is_convolution = node.op in CONVOLUTIONS
-    return Products(node.dtype, "windows") if is_convolution else resources.products(node.dtype)
+    if node.op in CONVOLUTIONS:
+        return ProductLibrary(node.dtype, "windows")
+    return resources.products(node.dtype)
 
 
 def product_action(node: Tensor, resources: Resources) -> Action:
-    """The action for a group of `Runner.PRODUCT`. A convolution must be `is_direct`."""
+    """The action for a group of `GroupKind.PRODUCT`. A convolution must be `is_direct`."""
     bind = _product if node.op.product else _scatter if node.op is SCATTER_ADD else _convolution
     return Action(lambda size_of: bind(node, size_of, resources), node.inputs, [node], single=True)
 

@@ -11,7 +11,7 @@ from odin.backend.cpu.blas_threads import with_blas_threads
 from odin.backend.cpu.native_products import build_for, product_action
 from odin.backend.engines.base import Engine, Segment
 from odin.backend.engines.numpy import ENGINE as NUMPY, quietly
-from odin.backend.partition import Group, Partition, Runner, is_worth_compiling, partitioner
+from odin.backend.partition import Group, GroupKind, Partition, is_worth_compiling, partitioner
 from odin.graph.primitives.scan import SCAN
 from odin.native.cpu.compiler import BuildError
 from odin.native.cpu.loop_kernel import LoopKernel
@@ -27,15 +27,15 @@ def with_kernels(segment: Segment, resources: Resources, any_size: bool = False)
 
     @functools.cache
     def kernel_of(group: Group) -> MapKernel | LoopKernel:
-        if group.runner is Runner.MAP:
+        if group.kind is GroupKind.MAP:
             return MapKernel(group.results, set(group.operands))
         return LoopKernel(group.nodes[0].attrs["loop"])
 
     @functools.cache
     def program(partition: Partition) -> Bind:
         groups = partition.groups
-        kernels = {x: kernel_of(x) for x in groups if x.runner in (Runner.MAP, Runner.LOOP)}
-        products = {x: x.nodes[0] for x in groups if x.runner is Runner.PRODUCT}
+        kernels = {x: kernel_of(x) for x in groups if x.kind in (GroupKind.MAP, GroupKind.LOOP)}
+        products = {x: x.nodes[0] for x in groups if x.kind is GroupKind.PRODUCT}
         native: dict[Group, Action] = {}
         with contextlib.suppress(BuildError):  # NumPy gives the same values
             resources.load(

@@ -18,7 +18,7 @@ from odin.backend.compile.regions import Regions
 from odin.backend.engines.base import Engine, Segment
 from odin.backend.engines.cupy import CUPY, ENGINE
 from odin.backend.engines.residents import Resident, uploading
-from odin.backend.partition import Runner, gpu_partition
+from odin.backend.partition import GroupKind, gpu_partition
 from odin.graph import randomness
 from odin.graph.primitives.leaves import draw
 from odin.graph.tensor import Tensor
@@ -165,7 +165,7 @@ def _with_maps(segment: Segment, gpu: Gpu) -> Action:
     maps = {
         group: Map(f"odin_map{i}", group.results, group.operands, gpu)
         for i, group in enumerate(partition.groups)
-        if group.runner is Runner.MAP
+        if group.kind is GroupKind.MAP
     }
     if maps:
         with gpu.device:

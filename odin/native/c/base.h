@@ -47,10 +47,10 @@ struct host {
     i64 threads, grain;
 };
 
-/* c[m,n] = a[m,k] @ packed[k,n]. Row strides are in elements. With `turn`, it takes the panels
+/* c[m,n] = a[m,k] @ packed[k,n]. Row strides are in elements. With `backwards`, it takes the panels
  * from the last to the first, so that steps that alternate find some still in the cache. */
 typedef void product_function(struct host *, i64 m, i64 n, i64 k, const void *a, i64 a_row,
-                              const void *packed, void *c, i64 c_row, int turn);
+                              const void *packed, void *c, i64 c_row, int backwards);
 /* c[m,n] += transpose(a[k,m]) @ b[k,n]. */
 typedef void accumulate_function(struct host *, i64 m, i64 n, i64 k, const void *a, i64 a_row,
                                  const void *b, i64 b_row, void *c, i64 c_row);

@@ -114,9 +114,9 @@ INLINE f64 fused(f64 a, f64 b, f64 c) { return fma(a, b, c); }
  * for every fourth term. Terms are added 1024 at a time, so that no thread's sum is long. */
 template <typename T, int ROWS>
 INLINE void tile(int m, int n, int k, const T *a, i64 a_row, const T *b, i64 b_row, T *c,
-                 i64 c_row, int turn) {
+                 i64 c_row, int backwards) {
     const int warps = blockDim.x / 32, warp = threadIdx.x / 32, part = threadIdx.x % 32 / 8;
-    for (int first = 32 * (turn ? warps - 1 - warp : warp); first < n; first += 32 * warps)
+    for (int first = 32 * (backwards ? warps - 1 - warp : warp); first < n; first += 32 * warps)
         for (int start = 0; start == 0 || start < k; start += 1024) {
             const int column = first + threadIdx.x % 8 * 4, stop = min(k, start + 1024);
             T sums[ROWS][4] = {};
@@ -144,13 +144,13 @@ INLINE void tile(int m, int n, int k, const T *a, i64 a_row, const T *b, i64 b_r
 }
 
 /* c[m,n] = a[m,k] @ b[k,n] by the whole block. The rows of b are padded to 32 columns. With
- * `turn`, the last warps take the first columns. */
+ * `backwards`, the last warps take the first columns. */
 template <typename T>
 INLINE void product(i64 m, i64 n, i64 k, const T *a, i64 a_row, const T *b, i64 b_row, T *c,
-                    i64 c_row, int turn) {
-    if (m == 1) return tile<T, 1>(1, n, k, a, a_row, b, b_row, c, c_row, turn);
+                    i64 c_row, int backwards) {
+    if (m == 1) return tile<T, 1>(1, n, k, a, a_row, b, b_row, c, c_row, backwards);
     for (i64 r = 0; r < m; r += 4)
-        tile<T, 4>(min(m - r, 4), n, k, a + r * a_row, a_row, b, b_row, c + r * c_row, c_row, turn);
+        tile<T, 4>(min(m - r, 4), n, k, a + r * a_row, a_row, b, b_row, c + r * c_row, c_row, backwards);
 }
 
 /* c[m,n] += transpose(a[k,m]) @ b[k,n] by the whole block. */

@@ -42,7 +42,7 @@ INLINE void TYPED(strips_, )(const int rows, i64 m, i64 n, i64 k, const T *a, i6
 }
 
 INLINE void TYPED(product_, )(struct host *host, i64 m, i64 n, i64 k, const T *a, i64 a_row,
-                              const T *b, T *c, i64 c_row, i64 turn) {
+                              const T *b, T *c, i64 c_row, i64 backwards) {
     const i64 fours = m / 4 * 4, twos = m / 2 * 2;
     TYPED(strips_, )(4, fours, n, k, a, a_row, b, c, c_row);
     TYPED(strips_, )(2, twos - fours, n, k, a + fours * a_row, a_row, b, c + fours * c_row, c_row);

@@ -2,7 +2,7 @@
 
 /* c[m,n] = a[m,k] @ b[k,n], or += with `add`. `room` columns of c may be written. */
 struct product {
-    i64 m, n, k, a_row, a_column, b_row, b_column, c_row, room, add, turn;
+    i64 m, n, k, a_row, a_column, b_row, b_column, c_row, room, add, backwards;
     const real *a, *b;
     real *c;
     const i64 *row_at, *depth_at;
@@ -15,7 +15,7 @@ INLINE struct product abreast(const int rows, struct product p) {
     const int vectors = SUMS / rows;
     const i64 columns = vectors * LANES, done = p.n / columns * columns;
     for (i64 i = 0; i < done; i += columns) {
-        const i64 j = p.turn ? done - columns - i : i;
+        const i64 j = p.backwards ? done - columns - i : i;
         for (i64 first = 0; first == 0 || first < p.k; first += PACKED_DEPTH) {
             vec sum[SUMS] = {{0}};
             for (i64 l = first; l < min(p.k, first + PACKED_DEPTH); l++)
@@ -41,11 +41,11 @@ static void by_panels(struct product p) {
     const i64 panels = (p.n + WIDTH - 1) / WIDTH, blocks = (p.m + 5) / 6;
     const i64 stride_ahead = blocks > 1 ? min(64, PANEL_ROW_BYTES / blocks + 1) : 0;
     for (i64 i = 0; i < panels; i++) {
-        const i64 j = (p.turn ? panels - 1 - i : i) * WIDTH;
+        const i64 j = (p.backwards ? panels - 1 - i : i) * WIDTH;
         const real *panel = p.b + j * p.k;
         for (i64 l = 0; l == 0 || l < p.k; l += PACKED_DEPTH) {
             const i64 depth = min(p.k - l, PACKED_DEPTH);
-            const real *next = p.turn && l + depth == p.k && j ? panel - WIDTH * p.k : panel + (l + depth) * WIDTH;
+            const real *next = p.backwards && l + depth == p.k && j ? panel - WIDTH * p.k : panel + (l + depth) * WIDTH;
             struct tile job = {depth, p.a_row, 1, WIDTH, p.c_row, l > 0, stride_ahead, panel + l * WIDTH, (const char *)next};
             strip(p.m, p.n - j, p.room - j, job, p.a + l, p.c + j);
         }
@@ -146,8 +146,8 @@ INLINE void spread(struct host *host, task_function *run, struct product p, i64 
 
 /* Padding at the end of a row of c may be written too. */
 void odin_multiply(struct host *host, i64 m, i64 n, i64 k, const void *a, i64 a_row, const void *packed,
-                   void *c, i64 c_row, int turn) {
-    const struct product p = {m, n, k, a_row, 1, WIDTH, WORDS(k), c_row, c_row, 0, turn, a, packed, c};
+                   void *c, i64 c_row, int backwards) {
+    const struct product p = {m, n, k, a_row, 1, WIDTH, WORDS(k), c_row, c_row, 0, backwards, a, packed, c};
     spread(host, packed_task, p, (n + WIDTH - 1) / WIDTH);
 }
 

@@ -115,7 +115,7 @@ typedef typeof(_Generic((real)0, f32: (i32)0, f64: (i64)0)) positions __attribut
 #define zip(a, b, i) __builtin_shuffle(a, b, (positions){ZIP(i)})
 #endif
 
-INLINE void turn_square(const real *from, i64 from_row, real *panel) {
+INLINE void transpose_square(const real *from, i64 from_row, real *panel) {
     vec x[LANES], y[LANES];
     UNROLL for (int i = 0; i < LANES; i++) x[i] = *(const vec *)(from + i * from_row);
     UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
@@ -140,10 +140,10 @@ static void pack_panel(i64 k, i64 n, const real *b, i64 b_row, i64 b_column, rea
         for (i64 l = 0; l < k; l++) __builtin_memcpy(panel + l * WIDTH, b + l * b_row, n * sizeof(real));
         return;
     }
-    /* A transposed matrix is turned in squares; what is left goes one by one. */
+    /* A transposed matrix is taken in squares; what is left goes one by one. */
     const i64 depth = b_row == 1 ? k / LANES * LANES : 0, columns = n / LANES * LANES;
     for (i64 j = 0; j < columns; j += LANES)
-        for (i64 l = 0; l < depth; l += LANES) turn_square(b + j * b_column + l, b_column, panel + l * WIDTH + j);
+        for (i64 l = 0; l < depth; l += LANES) transpose_square(b + j * b_column + l, b_column, panel + l * WIDTH + j);
     for (i64 j = 0; j < n; j++)
         for (i64 l = j < columns ? depth : 0; l < k; l++) panel[l * WIDTH + j] = b[l * b_row + j * b_column];
 }

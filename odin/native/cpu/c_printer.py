@@ -99,7 +99,7 @@ class _Functions:
         lines = []
         for statement in body:
             match statement:
-                case ir.Loop(_, variable, start, stop, step, inner, unroll):
+                case ir.For(_, variable, start, stop, step, inner, unroll):
                     i = text(variable)
                     header = (
                         f"for (i64 {i} = {text(start)}; {i} < {text(stop)}; {i} += {text(step)})"
@@ -112,13 +112,13 @@ class _Functions:
                     lines += (
                         _braces("else", self.statements(otherwise, integers)) if otherwise else []
                     )
-                case ir.Block(_, inner, True):
+                case ir.Scope(_, inner, True):
                     own, name = self.statements(inner, integers), f"stage{len(self.lines)}"
                     passed = sorted((_words(own) | {"task"}).intersection(integers))
                     parameters = "".join(f", i64 {x}" for x in passed)
                     self.define(f"APART void {name}(const void *job{parameters})", own)
                     lines.append(f"{name}({', '.join(['job', *passed])});")
-                case ir.Block(remark, inner):
+                case ir.Scope(remark, inner):
                     lines += _braces(
                         f"/* {remark} */" if remark else "", self.statements(inner, integers)
                     )
@@ -218,11 +218,12 @@ def _line(statement: ir.Statement) -> str:
             return f"{C_TYPES[buffer.dtype]} *const {buffer.name} = {start};"
         case ir.Local(buffer, length):
             return f"{C_TYPES[buffer.dtype]} {buffer.name}[{length}] __attribute__((aligned(64)));"
-        case ir.Product(m, n, k, a, b, c, adds, turn):
+        case ir.Gemm(m, n, k, a, b, c, adds, backwards):
             kind, shape = C_TYPES[c.buffer.dtype], ", ".join(map(text, (m, n, k)))
             left, right, result = (f"{_pointer(x)}, {text(x.stride)}" for x in (a, b, c))
             if adds:
                 return f"accumulate_{kind}(host, {shape}, {left}, {right}, {result});"
-            return f"product_{kind}(host, {shape}, {left}, {_pointer(b)}, {result}, {text(turn)});"
+            operands = f"{left}, {_pointer(b)}, {result}"
+            return f"product_{kind}(host, {shape}, {operands}, {text(backwards)});"
     assert isinstance(statement, ir.Poll)
     return "if (host->stopped(host)) return;"

@@ -46,7 +46,7 @@ def packed_size(k: int, n: int, dtype: str) -> int:
     return k * -(-n // panel) * panel
 
 
-class Products(NamedTuple):
+class ProductLibrary(NamedTuple):
     """One build of `c/products.c`. Its "pairs" and "windows" are those of `c/tile.h`."""
 
     dtype: str
@@ -70,7 +70,7 @@ class Products(NamedTuple):
 
 
 @functools.cache
-def _products_source(kind: Products) -> str:
+def _products_source(kind: ProductLibrary) -> str:
     head = [c_text("base.h"), f"typedef {C_TYPES[kind.dtype]} real;\n"]
     head.append(f"#define REAL_BYTES {np.dtype(kind.dtype).itemsize}\n")
     head += [f"#define {x.upper()} {int(x == kind.form)}\n" for x in ("pairs", "windows")]
@@ -81,7 +81,7 @@ def _products_source(kind: Products) -> str:
 @functools.cache
 def gains_from_bfloat16() -> bool:
     """Whether products are faster in bfloat16, with this processor and compiler."""
-    source = _products_source(Products("float32", "pairs"))
+    source = _products_source(ProductLibrary("float32", "pairs"))
     return bool(build([source], [source])[0].odin_gains())
 
 
@@ -117,13 +117,13 @@ class Resources:
     def __init__(self, threads: int, bfloat16: bool = False) -> None:
         self.threads, self.bfloat16, self._team = threads, bfloat16, TEAM.get()
         self.memory = Memory()
-        self._products: dict[Products, ctypes.CDLL] = {}
+        self._products: dict[ProductLibrary, ctypes.CDLL] = {}
 
-    def products(self, dtype: str) -> Products:
+    def products(self, dtype: str) -> ProductLibrary:
         """The build that multiplies matrices of `dtype`."""
-        return Products(dtype, "pairs" if self.bfloat16 and dtype == "float32" else "plain")
+        return ProductLibrary(dtype, "pairs" if self.bfloat16 and dtype == "float32" else "plain")
 
-    def load(self, kernels: Sequence[Kernel], others: Iterable[Products] = ()) -> None:
+    def load(self, kernels: Sequence[Kernel], others: Iterable[ProductLibrary] = ()) -> None:
         """Build `kernels`, the parts of the runtime that they need and `others`, all at once."""
         dtypes = (dtype for x in kernels for dtype in x.plan.interface.products)
         kinds = sorted({*others, *map(self.products, dtypes)})
@@ -180,21 +180,21 @@ class Resources:
         With `elements`, it takes `(a, b, row_at, depth_at)`: `a` is flat and that long, and the
         left matrix holds `a[row_at[i] + depth_at[l]]`.
         """
-        kind = self.products(dtype) if elements is None else Products(dtype, "windows")
+        kind = self.products(dtype) if elements is None else ProductLibrary(dtype, "windows")
         shapes = [(m, k), (k, n)] if elements is None else [(elements,), (k, n), (m,), (k,)]
-        return self._matrix_function(kind, "product", m, k, n, m * k * n, shapes)
+        return self._matrix_function(kind, "product", (m, k, n), m * k * n, shapes)
 
     def scatterer(self, m: int, k: int, n: int, dtype: str) -> Callable[..., list[np.ndarray]]:
         """A function of `k` rows, their indices and those indices' `argsort`: `m` rows of sums."""
         work, shapes = (m + k) * n * ELEMENT_WORK, [(k, n), (k,), (k,)]
-        return self._matrix_function(self.products(dtype), "scatter", m, k, n, work, shapes)
+        return self._matrix_function(self.products(dtype), "scatter", (m, k, n), work, shapes)
 
     def _matrix_function(
-        self, kind: Products, name: str, m: int, k: int, n: int, work: int, shapes: Sequence[Any]
+        self, kind: ProductLibrary, name: str, mkn: Sequence[int], work: int, shapes: Sequence[Any]
     ) -> Callable[..., list[np.ndarray]]:
         parts, interface = [self._products[kind][f"odin_{name}"]], kind.interfaces()[name]
+        m, k, n = mkn
         integers = {"m": m, "k": k, "n": n, "tasks": self.tasks(work)}
         allocate = self.memory.allocator((m, n), kind.dtype)
-        return self.bind(
-            parts, interface, integers, [*shapes, (m, n)], [allocate], name != "scatter"
-        )
+        flushes = name != "scatter"
+        return self.bind(parts, interface, integers, [*shapes, (m, n)], [allocate], flushes)

@@ -15,7 +15,7 @@ from odin.graph.sizes import Dim
 from odin.native import ir
 from odin.native.cuda.device import CudaKernel, Gpu, call_struct, dense, packed_width
 from odin.native.cuda.printer import SHARED, Entry
-from odin.native.cuda.threads import WARP, rewritten, spread, team_size, with_one_lane
+from odin.native.cuda.threads import WARP, spread, team_size, with_one_lane
 from odin.native.ir import TASK, Address, Statement, variable
 from odin.native.loop.body import Body
 from odin.native.loop.plan import BYTES, WORKSPACE, plan_loop
@@ -168,11 +168,11 @@ class BlockLoop(RowKernel):
                 near[far] = Address(buffer, 0, width)
                 weight = ir.Load(Address(far, i * packed_width(n) + j), 1, x.dtype)
                 store = ir.Store(Address(buffer, i * width + j), 1, weight)
-                row = ir.Loop("axis", j, 0, width, 1, [store])
-                copies += [carve, ir.Loop("axis", i, 0, k, 1, [row])]
+                row = ir.For("axis", j, 0, width, 1, [store])
+                copies += [carve, ir.For("axis", i, 0, k, 1, [row])]
 
         def split(x: Any) -> Any:
-            if not isinstance(x, ir.Product) or x.adds:
+            if not isinstance(x, ir.Gemm) or x.adds:
                 return x
             b = near.get(x.b.buffer, x.b)
             width = sizes.minimum(b.stride, x.n)
@@ -181,11 +181,11 @@ class BlockLoop(RowKernel):
                 Address(x.b.buffer, width, packed_width(x.n)),
                 x.c._replace(offset=x.c.offset + width),
             )
-            first = x._replace(n=width, b=b, turn=0)
-            second = x._replace(n=x.n - width, b=rest[0], c=rest[1], turn=1)
-            return ir.Block("", [part for part in (first, second) if part.n != 0])
+            first = x._replace(n=width, b=b, backwards=0)
+            second = x._replace(n=x.n - width, b=rest[0], c=rest[1], backwards=1)
+            return ir.Scope("", [part for part in (first, second) if part.n != 0])
 
-        return [*copies, *rewritten(body, split)]
+        return [*copies, *ir.rewritten(body, split)]
 
     def bind(
         self, size_of: SizeOf, length: int, batch_major: Container[int], gpu: Gpu

@@ -96,7 +96,7 @@ class _EachElement(CudaKernel):
         """Make the entry that runs `body` for each element of `like`."""
         self._like, dims = like, self.dims(like)
         pairs = zip(indices(dims), dims, strict=True)
-        loops = [ir.Loop("axis", i, 0, n, 1, ()) for i, n in pairs if isinstance(i, Size)]
+        loops = [ir.For("axis", i, 0, n, 1, ()) for i, n in pairs if isinstance(i, Size)]
         each = shared_out(loops, TASK * threads + THREAD, TASKS * threads, with_one_lane(body))
         interface = ir.Interface(["length", *self._parameters.values()], self._arrays)
         self.entries = [Entry(name, interface, [each], threads)]
@@ -159,7 +159,7 @@ class ElementLoop(_EachElement):
         for y, target, value in zip(loop.results, targets, values, strict=True):
             step.write(target, indices(y.dims), value)
         clock = ir.Let(_TIME, _LENGTH - 1 - _COUNT if loop.reverse else _COUNT)
-        steps = ir.Loop("time", _COUNT, 0, _LENGTH, 1, [clock, *step.once()])
+        steps = ir.For("time", _COUNT, 0, _LENGTH, 1, [clock, *step.once()])
         body += [*first.once(), steps, *last.once()]
         like = (loop.carries + loop.outputs)[0]
         self._finish("odin_elements", like, body, min(_LOOP_THREADS, gpu.threads))

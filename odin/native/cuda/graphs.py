@@ -17,7 +17,7 @@ from odin.native.cuda import printer
 from odin.native.cuda.blocks import RowKernel, SizeOf, evaluate
 from odin.native.cuda.device import Gpu, call_struct, packed_width
 from odin.native.cuda.printer import Entry
-from odin.native.cuda.threads import parts, spread, with_one_lane
+from odin.native.cuda.threads import spread, with_one_lane
 from odin.native.ir import TASK, Statement, text
 from odin.native.loop.plan import BATCH, LENGTH
 from odin.native.loop.steps import FIRST, Steps
@@ -73,15 +73,15 @@ class GraphLoop(RowKernel):
         for x in body:
             if isinstance(x, ir.Let):
                 integers = [*integers, text(x.variable)]
-            elif isinstance(x, ir.Loop) and x.over == "rows":
-                buffers = {y.buffer for y in parts(x, ir.Address)}
+            elif isinstance(x, ir.For) and x.over == "rows":
+                buffers = {y.buffer for y in ir.find(x, ir.Address)}
                 head = [*self._settled, *(y for y in self._carves.values() if y.buffer in buffers)]
                 work: list[Any] = [*head, ir.Let(R, TASK), *spread(x.body, self._threads)]
                 name, shape = f"odin_stage{len(self._stages)}", (self._threads, self._shared_bytes)
                 self._stages[id(x)] = Entry(name, self._interface(), work, *shape, integers)
-            elif isinstance(x, ir.Loop):
+            elif isinstance(x, ir.For):
                 self._add_stages(x.body, [*integers, text(x.variable)])
-            elif isinstance(x, ir.Block):
+            elif isinstance(x, ir.Scope):
                 self._add_stages(x.body, integers)
 
     def _keeper(self) -> Entry:
@@ -129,10 +129,8 @@ class GraphLoop(RowKernel):
         self, gpu: Gpu, values: dict[str, int], workspace: Any, kept: Any, weights: dict[Any, Any]
     ) -> Any:
         """Walk the plan on the host, and record its launches."""
-        own, stream = (
-            self._memory("cuBLAS", (_CUBLAS_BYTES,), "uint8"),
-            cupy.cuda.Stream(non_blocking=True),
-        )
+        own = self._memory("cuBLAS", (_CUBLAS_BYTES,), "uint8")
+        stream = cupy.cuda.Stream(non_blocking=True)
 
         def matrix(x: ir.Address, values: dict[str, int]) -> tuple[int, int]:
             if x.buffer in weights:
@@ -140,7 +138,7 @@ class GraphLoop(RowKernel):
             offset = self._carves[x.buffer].offset + x.offset * np.dtype(x.buffer.dtype).itemsize
             return workspace.data.ptr + evaluate(offset, values), max(1, evaluate(x.stride, values))
 
-        def multiply(x: ir.Product) -> None:
+        def multiply(x: ir.Gemm) -> None:
             m, n, k = (evaluate(size, values) for size in (x.m, x.n, x.k))
             a, b, c = (matrix(y, values) for y in (x.a, x.b, x.c))
             one, zero = (np.array(number, x.c.buffer.dtype) for number in (1, 0))
@@ -155,14 +153,14 @@ class GraphLoop(RowKernel):
                     self.launch(entry, values["batch"], kept, *given)
                 elif isinstance(x, ir.Let | ir.Set):
                     values[text(x.variable)] = evaluate(x.value, values)
-                elif isinstance(x, ir.Loop):
+                elif isinstance(x, ir.For):
                     for i in range(*(evaluate(y, values) for y in (x.start, x.stop, x.step))):
                         values[text(x.variable)] = i
                         run(x.body)
-                elif isinstance(x, ir.Block):
+                elif isinstance(x, ir.Scope):
                     run(x.body)
                 else:
-                    assert isinstance(x, ir.Product)
+                    assert isinstance(x, ir.Gemm)
                     multiply(x)
 
         with _capturing, stream:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from odin.native import ir
 from odin.native.cpu import c_printer
 from odin.native.cpu.convention import C_TYPES, c_text, fields, struct
-from odin.native.cuda.threads import accesses, parts
+from odin.native.cuda.threads import accesses
 from odin.native.ir import text
 
 SHARED = ir.Buffer("shared", "bool")
@@ -51,7 +51,7 @@ def source(entries: Sequence[Entry]) -> str:
 def _kernel(entry: Entry, call: str) -> str:
     known = {name: f"const i64 {name} = {value};" for name, value in _BUILT_IN.items()}
     # With __restrict__ a load may move past a barrier, so only what no thread writes can have it.
-    changed = accesses(entry.body)[1].union(x.whole for x in parts(entry.body, ir.Carve))
+    changed = accesses(entry.body)[1].union(x.whole for x in ir.find(entry.body, ir.Carve))
     fixed = {x.buffer.name for x in entry.interface.arrays if x.buffer not in changed}
     for name, kind in members(entry.interface).items():
         declared = f"const {kind}__restrict__" if name in fixed else f"{kind} const"
@@ -69,11 +69,11 @@ def _kernel(entry: Entry, call: str) -> str:
     return "\n".join([opening, *(f"    {line}" for line in lines), "}\n"])
 
 
-def _product(x: ir.Product) -> str:
+def _product(x: ir.Gemm) -> str:
     shape = ", ".join(map(text, (x.m, x.n, x.k)))
     matrices = (f"{y.buffer.name} + {text(y.offset)}, {text(y.stride)}" for y in (x.a, x.b, x.c))
     arguments = f"<{C_TYPES[x.c.buffer.dtype]}>({shape}, {', '.join(matrices)}"
-    return f"accumulate{arguments});" if x.adds else f"product{arguments}, {text(x.turn)});"
+    return f"accumulate{arguments});" if x.adds else f"product{arguments}, {text(x.backwards)});"
 
 
 def _carve(x: ir.Carve) -> str:
@@ -85,5 +85,5 @@ _OWN: dict[type, Any] = {
     ir.Barrier: lambda x: "__syncthreads();",
     ir.Local: lambda x: f"{C_TYPES[x.buffer.dtype]} {x.buffer.name}[{x.length}];",
     ir.Carve: _carve,
-    ir.Product: _product,
+    ir.Gemm: _product,
 }

@@ -29,7 +29,7 @@ class Body(Analysis):
 
     Attributes:
         rows: as the outermost loop has them. If it is empty, the whole loop counts as one row.
-        sunk: the totals that are added up where they are computed, over rows as well as steps.
+        shared_totals: those that are added up where they are computed, over rows and steps.
         inner: the body of each loop in the step.
         together: whether it has products, for which the rows of a block go through time together.
     """
@@ -116,10 +116,8 @@ def kept_as(node: Tensor, dims: Dims) -> str:
         return str(accumulator(node.dtype, sizes.product(dims[node.attrs["batch"] :])))
     if node.op is not SUM:
         return node.dtype
-    last, lanes = (
-        max((a for a, size in enumerate(dims) if size != 1), default=None),
-        LANE_SUM // SHORT_SUM,
-    )
+    last = max((a for a, size in enumerate(dims) if size != 1), default=None)
+    lanes = LANE_SUM // SHORT_SUM
     terms = ((dims[a] + lanes - 1) // lanes if a == last else dims[a] for a in node.attrs["axes"])
     return str(accumulator(node.dtype, sizes.product(terms)))
 

@@ -5,8 +5,8 @@ from odin.graph.dtypes import FLOATS
 from odin.graph.primitives.reductions import SUM
 from odin.graph.sizes import Dim
 from odin.native import ir
-from odin.native.ir import TASK, TASKS, Address, Statement, variable
-from odin.native.loop.steps import FIRST, Steps, remainder
+from odin.native.ir import TASK, TASKS, Address, Statement, remainder, variable
+from odin.native.loop.steps import FIRST, Steps
 from odin.native.loop.storage import BLOCK, LINE, ROWS, CallStorage, Level
 from odin.native.lower.fuser import Write
 from odin.native.lower.nests import Elements, Place, indices
@@ -28,7 +28,7 @@ def plan_loop(storage: CallStorage) -> ir.Plan:
         ir.Let(stop, _share(BATCH, TASK + 1)),
         ir.Let(CHUNKS, 0),
         *shared[0],
-        ir.Loop("rows", FIRST, start, stop, BLOCK, block),
+        ir.For("rows", FIRST, start, stop, BLOCK, block),
         *shared[2],
     ]
     if finish := _finish(top):
@@ -94,16 +94,14 @@ def _finish(level: Level) -> list[Statement]:
         if y not in level.body.rows:
             part, (*leading, width) = level.places["total", i], level.dims(y) or (1,)
             source = Place(part.buffer, line * (part.strides[-2] if leading else 0), (1,))
-            total, height = (
-                Place(level.places["sum", i].buffer, line * width, (1,)),
-                sizes.product(leading),
-            )
+            total = Place(level.places["sum", i].buffer, line * width, (1,))
+            height = sizes.product(leading)
             parts = [_carve(part.buffer, other), *_add(level, source, total, width)]
             body: list[Statement] = [
                 ir.Fill(total.at([0]), width, 0),
-                ir.Loop("tasks", other, 0, TASKS, 1, parts),
+                ir.For("tasks", other, 0, TASKS, 1, parts),
             ]
             statements.append(
-                ir.Loop("axis", line, _share(height, TASK), _share(height, TASK + 1), 1, body)
+                ir.For("axis", line, _share(height, TASK), _share(height, TASK + 1), 1, body)
             )
     return statements

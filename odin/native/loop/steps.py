@@ -15,7 +15,7 @@ from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 from odin.native import ir
-from odin.native.ir import Address, Statement, variable
+from odin.native.ir import Address, Statement, remainder, variable
 from odin.native.loop.in_place import COMMIT
 from odin.native.loop.storage import ROW, ROWS, Level, R
 from odin.native.lower.fuser import Nest, Stage, Write
@@ -26,14 +26,9 @@ from odin.native.lower.row_products import tiled
 FIRST = variable("first")  # the first row of a block
 
 
-def remainder(a: Dim, b: Dim) -> Dim:
-    """`a % b`."""
-    return a - sizes.floordiv(a, b) * b
-
-
 def each_row(body: Sequence[Statement]) -> list[Statement]:
     """`body` for each row of the block."""
-    return [ir.Loop("rows", R, 0, ROWS, 1, [ir.Let(ROW, FIRST + R), *body])] if body else []
+    return [ir.For("rows", R, 0, ROWS, 1, [ir.Let(ROW, FIRST + R), *body])] if body else []
 
 
 def _commit(storage: Storage, node: Tensor) -> list[Statement]:
@@ -76,7 +71,7 @@ class Steps:
         for phase, title in (BEFORE, "before"), (STEP, "in"), (AFTER, "after"):
             if level.stages.stages[phase]:
                 chunk.append(
-                    ir.Block(f"The work {title} the steps of this chunk.", self._phase(phase))
+                    ir.Scope(f"The work {title} the steps of this chunk.", self._phase(phase))
                 )
         states = list(enumerate(self.loop.carries))
         first = self.copies([Write(x, x, origin=("initial", i)) for i, x in states])
@@ -86,10 +81,10 @@ class Steps:
         return [
             ir.Let(self.end, self.length),
             ir.Let(ran, 0),
-            ir.Block(
+            ir.Scope(
                 "The initial states.", [ir.Let(level.now, 0), *first, *self._limit(self.loop.limit)]
             ),
-            ir.Loop(
+            ir.For(
                 "time",
                 self.done,
                 0,
@@ -97,7 +92,7 @@ class Steps:
                 level.chunk,
                 [*chunk, ir.Set(ran, self.done + self.steps), *after_chunk],
             ),
-            ir.Block("The final states.", [ir.Let(level.now, remainder(ran, 2)), *last]),
+            ir.Scope("The final states.", [ir.Let(level.now, remainder(ran, 2)), *last]),
         ]
 
     def _limit(self, key: object) -> list[Statement]:
@@ -116,7 +111,7 @@ class Steps:
             ir.Let(level.time, self.end - 1 - count if self.loop.reverse else count),
             ir.Let(level.now, remainder(count, 2)),
         ]
-        return [ir.Loop("time", level.s, 0, self.steps, 1, [*clock, *body])]
+        return [ir.For("time", level.s, 0, self.steps, 1, [*clock, *body])]
 
     def _phase(self, phase: int) -> list[Statement]:
         stages, body = self.level.stages, list[Statement]()
@@ -143,7 +138,7 @@ class Steps:
                 tiled if stage.op.product else _commit if stage.op is COMMIT else ROW_OPS[stage.op]
             )
             work = lower(level, stage)
-        return [ir.Block("", work, apart=True)] if level.stages.is_long else work
+        return [ir.Scope("", work, outlined=True)] if level.stages.is_long else work
 
     def _inner_loop(self, scan: Tensor) -> list[Statement]:
         body, loop, level = self.level.body, scan.attrs["loop"], self.level.inner[scan]
@@ -156,7 +151,7 @@ class Steps:
             or (y.attrs["index"] in positions.stacks and self._shows_skipped_steps(y))
         ]
         return [
-            ir.Block(
+            ir.Scope(
                 "An inner loop.",
                 [*steps.rows([cleared(self.places[y]) for y in zeroed]), *steps.run()],
             )
@@ -195,17 +190,14 @@ class Steps:
             stride,
         )
 
-    def _product(self, node: Tensor, phase: int) -> ir.Product:
+    def _product(self, node: Tensor, phase: int) -> ir.Gemm:
         (a, b), width = node.inputs, self.level.dims(node)[-1]
         *leading, inner = self.level.dims(a)
-        count, left = (
-            ROWS * (1 if phase == STEP else self.steps) * sizes.product(leading),
-            self._matrix(a, phase),
-        )
+        count = ROWS * (1 if phase == STEP else self.steps) * sizes.product(leading)
+        left = self._matrix(a, phase)
         if node in self.level.body.shared_totals:
             total = self._matrix(("total", self.loop.totals.index(node)), phase)
-            return ir.Product(inner, width, count, left, self._matrix(b, phase), total, adds=True)
+            return ir.Gemm(inner, width, count, left, self._matrix(b, phase), total, adds=True)
         right, result = self._matrix(("packed", b), phase), self._matrix(node, phase)
-        return ir.Product(
-            count, width, inner, left, right, result, turn=self.level.now if phase == STEP else 0
-        )
+        backwards = self.level.now if phase == STEP else 0
+        return ir.Gemm(count, width, inner, left, right, result, backwards=backwards)

@@ -181,10 +181,8 @@ class CallStorage:
         for i, y in enumerate(loop.outputs):
             top.places["output", i] = self._array("output", y, timed=True)
         for i, y in enumerate(loop.totals):
-            per, dtype = (
-                "row" if y in body.rows else "task",
-                top.dtype(y) if y in body.shared_totals else y.dtype,
-            )
+            per = "row" if y in body.rows else "task"
+            dtype = top.dtype(y) if y in body.shared_totals else y.dtype
             top.places["sum", i] = self._array("total", y)
             top.places["total", i] = top.scratch("partial", dtype, y, per)
             if dtype == "float32":

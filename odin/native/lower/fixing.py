@@ -1,6 +1,6 @@
 """Put numbers in place of a plan's integers, and drop the loops, tests and names left idle."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from odin.graph import sizes
@@ -15,12 +15,18 @@ def fixed(
     body: Sequence[Statement], integers: Mapping[str, int], names: Mapping[str, str]
 ) -> list[Statement]:
     """`body` for these `integers`, and with no `Poll`. Buffers get their new `names`."""
+
+    def renamed(x: Any) -> Any:
+        if not isinstance(x, ir.Buffer | ir.Value):
+            return x
+        buffer, *rest = x.name.partition("_")  # a value is named after the buffer it is from
+        return x._replace(name="".join([names.get(buffer, buffer), *rest]))
+
     known = {_symbol(ir.variable(name)): value for name, value in integers.items()}
-    while True:
-        simpler = _Pass(body, names).block(body, known)
-        if len(list(_statements(simpler))) == len(list(_statements(body))):
-            return simpler
-        body, names, known = simpler, {}, {}
+    simpler: list[Statement] = _Pass(body).block(ir.rewritten(body, renamed), known)
+    while _length(simpler) < _length(body):
+        body, simpler = simpler, _Pass(simpler).block(simpler, {})
+    return simpler
 
 
 def _symbol(variable: Size) -> Symbol:
@@ -28,12 +34,8 @@ def _symbol(variable: Size) -> Symbol:
     return symbol
 
 
-def _statements(body: Sequence[Statement]) -> Iterator[Statement]:
-    """Those of `body`, at any depth."""
-    for x in body:
-        yield x
-        if isinstance(x, ir.Loop | ir.If | ir.Block):
-            yield from _statements([*x.body, *getattr(x, "otherwise", ())])
+def _length(body: Sequence[Statement]) -> int:
+    return sum(1 for _ in ir.find(body, Statement))
 
 
 def _read(item: Any) -> set[Symbol]:
@@ -45,19 +47,15 @@ def _read(item: Any) -> set[Symbol]:
     return set().union(*map(_read, item)) if isinstance(item, tuple | list) else set()
 
 
-class _Pass:
-    def __init__(self, body: Sequence[Statement], names: Mapping[str, str]) -> None:
-        self.names, self.read = names, _read(body)
-        self.changing = {x.variable for x in _statements(body) if isinstance(x, ir.Set)}
+def _put(item: Any, known: Mapping[Symbol, int]) -> Any:
+    """A part of a statement, with the `known` numbers."""
+    return ir.rewritten(item, lambda x: sizes.substitute(x, known) if isinstance(x, Size) else x)
 
-    def put(self, item: Any, known: Mapping[Symbol, int]) -> Any:
-        """A part of a statement, with the `known` numbers and the new names."""
-        if isinstance(item, ir.Buffer | ir.Value):  # a value is named after the buffer it is from
-            buffer, *rest = item.name.partition("_")
-            return item._replace(name="".join([self.names.get(buffer, buffer), *rest]))
-        if isinstance(item, tuple | list):
-            return getattr(item, "_make", list)(self.put(part, known) for part in item)
-        return sizes.substitute(item, known) if isinstance(item, Size) else item
+
+class _Pass:
+    def __init__(self, body: Sequence[Statement]) -> None:
+        self.read = _read(body)
+        self.changing = {x.variable for x in ir.find(body, ir.Set)}
 
     def block(self, body: Sequence[Statement], outer: Mapping[Symbol, int]) -> list[Statement]:
         known, found = dict(outer), list[Statement]()
@@ -68,28 +66,28 @@ class _Pass:
                 case ir.Let(variable) | ir.Set(variable) if _symbol(variable) not in self.read:
                     pass
                 case ir.Let(variable, value) | ir.Position(variable, value):
-                    value = self.put(value, known)
+                    value = _put(value, known)
                     known.pop(_symbol(variable), None)
                     if isinstance(value, int) and variable not in self.changing:
                         known[_symbol(variable)] = value
                     else:
-                        found.append(self.put(x, known))
-                case ir.Loop():
+                        found.append(_put(x, known))
+                case ir.For():
                     found += self._loop(x, known)
                 case ir.If(test, inner, otherwise):
-                    if isinstance(test := self.put(test, known), int):
+                    if isinstance(test := _put(test, known), int):
                         found += _scoped(self.block(inner if test else otherwise, known))
                     else:
                         found.append(ir.If(test, *(self.block(y, known) for y in x[1:])))
-                case ir.Block(_, inner, apart):
+                case ir.Scope(_, inner, outlined):
                     inner = self.block(inner, known)
-                    found += [x._replace(body=inner)] if apart and inner else _scoped(inner)
+                    found += [x._replace(body=inner)] if outlined and inner else _scoped(inner)
                 case _:
-                    found.append(self.put(x, known))
+                    found.append(_put(x, known))
         return found
 
-    def _loop(self, loop: ir.Loop, known: Mapping[Symbol, int]) -> list[Statement]:
-        start, stop, step = self.put([loop.start, loop.stop, loop.step], known)
+    def _loop(self, loop: ir.For, known: Mapping[Symbol, int]) -> list[Statement]:
+        start, stop, step = _put([loop.start, loop.stop, loop.step], known)
         own = _symbol(loop.variable)
         if isinstance(span := stop - start, int) and span <= 0:
             return []
@@ -101,4 +99,4 @@ class _Pass:
 
 def _scoped(body: list[Statement]) -> list[Statement]:
     """`body`, in a block of its own if it gives any names."""
-    return [ir.Block("", body)] if any(isinstance(x, _NAMING) for x in body) else body
+    return [ir.Scope("", body)] if any(isinstance(x, _NAMING) for x in body) else body

@@ -10,18 +10,12 @@ from collections.abc import Callable, Sequence
 from odin.graph.sizes import Dim, Size
 from odin.graph.tensor import Tensor
 from odin.native import ir
-from odin.native.ir import LANES, Expression, Statement, Value, variable
-from odin.native.lower.nests import Elements, Storage, cast, indices, loops
+from odin.native.ir import Expression, Statement, Value, apply, variable
+from odin.native.lower.nests import Elements, Storage, along, cast, indices, loops
 
 _NARROW = 4  # rows up to this width are taken element by element
 # A row, another row, and the column of the first lane.
 THIS, OTHER, COLUMN = map(variable, ("current", "other", "column"))
-
-
-def apply(op: str, *operands: Expression) -> Expression:
-    """An element-wise primitive, with the dtype that its operands imply."""
-    compares = op in ("less", "less_equal", "equal")
-    return ir.Apply(op, operands, "bool" if compares else operands[-1].dtype)
 
 
 def where(condition: Expression, a: Expression, b: Expression) -> Expression:
@@ -29,7 +23,7 @@ def where(condition: Expression, a: Expression, b: Expression) -> Expression:
 
 
 def _each(index: Size, start: Dim, stop: Dim, body: Sequence[Statement]) -> Statement:
-    return ir.Loop("sequence", index, start, stop, 1, body)
+    return ir.For("sequence", index, start, stop, 1, body)
 
 
 class _Matrix:
@@ -61,20 +55,17 @@ class _Matrix:
         address = self.place.at((*self.index, row, COLUMN))
         return ir.Load(address._replace(stride=0 if self.is_narrow else 1), used, self.dtype)
 
-    def along(self, body: Callable[[Dim], Sequence[Statement]]) -> list[Statement]:
+    def along(self, body: Callable[[Dim], list[Statement]]) -> list[Statement]:
         """`body(lanes in use)` for each vector of a row."""
         if self.is_narrow:
             return [_each(COLUMN, 0, self.width, body(1))]
-        whole = self.width // LANES * LANES
-        tail = [ir.Let(COLUMN, whole), *body(self.width - whole)]
-        vectors = ir.Loop("lanes", COLUMN, 0, whole, LANES, body(LANES))
-        return [vectors, ir.If(self.width - whole, tail)]
+        return along(COLUMN, 0, self.width, body)
 
     def fail_unless(self, good: Expression) -> Statement:
         """Fill the matrix with NaN, unless `good` is true."""
         fill = self.along(lambda used: [_set(self.lanes(THIS, used), self.number(math.nan))])
         test = ir.Position(variable("good"), cast(good, "int32"), 2)
-        return ir.Block("", [test, ir.If(test.variable, [], [_each(THIS, 0, self.height, fill)])])
+        return ir.Scope("", [test, ir.If(test.variable, [], [_each(THIS, 0, self.height, fill)])])
 
 
 def _set(target: ir.Load, x: Expression) -> Statement:
@@ -121,7 +112,7 @@ def lower_lu(storage: Storage, node: Tensor) -> list[Statement]:
     n, is_larger = m.width, apply("less", largest, size)
 
     def exchange(a: ir.Load, b: ir.Load) -> list[Statement]:
-        return [ir.Block("", [ir.Define(kept, a), _set(a, b), _set(b, kept)])]
+        return [ir.Scope("", [ir.Define(kept, a), _set(a, b), _set(b, kept)])]
 
     def eliminated(used: Dim) -> list[Statement]:
         old = m.lanes(OTHER, used)

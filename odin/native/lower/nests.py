@@ -80,8 +80,8 @@ def indices(dims: Sequence[Dim]) -> Dims:
 def loops(index: Sequence[Dim], dims: Sequence[Dim], body: list[Statement]) -> list[Statement]:
     """`body` inside a loop for each variable."""
     for i, size in reversed(list(zip(index, dims, strict=True))):
-        body = [ir.Loop("axis", i, 0, size, 1, body)] if isinstance(i, Size) else body
-    return [ir.Block("", body)] if not any(isinstance(i, Size) for i in index) else body
+        body = [ir.For("axis", i, 0, size, 1, body)] if isinstance(i, Size) else body
+    return [ir.Scope("", body)] if not any(isinstance(i, Size) for i in index) else body
 
 
 class Elements:
@@ -154,7 +154,7 @@ class Elements:
         """The loops. Lanes run along the last of the axes that need the fewest strided accesses."""
         axes = {i: size for i, size in zip(index, dims, strict=True) if isinstance(i, Size)}
         if not axes:
-            return [ir.Block("", self.once())]
+            return [ir.Scope("", self.once())]
         outputs = [x for x in self._items if isinstance(x, _Output)]
         loads = (x.expression for x in self._items if isinstance(x, ir.Define))
         offsets = [x.address.offset for x in (*outputs, *loads) if isinstance(x, _Output | ir.Load)]
@@ -170,9 +170,9 @@ class Elements:
         unroll = _UNROLLED * (bool(axes) and len(self._items) <= _SHORT_BODY and size in range(65))
         body = along(lane, start, stop, lambda used: self.for_lanes(lane, used)[1], size, unroll)
         body, terms = [*self.for_lanes(lane, LANES)[0], *body], size
-        outer = [ir.Loop("axis", i, 0, n, 1, ()) for i, n in axes.items()]
+        outer = [ir.For("axis", i, 0, n, 1, ()) for i, n in axes.items()]
         if runs:
-            outer.append(ir.Loop("axis", variable("run"), 0, size, LANE_SUM, ()))
+            outer.append(ir.For("axis", variable("run"), 0, size, LANE_SUM, ()))
         # A reduction stays in a register through each loop that does not move its target.
         for loop in reversed(outer):
             terms = terms * loop.stop
@@ -182,7 +182,7 @@ class Elements:
             ]
             folded = [x for x in folded if x not in ending]
             body = [loop._replace(body=self._folding(ending, body))]
-        return [ir.Block("", self._folding(folded, body))] if folded or not outer else body
+        return [ir.Scope("", self._folding(folded, body))] if folded or not outer else body
 
     def once(self) -> list[Statement]:
         """The work for a single element."""
@@ -268,10 +268,10 @@ def along(
     """`body(lanes in use)` for each whole vector, and for the tail if an axis of `size` has one."""
     factors = sizes.terms_of(stop if size is None else size).values()
     if not any(factor % ir.MOST_LANES for factor in factors):
-        return [ir.Loop("lanes", lane, start, stop, LANES, body(LANES), unroll)]
+        return [ir.For("lanes", lane, start, stop, LANES, body(LANES), unroll)]
     # With these tests a compiler drops, unread, whichever part a fixed size does not need.
     end, rest = stop // LANES * LANES, variable("rest")
-    whole = ir.Loop("lanes", lane, start, end, LANES, body(LANES), unroll)
+    whole = ir.For("lanes", lane, start, end, LANES, body(LANES), unroll)
     tail = [ir.Let(lane, end), ir.Let(rest, stop - end), *body(rest)]
     return [ir.If(end, [whole]), ir.If(stop - end, tail)]
 

@@ -1,14 +1,13 @@
 """Lower the primitives that are a stage of their own on each row."""
 
 from odin.graph.long_sums import accumulator
-from odin.graph.primitives.definition import resized
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.linalg import CHOLESKY, LU, SOLVE
 from odin.graph.primitives.reductions import ARGMAX, ARGSORT, CUMPROD, CUMSUM, MAX, PROD, SUM
 from odin.graph.tensor import Tensor
 from odin.native import ir
-from odin.native.ir import Apply, Statement, variable
-from odin.native.lower.matrices import apply, lower_cholesky, lower_lu, lower_solve
+from odin.native.ir import Statement, apply, variable
+from odin.native.lower.matrices import lower_cholesky, lower_lu, lower_solve
 from odin.native.lower.nests import (
     COMBINE,
     Elements,
@@ -19,7 +18,7 @@ from odin.native.lower.nests import (
     indices,
     loops,
 )
-from odin.native.lower.sorting import lower_argsort
+from odin.native.lower.sorting import K, Line, lower_argsort
 
 
 def _indexed(storage: Storage, node: Tensor) -> list[Statement]:
@@ -39,53 +38,44 @@ def _indexed(storage: Storage, node: Tensor) -> list[Statement]:
     return [cleared(place), *moves] if node.op is SCATTER_ADD else moves
 
 
-def _along_axis(storage: Storage, node: Tensor) -> list[Statement]:
-    (x,), axis, k, work = node.inputs, node.attrs["axis"], variable("k"), Elements(storage)
-    place, dims = storage.places[node], storage.dims(x)
-    outer = resized(indices(dims), axis, 0)
-    item = work.value(x, resized(outer, axis, k))
-    body: list[Statement]
-    if node.op is not ARGMAX:
-        reduction = SUM if node.op is CUMSUM else PROD
-        total = ir.Value("total", accumulator(x.dtype, dims[axis] if reduction is SUM else 0))
-        step = [
-            *work.once(),
-            ir.Assign(total, apply(COMBINE[reduction], total, cast(item, total.dtype))),
-        ]
-        step.append(ir.Store(place.at(resized(outer, axis, k)), 1, cast(total, x.dtype)))
-        body = [
-            ir.Define(total, ir.Number(identity(reduction, x.dtype), total.dtype)),
-            ir.Loop("axis", k, 0, dims[axis], 1, step),
-        ]
-        return loops(outer, dims, body)
-    best, found, better = (
-        ir.Value("best", x.dtype),
-        ir.Value("found", "int64"),
-        ir.Value("better", "bool"),
-    )
-    greater = Apply("not", [Apply("less_equal", [item, best], "bool")], "bool")  # as NaN is
+def _cumulative(storage: Storage, node: Tensor) -> list[Statement]:
+    line, reduction = Line(storage, node), SUM if node.op is CUMSUM else PROD
+    work = Elements(storage)
+    total = ir.Value("total", accumulator(node.dtype, line.length if reduction is SUM else 0))
+    new = apply(COMBINE[reduction], total, cast(line.item(work, K), total.dtype))
+    step = [*work.once(), ir.Assign(total, new), ir.Store(line.slot(K), 1, cast(total, node.dtype))]
+    start = ir.Define(total, ir.Number(identity(reduction, node.dtype), total.dtype))
+    return line.each([start, ir.For("axis", K, 0, line.length, 1, step)])
+
+
+def _argmax(storage: Storage, node: Tensor) -> list[Statement]:
+    line, work = Line(storage, node), Elements(storage)
+    item = line.item(work, K)
+    best = ir.Value("best", item.dtype)
+    found = ir.Value("found", "int64")
+    better = ir.Value("better", "bool")
+    greater = apply("not", apply("less_equal", item, best))  # as NaN is
     step = [
         *work.once(),
-        ir.Define(better, Apply("and", [Apply("equal", [best, best], "bool"), greater], "bool")),
+        ir.Define(better, apply("and", apply("equal", best, best), greater)),
+        ir.Assign(best, apply("where", better, item, best)),
+        ir.Assign(found, apply("where", better, ir.Number(K, "int64"), found)),
     ]
-    step += [
-        ir.Assign(old, Apply("where", [better, new, old], old.dtype))
-        for old, new in ((best, item), (found, ir.Number(k, "int64")))
-    ]
-    body = [
-        ir.Define(best, ir.Number(identity(MAX, x.dtype), x.dtype)),
+    body: list[Statement] = [
+        ir.Define(best, ir.Number(identity(MAX, item.dtype), item.dtype)),
         ir.Define(found, ir.Number(0, "int64")),
+        ir.For("axis", K, 0, line.length, 1, step),
+        ir.Store(line.slot(0), 1, found),
     ]
-    body += [ir.Loop("axis", k, 0, dims[axis], 1, step), ir.Store(place.at(outer), 1, found)]
-    return loops(outer, dims, body)
+    return line.each(body)
 
 
 ROW_OPS = {
     GATHER: _indexed,
     SCATTER_ADD: _indexed,
-    ARGMAX: _along_axis,
-    CUMSUM: _along_axis,
-    CUMPROD: _along_axis,
+    ARGMAX: _argmax,
+    CUMSUM: _cumulative,
+    CUMPROD: _cumulative,
     ARGSORT: lower_argsort,
     CHOLESKY: lower_cholesky,
     LU: lower_lu,

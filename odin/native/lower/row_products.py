@@ -16,26 +16,19 @@ _TILE_ROWS, _LEAST_SIDE = 8, 4
 def is_tiled(node: Tensor) -> bool:
     """Whether `node` is `...mk,...kn->...mn`, with sides that are fixed and fill a tile."""
     (left, right, result), size = product_of(node), letter_sizes(node)
-    if len(result) < 3 or (left, right) != (
-        result[:-1] + left[-1],
-        result[:-2] + left[-1] + result[-1],
-    ):
+    inner = left[-1]
+    if len(result) < 3 or left != result[:-1] + inner or right != result[:-2] + inner + result[-1]:
         return False
-    m, k, n = (size[c] for c in (left[-2], left[-1], right[-1]))
-    return (
-        all(isinstance(side, int) and side >= _LEAST_SIDE for side in (m, k, n))
-        and isinstance(k, int)
-        and k <= SHORT_SUM
-    )
+    m, k, n = (size[c] for c in (left[-2], inner, right[-1]))
+    is_wide = all(isinstance(side, int) and side >= _LEAST_SIDE for side in (m, n))
+    return is_wide and k in range(_LEAST_SIDE, SHORT_SUM + 1)
 
 
 def tiled(storage: Storage, node: Tensor) -> list[Statement]:
     """For each few rows of the result and each vector of its columns, a loop over the terms."""
-    (a, b), (*leading, height, width), terms = (
-        node.inputs,
-        storage.dims(node),
-        storage.dims(node.inputs[0])[-1],
-    )
+    a, b = node.inputs
+    *leading, height, width = storage.dims(node)
+    terms = storage.dims(a)[-1]
     batch, (top, k, j), dtype = indices(leading), map(variable, ("top", "k", "j")), node.dtype
     assert isinstance(height, int)
 
@@ -50,7 +43,7 @@ def tiled(storage: Storage, node: Tensor) -> list[Statement]:
         places = (storage.places[node].at((*batch, top + r, j)) for r in range(rows))
         return [
             *(ir.Define(total, ir.Number(0, dtype)) for total in sums),
-            ir.Loop("axis", k, 0, terms, 1, [*uniform, *varying, *map(ir.Assign, sums, steps)]),
+            ir.For("axis", k, 0, terms, 1, [*uniform, *varying, *map(ir.Assign, sums, steps)]),
             *(
                 ir.Store(x._replace(stride=1), used, total)
                 for x, total in zip(places, sums, strict=True)
@@ -60,14 +53,6 @@ def tiled(storage: Storage, node: Tensor) -> list[Statement]:
     whole, body = height // _TILE_ROWS * _TILE_ROWS, list[Statement]()
     for start, stop, rows in (0, whole, _TILE_ROWS), (whole, height, height - whole):
         if stop > start:
-            body.append(
-                ir.Loop(
-                    "axis",
-                    top,
-                    start,
-                    stop,
-                    rows,
-                    along(j, 0, width, functools.partial(tile, rows)),
-                )
-            )
+            columns = along(j, 0, width, functools.partial(tile, rows))
+            body.append(ir.For("axis", top, start, stop, rows, columns))
     return loops(batch, leading, body)

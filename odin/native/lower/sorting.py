@@ -6,8 +6,7 @@ from odin.graph.primitives.reductions import SUM
 from odin.graph.sizes import Dim, Size
 from odin.graph.tensor import Tensor
 from odin.native import ir
-from odin.native.ir import Expression, Statement, variable
-from odin.native.lower.matrices import apply
+from odin.native.ir import Expression, Statement, apply, variable
 from odin.native.lower.nests import Elements, Place, Storage, cast, indices, loops
 
 _MOST_COUNTED = 2048  # up to this length, comparing all pairs in vectors beats a heap
@@ -16,13 +15,13 @@ K, J = variable("k"), variable("j")
 
 def lower_argsort(storage: Storage, node: Tensor) -> list[Statement]:
     """A stable sort of each line along the axis, with NaN last."""
-    line = _SortedAxis(storage, node)
+    line = _SortedLine(storage, node)
     is_long = sizes.maximum(line.length - _MOST_COUNTED, 0)
     if isinstance(is_long, int):
         body = line.by_heap() if is_long else line.by_counting()
     else:
         body = [ir.If(is_long, line.by_heap(), line.by_counting())]
-    return loops(line.outer, storage.dims(node), body)
+    return line.each(body)
 
 
 def _in_order(a: Expression, b: Expression) -> Expression:
@@ -30,18 +29,29 @@ def _in_order(a: Expression, b: Expression) -> Expression:
     return apply("or", apply("less_equal", a, b), apply("not", apply("equal", b, b)))
 
 
-class _SortedAxis:
+class Line:
+    """One line along the axis of `node`, through its input and its result."""
+
     def __init__(self, storage: Storage, node: Tensor) -> None:
         self.storage, self.node, self.axis = storage, node, node.attrs["axis"]
-        dims = storage.dims(node)
-        self.length, self.outer = dims[self.axis], resized(indices(dims), self.axis, 0)
+        self.dims = storage.dims(node.inputs[0])
+        self.length = self.dims[self.axis]
+        self.outer = resized(indices(self.dims), self.axis, 0)
 
-    def key(self, work: Elements, i: Dim) -> Expression:
+    def item(self, work: Elements, i: Dim) -> Expression:
+        """An element of the input."""
         return work.value(self.node.inputs[0], resized(self.outer, self.axis, i))
 
     def slot(self, i: Dim) -> ir.Address:
+        """Where an element of the result goes."""
         return self.storage.places[self.node].at(resized(self.outer, self.axis, i))
 
+    def each(self, body: list[Statement]) -> list[Statement]:
+        """`body` for every line."""
+        return loops(self.outer, self.dims, body)
+
+
+class _SortedLine(Line):
     def put(self, slot: Dim, position: Dim) -> Statement:
         return ir.Store(self.slot(slot), 1, ir.Number(position, "int64"))
 
@@ -54,12 +64,12 @@ class _SortedAxis:
         body: list[Statement] = [ir.Local(count.buffer, 1), ir.Fill(count.at(()), 1, 0)]
         for is_earlier, start, size in (True, 0, K), (False, K + 1, self.length - K - 1):
             work = Elements(self.storage)
-            own, other = self.key(work, K), self.key(work, start + J)
+            own, other = self.item(work, K), self.item(work, start + J)
             ahead = _in_order(other, own) if is_earlier else apply("not", _in_order(own, other))
             work.write(count, (), cast(ahead, "int32"), SUM)
             body += work.over([J], [size])
         body += [ir.Position(rank, ir.Load(count.at(()), 1, "int32"), self.length)]
-        return [ir.Loop("ranks", K, 0, self.length, 1, [*body, self.put(rank, K)])]
+        return [ir.For("ranks", K, 0, self.length, 1, [*body, self.put(rank, K)])]
 
     def by_heap(self) -> list[Statement]:
         """Heapsort of the positions. Equal keys are ordered by position, which makes it stable."""
@@ -67,19 +77,17 @@ class _SortedAxis:
         first, last = self.read("largest", 0), self.read("last", n - 1 - K)
         swap = [first, last, self.put(0, last.variable), self.put(n - 1 - K, first.variable)]
         return [
-            ir.Loop("axis", K, 0, n, 1, [self.put(K, K)]),
-            ir.Loop("sequence", K, 0, half, 1, self._sift(half - 1 - K, n)),
-            ir.Loop("sequence", K, 0, n - 1, 1, [*swap, *self._sift(0, n - 1 - K)]),
+            ir.For("axis", K, 0, n, 1, [self.put(K, K)]),
+            ir.For("sequence", K, 0, half, 1, self._sift(half - 1 - K, n)),
+            ir.For("sequence", K, 0, n - 1, 1, [*swap, *self._sift(0, n - 1 - K)]),
         ]
 
     def _sift(self, root: Dim, size: Dim) -> list[Statement]:
         """Move the entry at `root` down a heap of `size`, for as many levels as it can have."""
         cursor, at = ir.Address(ir.Buffer("cursor", "int64"), 0), variable("at")
         level, child = variable("level"), 2 * at + 1 + variable("second")
-        left, right = (
-            self.read("left", 2 * at + 1),
-            self.read("right", sizes.minimum(2 * at + 2, size - 1)),
-        )
+        left = self.read("left", 2 * at + 1)
+        right = self.read("right", sizes.minimum(2 * at + 2, size - 1))
         upper, lower = self.read("upper", at), self.read("lower", child)
         swap = [self.put(at, lower.variable), self.put(child, upper.variable)]
         step: list[Statement] = [
@@ -95,13 +103,13 @@ class _SortedAxis:
         return [
             ir.Local(cursor.buffer, 1),
             ir.Store(cursor, 1, ir.Number(root, "int64")),
-            ir.Loop("sequence", level, 1, size, level, each),  # `level` doubles
+            ir.For("sequence", level, 1, size, level, each),  # `level` doubles
         ]
 
     def _precedes(self, name: str, i: Size, j: Size) -> list[Statement]:
         """Let `name` be 1 if position `i` sorts before position `j`, else 0."""
         work = Elements(self.storage, name)
-        a, b = self.key(work, i), self.key(work, j)
+        a, b = self.item(work, i), self.item(work, j)
         is_earlier = ir.Number(sizes.maximum(j - i, 0), "int32")
         wins_tie = apply("or", cast(is_earlier, "bool"), apply("not", _in_order(b, a)))
         result = cast(apply("and", _in_order(a, b), wins_tie), "int32")
