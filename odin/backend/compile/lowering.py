@@ -12,6 +12,7 @@ from odin.graph.primitives.convolution import CONVOLUTIONS
 from odin.graph.primitives.scan import SCAN, Loop
 from odin.graph.tensor import Tensor
 from odin.native.cpu.loop_kernel import LoopKernel
+from odin.utils.notices import if_slow
 
 _WEAK_GUARD = (
     "; its step may mix rows, so the mask has the weaker guard: only the sequences are zeroed, and "
@@ -29,6 +30,7 @@ class Lowered:
     report: list[str]
 
 
+@if_slow("optimising a large graph.")
 def lower(outputs: Sequence[Tensor], target: Target, dump: str | None = None) -> Lowered:
     """Run the passes, and make a kernel of each loop that `target` takes as one."""
     results, gpu = run_passes(outputs, target, dump), target.gpu

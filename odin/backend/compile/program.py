@@ -1,7 +1,7 @@
 """A graph compiled for one engine and device: pure, from the values of its sources to outputs."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from odin.backend.actions import Action, schedule
@@ -44,28 +44,22 @@ class Program:
         no_kernels: str | None = None,
     ) -> None:
         resources = Resources(settings.threads)
-        try:
-            lowered = _lowered(outputs, no_kernels, engine, resources, settings)
-        except BuildError as error:
-            no_kernels = str(error)
-            lowered = _lowered(outputs, no_kernels, engine, resources, settings)
-        is_native = engine.on_host and no_kernels is None
+        prepare = functools.partial(_lowered, outputs, engine, resources, settings)
+        lowered, sources = self._lower(prepare, inputs, no_kernels)
+        is_native = engine.on_host and self.no_kernels is None
         spares_engine = engine.compiles_each_shape and device == "cpu" and bool(lowered.kernels)
         if spares_engine:
             lowered.report.append(SMALL_ON_HOST)
 
-        self.no_kernels, sources = no_kernels, self._describe(lowered, inputs)
-
         def run_segment(segment: Segment) -> Action:
-            return with_blas_threads(compile_segment(segment), segment, settings.threads)
-
-        def compile_segment(segment: Segment) -> Action:
             if is_native:
-                return with_kernels(segment, resources, any_size)
-            action = engine_action(engine, segment, device)
-            return small_on_host(action, segment, engine) if spares_engine else action
+                action = with_kernels(segment, resources, any_size)
+            else:
+                action = engine_action(engine, segment, device)
+                action = small_on_host(action, segment, engine) if spares_engine else action
+            return with_blas_threads(action, segment, settings.threads)
 
-        regions = Regions(lowered, sources, engine, resources, run_segment)
+        regions = Regions(lowered, sources, engine, resources, run_segment, engine.fetch)
         upload = functools.partial(engine.upload, device=device)
         sent = {x: uploading(x, upload) for x in self.variables if device != "cpu"}
         given: list[Hashable] = [sent[x].inputs[0] if x in sent else x for x in sources]
@@ -75,8 +69,17 @@ class Program:
         """The value of one of `noises`."""
         return draw(node, shape, key)
 
-    def _describe(self, lowered: Lowered, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Note what the driver needs to know, and return the sources."""
+    def _lower(
+        self, prepare: Callable[[str | None], Lowered], inputs: Sequence[Tensor], why: str | None
+    ) -> tuple[Lowered, list[Tensor]]:
+        """The graph to run and its sources, after noting what the driver needs to know of it.
+
+        `prepare` lowers it and builds its kernels, unless it is given a reason `why` not to.
+        """
+        try:
+            lowered, self.no_kernels = prepare(why), why
+        except BuildError as error:
+            lowered, self.no_kernels = prepare(str(error)), str(error)
         order = walk.toposort(lowered.outputs)
         self.nodes, self.flags, self.report = order, lowered.flags, lowered.report
         self.variables = [x for x in order if x.op is VARIABLE]
@@ -87,7 +90,7 @@ class Program:
         for source in map(viewed, lowered.outputs):
             passed_on = source.op is RESULT and source.inputs[0] not in lowered.kernels
             self.owners.append(source if source.inputs and not passed_on else None)
-        return [*inputs, *self.variables, *self.noises, *self.missing]
+        return lowered, [*inputs, *self.variables, *self.noises, *self.missing]
 
 
 def engine_action(engine: Engine, segment: Segment, device: str) -> Action:
@@ -98,16 +101,15 @@ def engine_action(engine: Engine, segment: Segment, device: str) -> Action:
 
 def _lowered(
     outputs: Sequence[Tensor],
-    no_kernels: str | None,
     engine: Engine,
     resources: Resources,
     settings: Settings,
+    no_kernels: str | None,
 ) -> Lowered:
     """The graph as it is to run, with the C that it cannot do without loaded into `resources`."""
     is_native = engine.on_host and no_kernels is None
     target = Target(no_kernels, is_direct if is_native else engine.convolves, pads_apart=is_native)
-    with if_slow("optimising a large graph."):
-        lowered = lower(outputs, target, settings.dump)
+    lowered = lower(outputs, target, settings.dump)
     if settings.matmul_precision == "bfloat16":
         resources.bfloat16 = no_kernels is None and runtime.gains_from_bfloat16()
         where = "in kernels" + (" and for large matrices around them" if is_native else "")

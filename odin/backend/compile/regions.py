@@ -1,11 +1,12 @@
 """Cut a graph into native loops and the engine segments between them."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from odin.backend.actions import Action, SizeOf, numpy_action
 from odin.backend.compile.lowering import Lowered
 from odin.backend.engines.base import Engine, Segment
+from odin.backend.engines.numpy import NUMPY, Library
 from odin.graph import walk
 from odin.graph.primitives.leaves import CONSTANT, IOTA, SIZE, VARIABLE
 from odin.graph.primitives.movement import TRANSPOSE
@@ -13,6 +14,9 @@ from odin.graph.primitives.reductions import ARGMAX, SUM
 from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.tensor import Tensor
 from odin.native.cpu.runtime import Resources
+
+if TYPE_CHECKING:
+    from odin.native.cuda.device import Gpu
 
 _FIXED = (CONSTANT, SIZE, IOTA)
 _SHRINKING = (SUM, ARGMAX)
@@ -28,8 +32,9 @@ def viewed(node: Tensor) -> Tensor:
 class Regions:
     """The actions that compute a lowered graph from its `sources`.
 
-    A value is keyed by its node, in the form of whatever made it, or by `("host", node)` as a
-    NumPy array. Views next to a native loop are taken on the host, where they cost nothing.
+    A value is keyed by its node, in the form of whatever made it, or by `("host", node)` as an
+    array of the kernels' `library`, which `fetch` makes of an engine's. Views next to a native loop
+    are taken there, where they cost nothing.
     """
 
     def __init__(
@@ -37,10 +42,13 @@ class Regions:
         lowered: Lowered,
         sources: Iterable[Tensor],
         engine: Engine,
-        resources: Resources,
+        resources: "Resources | Gpu",
         run_segment: Callable[[Segment], Action],
+        fetch: Callable[[Any], Any],
+        library: Library = NUMPY,
     ) -> None:
-        self.kernels, self.engine, self.resources = lowered.kernels, engine, resources
+        self.kernels, self.resources = lowered.kernels, resources
+        self.fetch, self.library = fetch, library
         order = walk.toposort(lowered.outputs)
         self.readers = walk.consumers(order)
         results = {x for x in order if x.op is RESULT and x.inputs[0] in self.kernels}
@@ -107,16 +115,11 @@ class Regions:
                 continue
             key = self.keys[x] = x if x in self.transposed_results else ("host", x)
             if x.op.view or x.op in _FIXED:
-                self.actions.append(self._computed(x, [self.keys[y] for y in x.inputs], key))
+                inputs = [self.keys[y] for y in x.inputs]
+                self.actions.append(numpy_action(x, inputs, key, self.library.rules))
             else:
-                self.actions.append(Action(lambda _: self._fetch, [x], [key], single=True))
+                self.actions.append(Action(lambda _: self.fetch, [x], [key], single=True))
         return self.keys[node]
-
-    def _computed(self, node: Tensor, inputs: Sequence[Hashable], key: Hashable) -> Action:
-        return numpy_action(node, inputs, key)
-
-    def _fetch(self, value: Any) -> Any:
-        return self.engine.fetch(value)
 
     def _add_loop(self, scan: Tensor) -> None:
         kernel, loop = self.kernels[scan], scan.attrs["loop"]

@@ -1,17 +1,17 @@
 """A graph compiled for a GPU, with CuPy's arrays and CUDA kernels between the engine's segments."""
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import cupy
 import numpy as np
 
 from odin import config
-from odin.backend.actions import Action, SizeOf, numpy_action, schedule
-from odin.backend.compile.lowering import lower
+from odin.backend.actions import Action, SizeOf, schedule
+from odin.backend.compile.lowering import Lowered, lower
 from odin.backend.compile.passes import Target
 from odin.backend.compile.program import Program, engine_action
 from odin.backend.compile.regions import Regions
@@ -26,7 +26,6 @@ from odin.native.cpu.compiler import BuildError
 from odin.native.cuda.device import Gpu, dense, gpu_named
 from odin.native.cuda.elements import Map
 from odin.native.cuda.mappings import Mappings
-from odin.utils.notices import if_slow
 
 
 class CudaProgram(Program):
@@ -46,23 +45,18 @@ class CudaProgram(Program):
         self._is_foreign, self._device = not engine.on_host, device
         self._engine, self._gpu = engine if self._is_foreign else ENGINE, gpu_named(device)
         mappings = Mappings(self._gpu, graphs=not self._is_foreign)
-        with if_slow("optimising a large graph."):
-            lowered = lower(
-                outputs,
-                Target(no_kernels, self._engine.convolves, gpu=mappings),
-                config.get("dump"),
-            )
-        try:
+
+        def prepare(why_not: str | None) -> Lowered:
+            target = Target(why_not, self._engine.convolves, gpu=mappings)
+            lowered = lower(outputs, target, config.get("dump"))
             with self._gpu.device:
                 for kernel in lowered.kernels.values():
                     self._gpu.load([kernel])
-        except BuildError as error:
-            no_kernels = str(error)
-            lowered = lower(outputs, Target(no_kernels, self._engine.convolves), config.get("dump"))
+            return lowered
 
-        self.no_kernels, sources = no_kernels, self._describe(lowered, inputs)
-        regions = _CudaRegions(
-            lowered, sources, self._engine, self._gpu, self._segment, self._in_cupy
+        lowered, sources = self._lower(prepare, inputs, no_kernels)
+        regions = Regions(
+            lowered, sources, self._engine, self._gpu, self._segment, self._in_cupy, CUPY
         )
         actions = [self._awaited(x) if self._is_foreign else x for x in regions.actions]
         uploads = [
@@ -108,55 +102,33 @@ class CudaProgram(Program):
     def _awaited(self, action: Action) -> Action:
         """Each library reuses memory in the order of its own stream, so none may run ahead."""
 
-        def bind(size_of: SizeOf) -> Callable[..., Any]:
-            run = action.bind(size_of)
+        def finished(run: Callable[..., Any], *inputs: Any) -> Any:
+            results = run(*inputs)
+            self._gpu.device.synchronize()
+            return results
 
-            def finished(*inputs: Any) -> Any:
-                results = run(*inputs)
-                self._gpu.device.synchronize()
-                return results
-
-            return finished
-
-        return action if action.cheap else dataclasses.replace(action, bind=bind)
+        return action if action.cheap else _wrapped(action, finished)
 
     def _segment(self, segment: Segment) -> Action:
-        def compile_segment(segment: Segment) -> Action:
-            if not (self.no_kernels or self._is_foreign):
-                with contextlib.suppress(BuildError):  # CuPy gives the same values
-                    return _with_maps(segment, self._gpu)
-            return engine_action(self._engine, segment, self._device)
+        if not (self.no_kernels or self._is_foreign):
+            with contextlib.suppress(BuildError):  # CuPy gives the same values
+                return _with_maps(segment, self._gpu)
+        action = engine_action(self._engine, segment, self._device)
+        return _wrapped(action, self._lent) if self._is_foreign else action
 
-        action = compile_segment(segment)
-
-        def bind(size_of: SizeOf) -> Callable[..., Any]:
-            run = action.bind(size_of)
-
-            def lent(*inputs: Any) -> Any:
-                arrays = [dense(x) if isinstance(x, cupy.ndarray) else x for x in inputs]
-                self._gpu.device.synchronize()
-                adopt = self._engine.from_dlpack
-                results = run(*[adopt(x) if isinstance(x, cupy.ndarray) else x for x in arrays])
-                self._gpu.device.synchronize()  # before the copies go back to CuPy's pool
-                return results
-
-            return lent
-
-        return dataclasses.replace(action, bind=bind) if self._is_foreign else action
+    def _lent(self, run: Callable[..., Any], *inputs: Any) -> Any:
+        """The results of another library's `run`, which borrows CuPy's arrays."""
+        arrays = [dense(x) if isinstance(x, cupy.ndarray) else x for x in inputs]
+        self._gpu.device.synchronize()
+        adopt = self._engine.from_dlpack
+        results = run(*[adopt(x) if isinstance(x, cupy.ndarray) else x for x in arrays])
+        self._gpu.device.synchronize()  # before the copies go back to CuPy's pool
+        return results
 
 
-class _CudaRegions(Regions):
-    """CuPy's arrays take the place of NumPy's next to a kernel."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self._in_cupy = arguments[-1]
-        super().__init__(*arguments[:-1])
-
-    def _computed(self, node: Tensor, inputs: Sequence[Hashable], key: Hashable) -> Action:
-        return numpy_action(node, inputs, key, CUPY.rules)
-
-    def _fetch(self, value: Any) -> Any:
-        return self._in_cupy(value)
+def _wrapped(action: Action, call: Callable[..., Any]) -> Action:
+    """`action`, whose function is passed to `call` with its inputs."""
+    return replace(action, bind=lambda size_of: functools.partial(call, action.bind(size_of)))
 
 
 def _with_maps(segment: Segment, gpu: Gpu) -> Action:

@@ -1,16 +1,14 @@
-/* What a CUDA kernel computes with. The names are those of vector.h and math.h, but a "vector" is
- * one thread's one lane. As there, a boolean is a byte in memory and 0 or -1 in a register. */
+/* What a CUDA kernel needs beside scalar.h, which follows this. A thread has one lane. */
 #define INLINE __device__ __forceinline__
-#define convert(x, T) ((T)(x))
-#define truth(comparison) (-(b8v)(comparison))
+#define STANDARD(name) name
 /* NVRTC lacks these two of GCC's. */
 #define __builtin_inf() __longlong_as_double(0x7ff0000000000000ll)
 #define __builtin_nan(tag) __longlong_as_double(0x7ff8000000000000ll)
 
-typedef float f32, f32v;
-typedef double f64, f64v;
-typedef int i32, i32v, b8v;
-typedef long long i64, i64v;
+typedef float f32;
+typedef double f64;
+typedef int i32;
+typedef long long i64;
 typedef unsigned char b8;
 typedef unsigned long long u64;
 
@@ -18,12 +16,12 @@ extern __shared__ __align__(32) b8 shared[]; /* It starts with a float64 for eac
 
 namespace odin { /* The printer closes it. It hides CUDA's own min and max. */
 
+typedef unsigned uint32_t;
+typedef u64 uint64_t;
+
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 within(i64 index, i64 limit) { return index < 0 || index >= limit ? 0 : index; }
-INLINE b8v splat_b8(b8 x) { return truth(x != 0); }
-INLINE b8 lane_b8(b8v x, int) { return x & 1; }
-INLINE b8v where_b8(b8v condition, b8v a, b8v b) { return condition ? a : b; }
 
 /* Combine `x` over a team: `lanes` adjacent threads of a warp, or else the whole block. */
 template <typename T, T (*combine)(T, T)> INLINE T fold(T x, int lanes) {
@@ -40,75 +38,13 @@ template <typename T, T (*combine)(T, T)> INLINE T fold(T x, int lanes) {
     for (int warp = 1; warp < lanes / 32; warp++) x = combine(x, parts[warp]);
     return x;
 }
-#define fold_add_f32(x) fold<f32, add_f32>(x, LANES)
-#define fold_add_f64(x) fold<f64, add_f64>(x, LANES)
-#define fold_add_i32(x) fold<i32, add_i32>(x, LANES)
-#define fold_add_i64(x) fold<i64, add_i64>(x, LANES)
-#define fold_multiply_f32(x) fold<f32, multiply_f32>(x, LANES)
-#define fold_multiply_f64(x) fold<f64, multiply_f64>(x, LANES)
-#define fold_multiply_i32(x) fold<i32, multiply_i32>(x, LANES)
-#define fold_multiply_i64(x) fold<i64, multiply_i64>(x, LANES)
-#define fold_maximum_f32(x) fold<f32, maximum_f32>(x, LANES)
-#define fold_maximum_f64(x) fold<f64, maximum_f64>(x, LANES)
-#define fold_maximum_i32(x) fold<i32, maximum_i32>(x, LANES)
-#define fold_maximum_i64(x) fold<i64, maximum_i64>(x, LANES)
-
-/* Integers wrap round, by way of the unsigned type U. */
-#define DEFINE_NUMBER(T, U)                                                                       \
-    INLINE T splat_##T(T x) { return x; }                                                         \
-    INLINE T lane_##T(T x, int) { return x; }                                                     \
-    INLINE T where_##T(b8v condition, T a, T b) { return condition ? a : b; }                     \
-    INLINE T add_##T(T a, T b) { return (U)a + (U)b; }                                            \
-    INLINE T subtract_##T(T a, T b) { return (U)a - (U)b; }                                       \
-    INLINE T multiply_##T(T a, T b) { return (U)a * (U)b; }                                       \
-    INLINE T negative_##T(T x) { return -(U)x; }                                                  \
-    INLINE T maximum_##T(T a, T b) { return a > b || a != a ? a : b; }                            \
-    INLINE T minimum_##T(T a, T b) { return a < b || a != a ? a : b; }                            \
-    INLINE T sign_##T(T x) { return x == x ? (T)((x > 0) - (x < 0)) : x; }
-DEFINE_NUMBER(f32, f32) DEFINE_NUMBER(f64, f64) DEFINE_NUMBER(i32, unsigned) DEFINE_NUMBER(i64, u64)
-
-/* Division rounds towards minus infinity, as NumPy's does, and gives zero for a divisor of zero. */
-#define DEFINE_INTEGER(T)                                                                         \
-    INLINE T abs_##T(T x) { return x < 0 ? negative_##T(x) : x; }                                 \
-    INLINE T floor_divide_##T(T a, T b) {                                                         \
-        if (b == 0 || b == -1) return multiply_##T(a, b);                                         \
-        return a / b - (a % b != 0 && (a < 0) != (b < 0));                                        \
-    }                                                                                             \
-    INLINE T mod_##T(T a, T b) {                                                                  \
-        return b == 0 ? 0 : subtract_##T(a, multiply_##T(floor_divide_##T(a, b), b));             \
-    }                                                                                             \
-    INLINE T power_##T(T a, T b) {                                                                \
-        T result = 1;                                                                             \
-        for (; b > 0; b >>= 1, a = multiply_##T(a, a))                                            \
-            if (b & 1) result = multiply_##T(result, a);                                          \
-        return result;                                                                            \
-    }
-DEFINE_INTEGER(i32) DEFINE_INTEGER(i64)
-
-/* CUDA's accurate functions, whose names for float32 end in the suffix f. */
-#define UNARY(name, function, T) INLINE T name##_##T(T x) { return function(x); }
-#define DEFINE_FLOAT(T, f)                                                                        \
-    UNARY(abs, fabs##f, T) UNARY(sqrt, sqrt##f, T) UNARY(exp, exp##f, T) UNARY(erf, erf##f, T)    \
-    UNARY(expm1, expm1##f, T) UNARY(log, log##f, T) UNARY(log1p, log1p##f, T)                     \
-    UNARY(sin, sin##f, T) UNARY(cos, cos##f, T) UNARY(tanh, tanh##f, T)                           \
-    UNARY(floor, floor##f, T) UNARY(ceil, ceil##f, T) UNARY(round, rint##f, T)                    \
-    INLINE T sigmoid_##T(T x) { return 1 / (1 + exp##f(-x)); }                                    \
-    INLINE T fma_##T(T a, T b, T c) { return fma##f(a, b, c); }                                   \
-    INLINE T power_##T(T a, T b) { return pow##f(a, b); }                                         \
-    INLINE T arctan2_##T(T a, T b) { return atan2##f(a, b); }                                     \
-    INLINE T mod_##T(T a, T b) {                                                                  \
-        const T rest = fmod##f(a, b);                                                             \
-        return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;                              \
-    }                                                                                             \
-    INLINE T floor_divide_##T(T a, T b) {                                                         \
-        const T rest = fmod##f(a, b);                                                             \
-        return b == 0 ? a / b : rint##f((a - rest) / b - (rest != 0 && (rest < 0) != (b < 0)));   \
-    }
-DEFINE_FLOAT(f32, f) DEFINE_FLOAT(f64, )
+#define fold_lanes(op, T, x) fold<T, op##_##T>(x, LANES)
 
 template <typename T> struct __align__(16) Four { T item[4]; };
 INLINE f32 fused(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
 INLINE f64 fused(f64 a, f64 b, f64 c) { return fma(a, b, c); }
+#define fma_f32 fused
+#define fma_f64 fused
 
 /* Up to ROWS rows of a product. A warp takes 32 columns: each 8 of its threads read them at once,
  * for every fourth term. Terms are added 1024 at a time, so that no thread's sum is long. */

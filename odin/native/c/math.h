@@ -8,13 +8,6 @@
 #define LIBM(name) __builtin_##name##f
 #define PACKED(instruction) instruction "ps"
 #define ARM_LANES ".4s"
-#define MANTISSA 23
-#define BIAS 127
-#define EXP_LIMIT 104.0
-#define EXP_TERMS 7
-#define LOG_TERMS 5
-#define LN2_HIGH 0x1.62e4p-1
-#define LN2_LOW 0x1.7f7d1cp-20
 #else
 #define T f64
 #define V f64v
@@ -23,14 +16,15 @@
 #define LIBM(name) __builtin_##name
 #define PACKED(instruction) instruction "pd"
 #define ARM_LANES ".2d"
-#define MANTISSA 52
-#define BIAS 1023
-#define EXP_LIMIT 746.0
-#define EXP_TERMS 13
-#define LOG_TERMS 11
-#define LN2_HIGH 0x1.62e42feep-1
-#define LN2_LOW 0x1.a39ef35793c76p-33
 #endif
+#define BY_TYPE(for_f32, for_f64) (MATH_BYTES == 4 ? for_f32 : for_f64)
+#define MANTISSA BY_TYPE(23, 52)
+#define BIAS BY_TYPE(127, 1023)
+#define EXP_LIMIT BY_TYPE(104.0, 746.0)
+#define EXP_TERMS BY_TYPE(7, 13)
+#define LOG_TERMS BY_TYPE(5, 11)
+#define LN2_HIGH BY_TYPE(0x1.62e4p-1, 0x1.62e42feep-1)
+#define LN2_LOW BY_TYPE(0x1.7f7d1cp-20, 0x1.a39ef35793c76p-33)
 #ifdef __AVX2__
 #define ONE_REGISTER (MATH_BYTES == REAL_BYTES)
 #else
@@ -91,7 +85,7 @@ INLINE V F(scale)(V x, V n) {
 INLINE V F(reduce)(V x, V *n) {
     *n = F(fma)(x, ALL(1.4426950408889634), ALL(ROUNDER)) - ROUNDER;
     V r = F(fma)(*n, ALL(-LN2_LOW), F(fma)(*n, ALL(-LN2_HIGH), x));
-    double factorial = EXP_TERMS == 7 ? 5040.0 : 6227020800.0;
+    double factorial = BY_TYPE(5040.0, 6227020800.0); /* of EXP_TERMS */
     V sum = ALL(1 / factorial);
     UNROLL for (int k = EXP_TERMS; k > 2; k--) {
         factorial /= k;
@@ -177,11 +171,4 @@ static inline V F(floor_divide)(V a, V b) {
 #undef LIBM
 #undef PACKED
 #undef ARM_LANES
-#undef MANTISSA
-#undef BIAS
-#undef EXP_LIMIT
-#undef EXP_TERMS
-#undef LOG_TERMS
-#undef LN2_HIGH
-#undef LN2_LOW
 #undef MATH_BYTES

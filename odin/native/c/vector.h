@@ -116,6 +116,7 @@ INLINE b8v first_lanes(i64 n) {
 #define exchange(Bits, v, distance) __builtin_shuffle(v, (Bits){PARTNERS((distance % LANES))})
 #endif
 
+#define fold_lanes(op, T, x) fold_##op##_##T(x)
 #define DEFINE_FOLD(name, T, Bits)                                                                \
     INLINE T##v fold_##name##_##T(T##v v) {                                                       \
         if (LANES > 8) v = name##_##T(v, exchange(Bits, v, 8));                                   \

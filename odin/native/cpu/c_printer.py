@@ -64,7 +64,7 @@ def function(
     """The lines of a function of a `struct call` with `members`, and of `integers`."""
     known = {member: f"{kind} const {member} = call->{member};" for member, kind in members.items()}
     known |= {x.buffer.name: _line(x) for x in body if isinstance(x, ir.Carve)}
-    printer = _Functions(known, [])
+    printer = _Functions(known, own={})
     own = printer.statements([x for x in body if not isinstance(x, ir.Carve)], integers)
     printer.define(f"{name}(const void *job{''.join(f', i64 {x}' for x in integers)})", own)
     return printer.lines
@@ -72,27 +72,26 @@ def function(
 
 def spelled(body: Sequence[ir.Statement], own: Mapping[type, Callable[[Any], str]]) -> list[str]:
     """The lines of `body` in a dialect of C, which spells some statements its `own` way."""
-    printer = _Functions({}, [])
-    printer.own = own
-    return printer.statements(body, [])
+    return _Functions({}, own).statements(body, [])
+
+
+def declarations(known: Mapping[str, str], body: Sequence[str]) -> list[str]:
+    """The lines that declare those of the `known` names which `body` needs."""
+    used = _words(body)
+    used |= _words(line for name, line in known.items() if name in used)
+    return [line for name, line in known.items() if name in used]
 
 
 class _Functions:
     """Appends functions to `lines`. Each starts with those of the `known` names that it uses."""
 
-    own: Mapping[type, Callable[[Any], str]] = {}
-
-    def __init__(self, known: Mapping[str, str], lines: list[str]) -> None:
-        self.known, self.lines = known, lines
+    def __init__(self, known: Mapping[str, str], own: Mapping[type, Callable[[Any], str]]) -> None:
+        self.known, self.own = known, own
+        self.lines: list[str] = []
 
     def define(self, header: str, body: list[str]) -> None:
-        used = _words(body)
-        used |= _words(line for name, line in self.known.items() if name in used)
-        head = [line for name, line in self.known.items() if name in used]
-        self.lines += [
-            *_braces(header, ["const struct call *const call = job;", *head, "", *body]),
-            "",
-        ]
+        head = ["const struct call *const call = job;", *declarations(self.known, body)]
+        self.lines += [*_braces(header, [*head, "", *body]), ""]
 
     def statements(self, body: Sequence[ir.Statement], integers: list[str]) -> list[str]:
         """The lines of `body`, in which the variables `integers` have values."""
@@ -109,9 +108,8 @@ class _Functions:
                     lines += _braces(header, self.statements(inner, [*integers, i]))
                 case ir.If(test, inner, otherwise):
                     lines += _braces(f"if ({text(test)} != 0)", self.statements(inner, integers))
-                    lines += (
-                        _braces("else", self.statements(otherwise, integers)) if otherwise else []
-                    )
+                    if otherwise:
+                        lines += _braces("else", self.statements(otherwise, integers))
                 case ir.Scope(_, inner, True):
                     own, name = self.statements(inner, integers), f"stage{len(self.lines)}"
                     passed = sorted((_words(own) | {"task"}).intersection(integers))
@@ -172,7 +170,7 @@ def _expression(x: ir.Expression) -> str:
         case ir.Load(address, used):
             return f"gather_{kind}({_pointer(address)}, {text(address.stride)}, {text(used)})"
         case ir.Reduce(op, operand):
-            return f"fold_{op}_{kind}({_expression(operand)})"
+            return f"fold_lanes({op}, {kind}, {_expression(operand)})"
         case ir.FirstLanes(used):
             return f"first_lanes({text(used)})"
         case ir.Apply("cast", [operand], "bool"):
@@ -214,8 +212,8 @@ def _line(statement: ir.Statement) -> str:
             index = f"lane_{C_TYPES[x.dtype]}({_expression(x)}, 0)"
             return f"const i64 {text(variable)} = within({index}, {text(limit)});"
         case ir.Carve(buffer, whole, offset):
-            start = f"(void *)((char *){whole.name} + {text(offset)})"
-            return f"{C_TYPES[buffer.dtype]} *const {buffer.name} = {start};"
+            kind, start = C_TYPES[buffer.dtype], f"(b8 *){whole.name} + {text(offset)}"
+            return f"{kind} *const {buffer.name} = ({kind} *)({start});"
         case ir.Local(buffer, length):
             return f"{C_TYPES[buffer.dtype]} {buffer.name}[{length}] __attribute__((aligned(64)));"
         case ir.Gemm(m, n, k, a, b, c, adds, backwards):

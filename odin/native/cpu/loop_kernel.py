@@ -11,16 +11,14 @@ from odin.graph.following import FIRST_AXIS
 from odin.graph.long_sums import SHORT_SUM
 from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import RESULT, Loop
-from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 from odin.native.cpu.runtime import Kernel, Resources, packed_size
 from odin.native.cpu.work_split import divide, step_work
 from odin.native.ir import Barrier, text
-from odin.native.loop.body import Body
+from odin.native.loop.body import Body, SizeOf, result_shapes
 from odin.native.loop.plan import plan_loop
 from odin.native.loop.storage import LINE, CallStorage
 
-SizeOf = Callable[[Dim], int]
 _BLOCK_ROWS = 48  # rows that go through time together; enough to pay for reading the weights
 _NARROW_ROWS = 8  # enough for the processor to overlap their steps
 _STAGGER = 10  # cache lines
@@ -62,35 +60,28 @@ class LoopKernel(Kernel):
         integers = self.integers(size_of, batch, length, tasks)
         integers["product_threads"] = product_threads
 
-        def shape(x: Tensor, timed: bool = False) -> tuple[int, ...]:
-            own = tuple(map(size_of, x.dims))
-            return (length, *own) if timed else own
-
-        stacks = loop.named_results(range(len(loop.results))).stacks
-        made = [(shape(y, i in stacks), y.dtype) for i, y in enumerate(loop.results)]
-        made.append(((tasks * integers["workspace_bytes"] + LINE,), "bool"))
-        allocators = [memory.allocator(*kind) for kind in made]
-        for i in stacks:
+        made = result_shapes(loop, size_of, length)
+        allocators = [memory.allocator(s, y.dtype) for s, y in zip(made, loop.results, strict=True)]
+        for i in loop.named_results(range(len(made))).stacks:
+            y = loop.results[i]
             if loop.limit is not None:  # the steps that are skipped then cost nothing
-                allocators[i] = functools.partial(np.zeros, *made[i])
-            elif (
-                min(batch, length) > 1
-                and i in batch_major
-                and body.rows.get(loop.results[i]) == FIRST_AXIS
-            ):
-                (_, rows, *rest), dtype = made[i]
-                allocators[i] = _swapped(memory.allocator((rows, length, *rest), dtype))
-        shapes = [shape(x, x in loop.sequences) for x in self.arguments]
-        shapes += [
-            (packed_size(size_of(x.dims[0]), size_of(x.dims[1]), x.dtype),) for x in self.packed
-        ]
+                allocators[i] = functools.partial(np.zeros, made[i], y.dtype)
+            elif min(batch, length) > 1 and i in batch_major and body.rows.get(y) == FIRST_AXIS:
+                allocators[i] = _swapped(memory.allocator((batch, length, *made[i][2:]), y.dtype))
+        workspace = (tasks * integers["workspace_bytes"] + LINE,)
+        allocators.append(memory.allocator(workspace, "bool"))
+
+        def shape(x: Tensor) -> tuple[int, ...]:
+            own = tuple(map(size_of, x.dims))
+            return (length, *own) if x in loop.sequences else own
+
+        packed = [(packed_size(shape(x), x.dtype),) for x in self.packed]
+        shapes = [*map(shape, self.arguments), *packed, *made, workspace]
         count = 1 + sum(isinstance(x, Barrier) for x in self.plan.body)
         parts = [self.library[f"odin_part{i}"] for i in range(count)]
-        run = resources.bind(
-            parts, self.plan.interface, integers, shapes + [x for x, _ in made], allocators, flushes
-        )
-        wanted = [shape(y, i in stacks) for i, y in enumerate(self.loop.results)]
-        return run if wanted == [x for x, _ in made[:-1]] else _reshaped(run, [*wanted, (-1,)])
+        run = resources.bind(parts, self.plan.interface, integers, shapes, allocators, flushes)
+        wanted = result_shapes(self.loop, size_of, length)
+        return run if wanted == made else _reshaped(run, [*wanted, workspace])
 
     def work(self, size_of: SizeOf) -> int:
         """The cost of one step of one row, in multiply-adds."""
@@ -119,11 +110,8 @@ class LoopKernel(Kernel):
         integers |= {name: size_of(size) for size, name in storage.parameters.items()}
         for i, wide in storage.spills.items():
             rows, blocks = (block, -(-share // block)) if wide.per == "task" else (1, 1)
-            period = max(
-                1,
-                SHORT_SUM
-                // max(1, _additions(self._body, self._body.loop.totals[i], chunk * rows, size_of)),
-            )
+            additions = _additions(self._body, self._body.loop.totals[i], chunk * rows, size_of)
+            period = max(1, SHORT_SUM // max(1, additions))
             integers[f"period{i}"] = period * (-(-length // chunk) * blocks > period)
             row_bytes[wide] *= bool(integers[f"period{i}"])
         offset = 0

@@ -40,8 +40,9 @@ class Kernel:
         return c_printer.source(self.plan)
 
 
-def packed_size(k: int, n: int, dtype: str) -> int:
-    """The elements of a packed `(k, n)` matrix."""
+def packed_size(shape: Sequence[int], dtype: str) -> int:
+    """The elements of a packed matrix."""
+    k, n = shape
     panel = 256 // np.dtype(dtype).itemsize
     return k * -(-n // panel) * panel
 
@@ -166,7 +167,7 @@ class Resources:
 
     def packer(self, k: int, n: int, dtype: str) -> Callable[..., list[np.ndarray]]:
         """A function that lays out a `(k, n)` matrix for the products of a loop."""
-        kind, shape = self.products(dtype), (packed_size(k, n, dtype),)
+        kind, shape = self.products(dtype), (packed_size((k, n), dtype),)
         integers = {"k": k, "n": n, "tasks": self.tasks(32 * k * n)}
         allocate = functools.partial(self.memory.aligned, shape, np.dtype(dtype))
         parts, interface = [self._products[kind].odin_pack], kind.interfaces()["pack"]

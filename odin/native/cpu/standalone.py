@@ -186,8 +186,8 @@ def _harmless(label: str) -> str:
 
 def _arithmetic(kernel: LoopKernel) -> str:
     types, vectors = c_printer.preamble(kernel.plan)
-    parts = [c_text("portable.h"), types, "#ifdef ODIN_PLAIN", c_text("plain.h")]
-    parts += ["#else", vectors, "#endif", f"#define PANEL {_PANEL}"]
+    parts = [c_text("portable.h"), types, "#ifdef ODIN_PLAIN", c_text("scalar.h")]
+    parts += [c_text("plain.h"), "#else", vectors, "#endif", f"#define PANEL {_PANEL}"]
     for kind in map(C_TYPES.get, kernel.plan.interface.products):
         parts += [f"#define T {kind}", f"#define TYPED(before, after) before##{kind}##after"]
         parts.append(c_text("fixed_products.h"))

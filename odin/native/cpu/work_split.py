@@ -5,17 +5,14 @@ every total. By columns, one task runs the loop and forks each large product.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from odin.graph.primitives.scan import SCAN
-from odin.graph.sizes import Dim
 from odin.native.cpu.runtime import ELEMENT_WORK, Resources
-from odin.native.loop.body import Body
+from odin.native.loop.body import Body, SizeOf
 
-SizeOf = Callable[[Dim], int]
 # Costs are in multiply-adds.
 _STEP_WORK = 256  # that even the smallest step takes
 _FORK_WORK = 1 << 17

@@ -17,11 +17,10 @@ from odin.native.cuda.device import CudaKernel, Gpu, call_struct, dense, packed_
 from odin.native.cuda.printer import SHARED, Entry
 from odin.native.cuda.threads import WARP, spread, team_size, with_one_lane
 from odin.native.ir import TASK, Address, Statement, variable
-from odin.native.loop.body import Body
+from odin.native.loop.body import Body, SizeOf, result_shapes
 from odin.native.loop.plan import BYTES, WORKSPACE, plan_loop
 from odin.native.loop.storage import CallStorage, Scratch
 
-SizeOf = Callable[[Dim], int]
 MOST_ROWS = 4  # of a block: as many as a product takes in one pass over its weights
 _CHUNK = 8  # steps
 _FOLD_BYTES = 8 * WARP  # at the start of shared memory
@@ -80,14 +79,7 @@ class RowKernel(CudaKernel):
     ) -> Callable[..., list[Any]]:
         """The function that makes a call's results, and has `start` fill them from all arrays."""
         loop, interface = self._body.loop, self._storage.arrays
-        stacks = loop.named_results(range(len(loop.results))).stacks
-        made, wanted = (
-            [
-                ((length,) if i in stacks else ()) + (*map(size_of, y.dims),)
-                for i, y in enumerate(x.results)
-            ]
-            for x in (loop, self.loop)
-        )
+        made, wanted = (result_shapes(x, size_of, length) for x in (loop, self.loop))
         new = cupy.empty if loop.limit is None else cupy.zeros
 
         def run(*inputs: Any) -> list[Any]:

@@ -1,6 +1,5 @@
 """Kernels in which each thread has elements of its own: maps, and loops with no product."""
 
-import functools
 import math
 from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
@@ -17,9 +16,9 @@ from odin.native.cuda.device import CudaKernel, Gpu, call_struct
 from odin.native.cuda.printer import Entry
 from odin.native.cuda.threads import THREAD, shared_out, with_one_lane
 from odin.native.ir import TASK, TASKS, Statement, variable
+from odin.native.loop.body import SizeOf, result_shapes
 from odin.native.lower.nests import Elements, Place, dense_strides, indices
 
-SizeOf = Callable[[Dim], int]
 _LENGTH, _COUNT, _TIME = map(variable, ("length", "s", "t"))
 _MAP_THREADS, _LOOP_THREADS = 256, 64  # small blocks spread a few long threads over more processors
 _MOST_NODES = 300  # of a step: bounds the recursion that lowers it, and the registers
@@ -102,15 +101,15 @@ class _EachElement(CudaKernel):
         self.entries = [Entry(name, interface, [each], threads)]
 
     def _bind(
-        self, size_of: SizeOf, length: int, made: Sequence[tuple[Dims, str]], gpu: Gpu
+        self, size_of: SizeOf, length: int, shapes: Sequence[tuple[int, ...]], gpu: Gpu
     ) -> Callable[..., list[Any]]:
         (entry,), elements = self.entries, math.prod(map(size_of, self._like.dims))
         integers = {name: size_of(size) for size, name in self._parameters.items()}
         integers["length"], blocks = length, gpu.blocks(elements, entry.threads)
-        allocators = [functools.partial(cupy.empty, (*map(size_of, s),), d) for s, d in made]
+        dtypes = [x.buffer.dtype for x in self._arrays[-len(shapes) :]]
 
         def run(*inputs: Any) -> list[Any]:
-            results = [allocate() for allocate in allocators]
+            results = list(map(cupy.empty, shapes, dtypes))
             self.launch(entry, blocks, call_struct(entry.interface, integers, [*inputs, *results]))
             return results
 
@@ -133,7 +132,7 @@ class Map(_EachElement):
 
     def bind(self, size_of: SizeOf, gpu: Gpu) -> Callable[..., list[Any]]:
         """The function from `operands` to `results`, for one shape signature."""
-        return self._bind(size_of, 0, [(y.dims, y.dtype) for y in self.results], gpu)
+        return self._bind(size_of, 0, [tuple(map(size_of, y.dims)) for y in self.results], gpu)
 
 
 class ElementLoop(_EachElement):
@@ -168,7 +167,5 @@ class ElementLoop(_EachElement):
         self, size_of: SizeOf, length: int, batch_major: Container[int], gpu: Gpu
     ) -> Callable[..., list[Any]]:
         """As for `LoopKernel`."""
-        made = [(x.dims, x.dtype) for x in self.loop.carries]
-        made += [((length, *y.dims), y.dtype) for y in self.loop.outputs]
-        run = self._bind(size_of, length, made, gpu)
+        run = self._bind(size_of, length, result_shapes(self.loop, size_of, length), gpu)
         return lambda *inputs: [*run(*inputs), None]

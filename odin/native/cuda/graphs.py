@@ -14,11 +14,12 @@ import numpy as np
 from odin.graph.primitives.scan import Loop
 from odin.native import ir
 from odin.native.cuda import printer
-from odin.native.cuda.blocks import RowKernel, SizeOf, evaluate
+from odin.native.cuda.blocks import RowKernel, evaluate
 from odin.native.cuda.device import Gpu, call_struct, packed_width
 from odin.native.cuda.printer import Entry
 from odin.native.cuda.threads import spread, with_one_lane
 from odin.native.ir import TASK, Statement, text
+from odin.native.loop.body import SizeOf
 from odin.native.loop.plan import BATCH, LENGTH
 from odin.native.loop.steps import FIRST, Steps
 from odin.native.loop.storage import ROWS, R

@@ -1,6 +1,5 @@
-"""Spell plans in CUDA. Most statements read as in C, on the one-lane vectors of `c/cuda.h`."""
+"""Spell plans in CUDA. Most statements read as in C, on the one-lane vectors of `c/scalar.h`."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +34,7 @@ def members(interface: ir.Interface) -> dict[str, str]:
 
 def module(*texts: str) -> str:
     """CUDA that NVRTC can build with no other file."""
-    return "\n".join([c_text("cuda.h"), *texts, "}\n"])
+    return "\n".join([c_text("cuda.h"), c_text("scalar.h"), *texts, "}\n"])
 
 
 def source(entries: Sequence[Entry]) -> str:
@@ -61,8 +60,7 @@ def _kernel(entry: Entry, call: str) -> str:
         parameters = [f"const {call} *kept", *(f"i64 {name}" for name in entry.integers)]
         head = [f"const {call} &call = *kept;"]
     body = c_printer.spelled(entry.body, _OWN)
-    used = set(re.findall(r"\w+", " ".join(body)))
-    lines = [*head, *(line for name, line in known.items() if name in used), "", *body]
+    lines = [*head, *c_printer.declarations(known, body), "", *body]
     # A block may have a processor alone. Else NVRTC spills registers to make room for more.
     kind = f'extern "C" __global__ void __launch_bounds__({entry.threads}, 1)'
     opening = f"{kind} {entry.name}({', '.join(parameters)}) {{"
@@ -76,14 +74,8 @@ def _product(x: ir.Gemm) -> str:
     return f"accumulate{arguments});" if x.adds else f"product{arguments}, {text(x.backwards)});"
 
 
-def _carve(x: ir.Carve) -> str:
-    kind = C_TYPES[x.buffer.dtype]
-    return f"{kind} *const {x.buffer.name} = ({kind} *)({x.whole.name} + {text(x.offset)});"
-
-
 _OWN: dict[type, Any] = {
     ir.Barrier: lambda x: "__syncthreads();",
     ir.Local: lambda x: f"{C_TYPES[x.buffer.dtype]} {x.buffer.name}[{x.length}];",
-    ir.Carve: _carve,
     ir.Gemm: _product,
 }

@@ -21,6 +21,7 @@ from odin.graph.tensor import Tensor
 from odin.native.loop.in_place import in_place
 from odin.native.lower.row_products import is_tiled
 
+SizeOf = Callable[[Dim], int]
 _NARROW = 16
 
 
@@ -57,7 +58,7 @@ class Body(Analysis):
         place = self.rows.get(node)
         return node.dims if place is None else resized(node.dims, place.axis, place.inner)
 
-    def batch(self, size_of: Callable[[Dim], int]) -> int:
+    def batch(self, size_of: SizeOf) -> int:
         """The number of rows in a call."""
         extents = {(size_of(x.dims[at.axis]), size_of(at.inner)) for x, at in self.rows.items()}
         batch = next((extent for extent, span in extents if span == 1), 1)
@@ -89,6 +90,12 @@ class Body(Analysis):
             else:
                 found.add("packed" if node.op.product and self.weights(node) is x else "plain")
         return found
+
+
+def result_shapes(loop: Loop, size_of: SizeOf, length: int) -> list[tuple[int, ...]]:
+    """The shape of each result of `loop`, in a call of `length` steps."""
+    finals, stacks, totals = loop.named_results(tuple(map(size_of, y.dims)) for y in loop.results)
+    return [*finals, *((length, *shape) for shape in stacks), *totals]
 
 
 def is_shared_product(node: Tensor) -> bool:
