@@ -20,7 +20,7 @@ from odin.native.loop.plan import plan_loop
 from odin.native.loop.storage import LINE, CallStorage
 
 _BLOCK_ROWS = 48  # rows that go through time together; enough to pay for reading the weights
-_NARROW_ROWS = 8  # enough for the processor to overlap their steps
+_OVERLAPPING_ROWS, _OVERLAPPING_ELEMENTS = 8, 128  # enough for the processor to overlap steps
 _STAGGER = 10  # cache lines
 _CHUNK_ROWS = 256  # rows times steps in the products before and after the steps
 _CHUNK_BYTES = 1 << 22
@@ -94,8 +94,7 @@ class LoopKernel(Kernel):
         row_bytes = {
             x: size_of(x.elements) * np.dtype(x.buffer.dtype).itemsize for x in storage.scratch
         }
-        # Without products a wide row goes alone, and so fits the cache.
-        most = _BLOCK_ROWS if self._body.together else _NARROW_ROWS if self._body.is_narrow else 1
+        most = _BLOCK_ROWS if self._body.together else _overlapping_rows(self._body, size_of)
         block = -(-share // -(-share // most))
         integers = {"tasks": tasks, "batch": batch, "length": length, "block": block}
         copies = {"task": 1, "row": block}
@@ -122,6 +121,12 @@ class LoopKernel(Kernel):
             # A processor mistakes addresses that are whole pages apart for each other.
             offset += (lines + _STAGGER * (lines >= 32)) * LINE
         return integers | {"workspace_bytes": offset}
+
+
+def _overlapping_rows(body: Body, size_of: SizeOf) -> int:
+    """A narrow row's step mostly waits for the one before. A wide row alone fits the cache."""
+    widest = max(math.prod(map(size_of, body.local(x))) for x in body.order)
+    return max(1, min(_OVERLAPPING_ROWS, _OVERLAPPING_ELEMENTS // max(widest, 1)))
 
 
 def _additions(body: Body, total: Tensor, steps: int, size_of: SizeOf) -> int:

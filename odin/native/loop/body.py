@@ -22,7 +22,6 @@ from odin.native.loop.in_place import in_place
 from odin.native.lower.row_products import is_tiled
 
 SizeOf = Callable[[Dim], int]
-_NARROW = 16
 
 
 class Body(Analysis):
@@ -73,12 +72,6 @@ class Body(Analysis):
         values = (x for x in self.order if x.op is not ARGUMENT or "plain" in self.uses(x))
         lasts = [next((n for n in self.local(x)[::-1] if n != 1), 1) for x in values]
         return functools.reduce(sizes.maximum, {1, *lasts, *(x.width for x in self.inner.values())})
-
-    @cached_property
-    def is_narrow(self) -> bool:
-        """Whether a step of one row is so little work that it mostly waits for the one before."""
-        counts = [sizes.product(self.local(x)) for x in self.order]
-        return not self.inner and all(n in range(_NARROW + 1) for n in counts)
 
     def uses(self, x: Tensor) -> set[str]:
         """Whether the argument `x` is needed "packed", "plain", or both."""

@@ -7,15 +7,13 @@ is over. So a write costs what it writes, under a mask and in the gradient too.
 import itertools
 from typing import Any
 
-import numpy as np
-
 from odin.graph import sizes, walk
 from odin.graph.ops.gathering import gather_along
 from odin.graph.passes.simplify import simplify
 from odin.graph.primitives.definition import Primitive, Ties, along_other_axes, resized
-from odin.graph.primitives.elementwise import ADD, EQUAL, WHERE, select
+from odin.graph.primitives.elementwise import EQUAL, WHERE, select
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
-from odin.graph.primitives.leaves import CONSTANT
+from odin.graph.primitives.leaves import argument, scalar
 from odin.graph.primitives.movement import (
     BROADCAST,
     RESHAPE,
@@ -104,33 +102,19 @@ def _is_unchanged(old: Tensor, new: Tensor) -> bool:
     tests = (unbroadcast(x.inputs[0]) for x in order if x.op is WHERE and x.dims == old.dims)
     conditions = list(dict.fromkeys(x for x in tests if not _written(x, {})))
 
-    def elsewhere(assumed: dict[Tensor, Any]) -> Any:
-        values: dict[Tensor, Any] = {}  # a number, `old`, or None if it is unknown
-        for node in order:
-            given = [values.get(x) for x in node.inputs]
-            numbers = [x for x in given if x is not None and x is not old]
-            if node in assumed or node is old:
-                value = assumed.get(node, old)
-            elif node in dense:
-                is_number = node.op is CONSTANT and not node.dims
-                value = node.attrs["value"] if is_number else 0 if _is_sparse(node) else None
-            elif node.op.view:
-                value = numbers[0] if numbers else None
-            elif node.op is WHERE and given[0] is not None and given[0] is not old:
-                value = given[1 if given[0] else 2]
-            elif len(numbers) == len(given) and node.op.compute is not None:
-                value = node.op.compute(*map(np.asarray, numbers), **node.attrs)
-            else:
-                keeps = node.op is ADD and len(numbers) == 1 and numbers[0] == 0
-                value = old if keeps and any(x is old for x in given) else None
-            values[node] = value
-        return values[new]
+    def stand_in(x: Tensor) -> Tensor:
+        if _is_sparse(x):
+            return broadcast(scalar(0, x.dtype), x.dims)
+        return argument(x.dims, x.dtype) if x.inputs else x
+
+    def stays(case: tuple[bool, ...]) -> bool:
+        known = {x: stand_in(x) for x in order if x in dense}
+        for x, value in zip(conditions, case, strict=True):
+            known[x] = broadcast(scalar(value, "bool"), x.dims)
+        return simplify(walk.transform([new], known=known))[0] is old
 
     cases = itertools.product((False, True), repeat=len(conditions))
-    with np.errstate(all="ignore"):
-        return len(conditions) <= _MOST_CONDITIONS and all(
-            elsewhere(dict(zip(conditions, x, strict=True))) is old for x in cases
-        )
+    return len(conditions) <= _MOST_CONDITIONS and all(map(stays, cases))
 
 
 def _as_positions(indices: Tensor, batch: int, ndim: int) -> Tensor:
