@@ -43,6 +43,15 @@ def test_softmax_with_its_loss_and_gradient(loops):
     assert len(loops) == 1
 
 
+@pytest.mark.without_kernels
+def test_it_needs_no_compiler(loops, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    x = K.placeholder((None, 300), "float64")
+    y = K.softmax(x)
+    assert_as_unfused([x], [y, K.sum(y, axis=0)], normal(500, 300))
+    assert loops
+
+
 @pytest.mark.parametrize("side", [32, 33])
 def test_normalisation_activation_and_pooling(loops, side):
     x = K.placeholder((None, side, side, 19), "float64")

@@ -1,6 +1,5 @@
 """Run a segment on a CPU as the partitioner has decided."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,13 +35,13 @@ def with_kernels(segment: Segment, resources: Resources, any_size: bool = False)
         groups = partition.groups
         kernels = {x: kernel_of(x) for x in groups if x.kind in (GroupKind.MAP, GroupKind.LOOP)}
         products = {x: x.nodes[0] for x in groups if x.kind is GroupKind.PRODUCT}
-        native: dict[Group, Action] = {}
-        with contextlib.suppress(BuildError):  # NumPy gives the same values
-            resources.load(
-                [*kernels.values()], [build_for(x, resources) for x in products.values()]
-            )
-            native |= {x: _kernel_action(x, kernel, resources) for x, kernel in kernels.items()}
-            native |= {x: product_action(node, resources) for x, node in products.items()}
+        libraries = [build_for(node, resources) for node in products.values()]
+        try:
+            resources.load(list(kernels.values()), libraries)
+        except BuildError:  # NumPy gives the same values, but cannot run the totals of new loops
+            return Partition(segment, ()).schedule({})
+        native = {x: _kernel_action(x, kernel, resources) for x, kernel in kernels.items()}
+        native |= {x: product_action(node, resources) for x, node in products.items()}
         return partition.schedule(native)
 
     def bind(size_of: SizeOf) -> Callable[..., Any]:
@@ -53,9 +52,8 @@ def with_kernels(segment: Segment, resources: Resources, any_size: bool = False)
 
 def _kernel_action(group: Group, kernel: MapKernel | LoopKernel, resources: Resources) -> Action:
     if isinstance(kernel, MapKernel):
-        return Action(
-            lambda size_of: kernel.bind(size_of, resources), kernel.operands, kernel.results
-        )
+        bind_map = functools.partial(kernel.bind, resources=resources)
+        return Action(bind_map, kernel.operands, kernel.results)
     (scan,) = group.nodes
     given = dict(zip(kernel.loop.arguments, scan.inputs, strict=True))
 
