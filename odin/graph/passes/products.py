@@ -137,14 +137,14 @@ def _against(
     if any(data.size(c) != weights.size(c) for c in inner + heads):
         return None
     matrices = weights.grouped(heads, inner, columns)
-    count, *sides = matrices.dims
+    count, *sides = (size or 0 for size in matrices.shape)  # all are fixed
     if count > _MOST_HEADS or not (at_any_size or min(sides) >= _LEAST_SIDE):
         return None
     if heads and data.axes[heads[0]] == 0:
         return None  # these may be a matrix for each row of the batch
     rows = [c for c in data.axes if c in result]
     # The first axis stays, even if its size is 1: it may be the batch, which loops follow.
-    first = [[]] if 0 not in data.axes.values() else []
+    first: list[list[str]] = [[]] if 0 not in data.axes.values() else []
     x = data.grouped(*first, *rows, inner)
     axis = len(first) + rows.index(heads[0]) if heads else None
     parts = [
@@ -165,8 +165,8 @@ def _transpose_last(varying: walk.Dependents) -> Rule:
     @rule(SLICE, CONCAT, SUM, MAX, where=lambda op: op.elementwise and op is not CHECK)
     def replacement(node: Tensor) -> Tensor | None:
         full = [x for x in node.inputs if x in varying and x.op is not BROADCAST]
-        orders = {x.attrs["order"] if x.op is TRANSPOSE else None for x in full}
-        if len(orders) != 1 or None in orders:
+        orders = {x.attrs["order"] for x in full if x.op is TRANSPOSE}
+        if len(orders) != 1 or any(x.op is not TRANSPOSE for x in full):
             return None
         if mask_applied_by(node) is not None or (node.op is IDENTITY and not _only_labels(node)):
             return None  # the pass `guard` looks for these
