@@ -22,7 +22,7 @@ from odin.nnet.core.layer import Layer
 from odin.utils import nest
 from odin.utils.watch import Watch
 
-Shape = tuple[int | None, ...]
+Shapes = tuple[tuple[int | None, ...], ...]
 
 
 def to_torch(f: Callable[..., Any]) -> Any:
@@ -46,13 +46,21 @@ class _TracedFunction(NamedTuple):
     updated: list[int]  # the variables whose new values follow the result
 
 
+class _Call(NamedTuple):
+    arguments: list[Any]  # `[args, kwargs]`
+    tensors: list[torch.Tensor]  # those among them
+    values: Sequence[torch.Tensor]  # of the variables
+    training: bool
+
+
 @dataclasses.dataclass
 class _Form:
     """What is kept for calls that differ in nothing but their tensors' sizes and values."""
 
     watch: Watch
-    free: list[Shape]  # None where an axis looked like a batch or a length, or has changed since
-    graphs: dict[Any, _TracedFunction | None] = dataclasses.field(default_factory=dict)
+    free: Shapes  # None where an axis looked like a batch or a length, or has changed since
+    # None for free shapes at which the function cannot be traced.
+    graphs: dict[Shapes, _TracedFunction | None] = dataclasses.field(default_factory=dict)
 
 
 class TorchFunction:
@@ -88,54 +96,40 @@ class TorchFunction:
             form = self._forms[key] = _Form(Watch(self._function, *options), _guessed(tensors))
         if form.watch.changed():
             form.graphs.clear()
-        free = form.free = [
+        free = form.free = tuple(
             tuple(n if n == m else None for n, m in zip(x.shape, shape, strict=True))
             for x, shape in zip(tensors, form.free, strict=True)
-        ]
-        if form.graphs.get(("free", *free), True):
+        )
+        call = _Call(arguments, tensors, values, training)
+        if form.graphs.get(free, True):
             try:
-                return self._run(form, "free", free, values, training, arguments)
+                return self._run(form, free, call)
             except (TypeError, ValueError):  # it needs to know a size, or to broadcast along it
-                form.graphs.setdefault(("free", *free), None)
-        fixed: list[Shape] = [tuple(x.shape) for x in tensors]
-        return self._run(form, "fixed", fixed, values, training, arguments)
+                form.graphs.setdefault(free, None)
+        return self._run(form, tuple(tuple(x.shape) for x in tensors), call)
 
-    def _run(
-        self,
-        form: _Form,
-        sizes: str,
-        shapes: list[Shape],
-        values: Sequence[torch.Tensor],
-        training: bool,
-        arguments: list[Any],
-    ) -> Any:
-        if (graph := form.graphs.get((sizes, *shapes))) is None:
+    def _run(self, form: _Form, shapes: Shapes, call: _Call) -> Any:
+        if (graph := form.graphs.get(shapes)) is None:
             with form.watch.tracing():
-                graph = self._trace(shapes, values, training, arguments)
-            form.graphs[sizes, *shapes] = graph
-        tensors = [x for x in nest.flatten(arguments) if torch.is_tensor(x)]
+                graph = form.graphs[shapes] = self._trace(shapes, call)
         # Backward reads the values that forward saw, so what is about to change is copied.
-        tensors += [x.clone() if i in graph.updated else x for i, x in enumerate(values)]
-        results = iter(graph.operation(tensors))
+        values = [x.clone() if i in graph.updated else x for i, x in enumerate(call.values)]
+        results = iter(graph.operation(call.tensors + values))
         self._latest, result = graph, nest.unflatten(graph.structure, results)
         for i, new in zip(graph.updated, results, strict=True):
-            values[i].data.copy_(new.detach())
+            call.values[i].data.copy_(new.detach())
         return result
 
-    def _trace(
-        self,
-        shapes: list[Shape],
-        values: Sequence[torch.Tensor],
-        training: bool,
-        arguments: list[Any],
-    ) -> _TracedFunction:
-        function, variables = self._with_dtypes([dtype_name(x) for x in values])
-        dtypes = [dtype_name(x) for x in nest.flatten(arguments) if torch.is_tensor(x)]
+    def _trace(self, shapes: Shapes, call: _Call) -> _TracedFunction:
+        function, variables = self._with_dtypes([dtype_name(x) for x in call.values])
+        dtypes = [dtype_name(x) for x in call.tensors]
         inputs = [K.placeholder(*pair) for pair in zip(shapes, dtypes, strict=True)]
         rest = iter(inputs)
-        args, kwargs = nest.map_leaves(lambda x: next(rest) if torch.is_tensor(x) else x, arguments)
+        args, kwargs = nest.map_leaves(
+            lambda x: next(rest) if torch.is_tensor(x) else x, call.arguments
+        )
         floats = {*dtypes, *(x.dtype for x in variables)}.intersection(FLOATS)
-        with K.training(training), config.override(floatx=min(floats, default="float32")):
+        with K.training(call.training), config.override(floatx=min(floats, default="float32")):
             result = function(*args, **kwargs)
             outputs = [as_tensor(y) for y in nest.flatten(result)]
         graph = ComputationGraph(outputs)
@@ -167,7 +161,7 @@ def _refuse_trained(closed_over: Sequence[Variable]) -> None:
             )
 
 
-def _guessed(tensors: Sequence[torch.Tensor]) -> list[Shape]:
+def _guessed(tensors: Sequence[torch.Tensor]) -> Shapes:
     """The shapes, with None for the leading sizes of the tensor with the most axes."""
     data = [x for x in tensors if not isinstance(x, torch.nn.Parameter)]
     main = max(data, key=torch.Tensor.dim, default=torch.zeros(()))
@@ -178,7 +172,9 @@ def _guessed(tensors: Sequence[torch.Tensor]) -> list[Shape]:
             return False
         return axis < x.ndim - 1 or x.shape == leading
 
-    return [tuple(None if is_free(x, i) else n for i, n in enumerate(x.shape)) for x in tensors]
+    return tuple(
+        tuple(None if is_free(x, i) else n for i, n in enumerate(x.shape)) for x in tensors
+    )
 
 
 class TorchLayer(torch.nn.Module):
