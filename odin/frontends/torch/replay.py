@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from odin import backend as K, config
-from odin.frontends.torch.aten import ELEMENTWISE, FAILURES, OPS, TAKE_DTYPE
+from odin.frontends.torch.aten import ELEMENTWISE, FAILURES, OPS, TAKE_DTYPE, TAKE_TENSORS
 from odin.frontends.torch.dtypes import DTYPE_NAMES
 from odin.frontends.torch.program import Custom, Number, Ref, Step, refs
 from odin.graph.autodiff import backpropagate
@@ -116,8 +116,6 @@ class Replay:
         def apply(*args: Any) -> list[Tensor]:
             if dtype and isinstance(args[0], Tensor) and step.name not in TAKE_DTYPE:
                 args = (K.cast(args[0], dtype), *args[1:])
-            if step.name in ELEMENTWISE:
-                args = _promoted(args, dtypes[0])
             extra = {"dtype": dtypes[0]} if step.name in TAKE_DTYPE else {}
             with config.override(floatx=floatx):
                 results = nest.flatten(OPS[step.name](*args, **options, **extra))
@@ -145,15 +143,20 @@ class Replay:
                 self._values[slot] = result
 
     def _arguments(self, step: Step, floatx: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A `Number` that is an input widens nothing, like the number that it stands for."""
-        dtypes = [_dtype(self._read(x.slot)) for x in step.args if isinstance(x, Ref)]
-        width = max((dtype for dtype in dtypes if dtype in FLOATS), default=floatx)
+        """The arguments and the options. Element by element, they get one dtype, as in PyTorch."""
+        args, options = self.get(step.args), {name: self.get(x) for name, x in step.options}
+        if step.name not in ELEMENTWISE and step.name not in TAKE_TENSORS:
+            return args, options
+        # A `Number` widens nothing, even as an input.
+        operands = [_unpicked(self._read(x.slot)) for x in refs(step.args)]
+        common = _common_float([x for x in operands if isinstance(x, Tensor)]) or floatx
+        # An op that gives floats converts its integers before it does anything else.
+        kinds = FLOATS + INTEGERS if step.results[0][1] in FLOATS else FLOATS
 
-        def typed(x: Any) -> Any:
-            is_float_input = isinstance(x, Number) and x in self._values and x.dtype in FLOATS
-            return K.cast(self.get(x), width) if is_float_input else self.get(x)
+        def converted(x: Any) -> Any:
+            return _each(lambda y: K.cast(y, common) if y.dtype in kinds else y, x)
 
-        return tuple(map(typed, step.args)), {name: typed(x) for name, x in step.options}
+        return tuple(map(converted, args)), {name: converted(x) for name, x in options.items()}
 
     def _custom(self, step: Custom) -> None:
         later = Replay(self._values, self._views)
@@ -175,23 +178,14 @@ def _straight_through(old: Tensor, new: Tensor) -> Any:
     return new, lambda gradient: (gradient, None)
 
 
-def _promoted(args: tuple[Any, ...], result: str) -> tuple[Any, ...]:
-    """An op that gives floats converts its integers before it does anything else."""
-    if result in FLOATS:
-        args = tuple(K.cast(x, result) if _dtype(x) in INTEGERS else x for x in args)
-    return _narrowed(args)
+def _common_float(tensors: Sequence[Tensor]) -> str | None:
+    """The widest float. One without axes does not widen one that has some."""
+    floats = [x for x in tensors if x.dtype in FLOATS]
+    return max(floats, key=lambda x: (x.ndim > 0, x.dtype)).dtype if floats else None
 
 
-def _narrowed(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """In PyTorch, a float64 without axes does not widen a float32 that has some."""
-    with_axes = {x.dtype for x in args if isinstance(x, Tensor) and x.ndim}
-    if with_axes.intersection(FLOATS) != {"float32"}:
-        return args
-    return tuple(K.cast(x, "float32") if getattr(x, "dtype", "") == "float64" else x for x in args)
-
-
-def _dtype(x: Any) -> str | None:
-    return getattr(x.value if isinstance(x, _Picked) else x, "dtype", None)
+def _unpicked(x: Any) -> Any:
+    return x.value if isinstance(x, _Picked) else x
 
 
 def _part(rule: Callable[..., Any], args: Sequence[Any], index: int, x: Tensor) -> Any:
@@ -216,7 +210,7 @@ def _with_picked(name: str, apply: Callable[..., list[Tensor]], args: Any) -> Se
     if not masks and not picked:
         return apply(*args)
     mask, *others = masks + [x.mask for x in picked]
-    plain = tuple(x.value if isinstance(x, _Picked) else x for x in args)
+    plain = tuple(map(_unpicked, args))
     operands = [x for x in args[1 if masks else 0 :] if isinstance(x, Tensor)]
     if len(set(simplify([mask, *others]))) > 1 or any(x.dims not in ((), (1,)) for x in operands):
         raise NotImplementedError(_PICKED)
@@ -230,7 +224,7 @@ def _with_picked(name: str, apply: Callable[..., list[Tensor]], args: Any) -> Se
             return [_Picked(x, mask)]
     elif name in ELEMENTWISE:
         # What the other places compute, such as NaN, must reach no gradient and fail no check.
-        guarded = [K.where(mask, x, True) if isinstance(x, Tensor) else x for x in _narrowed(plain)]
+        guarded = [K.where(mask, x, True) if isinstance(x, Tensor) else x for x in plain]
         return [_Picked(apply(*guarded)[0], mask)]
     raise NotImplementedError(_PICKED)
 
