@@ -1,6 +1,7 @@
 """What the bridge cannot honour raises at the call, with all of it and the user's lines."""
 
 import copy
+import functools
 import random
 import sys
 
@@ -147,6 +148,7 @@ STEPS = {
     "statistics that the step holds": (updating_statistics, "batch norm in eval"),
     "a generator of NumPy's": (lambda m, x, h: h if m.rng.random() < 2 else x, "cell.rng"),
     "a generator of Python's": (lambda m, x, h: h if m.own.gauss() < 99 else x, "`random`"),
+    "a draw from C": (lambda m, x, h: h if m.draw() < 2 else x, "cell.own"),
     "an iterator": (lambda m, x, h: h * next(m.numbers), "something else at each call"),
     "random": (lambda m, x, h: h if random.random() < 0.999 else x, "Python's `random`"),
     "np.random": (lambda m, x, h: h if np.random.rand() < 0.999 else x, "np.random"),
@@ -180,6 +182,7 @@ def test_a_problem_is_named_and_leaves_the_cell_as_it_was(name):
     step, words = STEPS[name]
     parts = {"W": nn.Linear(4, 4), "norm": nn.BatchNorm1d(4), "numbers": iter(range(99))}
     parts |= {"rng": np.random.default_rng(0), "own": random.Random(0)}
+    parts |= {"draw": functools.partial(parts["own"].random), "unused": random.SystemRandom()}
     cell = Cell(step, t=0, history=[], neuron=snn.Leaky(0.9, init_hidden=True), **parts)
     before = copy.deepcopy(cell.state_dict())
     message = refusal(cell)

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import operator
 import os
-import pickle
+import random
 import types
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -146,9 +146,15 @@ def _function(code: types.CodeType, scope: dict[str, Any]) -> types.FunctionType
 
 
 def _state(fact: Fact) -> Any:
-    if isinstance(fact.value, np.random.Generator | np.random.RandomState):
-        return pickle.dumps(fact.value)
-    return fact.kind, fact.detail, id(fact.value) if torch.is_tensor(fact.value) else None
+    """All that is known of a value. A survey does not look into generators of random numbers."""
+    x = fact.value
+    if isinstance(x, random.Random):
+        return fact.kind, random.Random.getstate(x)  # that of a `SystemRandom` would raise
+    if isinstance(x, np.random.Generator):
+        return repr(x.bit_generator.state)
+    if isinstance(x, np.random.RandomState):
+        return repr(x.get_state(legacy=False))
+    return fact.kind, fact.detail, id(x) if torch.is_tensor(x) else None
 
 
 def _value(fact: Fact) -> Any:

@@ -145,7 +145,7 @@ class _MatchedStep(TorchFunctionMode):
             for x in result:
                 self._add(x)
 
-    def _key(self, x: Any) -> Hashable:
+    def _key(self, x: Any) -> Any:
         """An argument in a form that compares, without the values of its tensors."""
         number = self.numbers.get(id(x))
         if number is None:
@@ -157,7 +157,7 @@ class _MatchedStep(TorchFunctionMode):
             return number, x.dtype, True
         return number, self._functions.setdefault(ctx, cotangents_key(x))
 
-    def _key_of_new(self, x: Any) -> Hashable:
+    def _key_of_new(self, x: Any) -> Any:
         """For anything but a tensor that has turned up before."""
         if isinstance(x, torch.Tensor):
             self._outside.add(len(self.tensors))

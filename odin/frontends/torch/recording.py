@@ -69,7 +69,7 @@ class _FunctionCall:
         )
 
 
-def argument_key(x: Any, item_key: Callable[[Any], Hashable]) -> Hashable | None:
+def argument_key(x: Any, item_key: Callable[[Any], Any]) -> Any:
     """A plain argument, or a container, in a form that compares. None for anything else."""
     kind = type(x)
     if kind in _EXACT:
@@ -87,7 +87,7 @@ def argument_key(x: Any, item_key: Callable[[Any], Hashable]) -> Hashable | None
     return None
 
 
-def _without_tensors(x: Any) -> Hashable:
+def _without_tensors(x: Any) -> Any:
     return argument_key(x, _without_tensors)
 
 

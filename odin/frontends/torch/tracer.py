@@ -61,7 +61,7 @@ class Sample:
     def split(self, result: Any, batch: int) -> tuple[Any, list[torch.Tensor]]:
         """The output in a result of `run`, and the leaves of the new state."""
         name, leaves = type(self.cell).__name__, nest.flatten(result)
-        readings = []
+        readings: list[Any] = []  # each an output and a state
         if leaves and all(map(torch.is_tensor, leaves)):
             is_pair = isinstance(result, tuple | list) and len(result) == 2
             readings = [(leaves[0], result), result] if is_pair else [(leaves[0], result)]
