@@ -14,17 +14,19 @@ from odin.deploy.interface import Cut, DescribedNode, RunFunction, Streaming
 from odin.frontends.specs import Spec
 from odin.graph import serialize, sizes, walk
 from odin.graph.arrays import as_array
+from odin.graph.ops.creation import placeholder
 from odin.graph.passes.normal_form import only_primitives
 from odin.graph.primitives.deferred import COMPOSITE
 from odin.graph.primitives.leaves import PLACEHOLDER
 from odin.graph.primitives.scan import SCAN, SEVERAL
 from odin.graph.serialize.validation import field
-from odin.graph.streaming.axes import Linked, hides_time, named_axes, time_candidates
+from odin.graph.streaming.axes import Linked, equations, hides_time, named_axes, time_candidates
 from odin.graph.streaming.stream import stream_graph
 from odin.graph.streaming.timing import UnstreamableError
+from odin.graph.substitution import substitute
 from odin.graph.tensor import Tensor
 
-Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+Shapes = Mapping[str, tuple[int | None, ...]]
 _FIXED_TIME = (
     "a causal convolution runs along an axis of a fixed size, so no state can carry its past. "
     "Export the model with None for the size of time, or with time={} if each call stands alone"
@@ -99,36 +101,45 @@ class ExportedProgram:
             for name, value in given.items()
         )
         missing = self._cached_state_shapes(shapes)
-        return {name: np.zeros(shape, self.inputs[name].dtype) for name, shape in missing}
+        return {name: np.zeros(shape, self.inputs[name].dtype) for name, shape in missing.items()}
 
-    def _state_shapes(self, given: Shapes) -> Shapes:
-        known, shapes = self.solve_sizes(given), []
-        for name in sorted(self.states.keys() - dict(given).keys()):
-            state = self._inputs[name]
-            shape: list[Any] = [sizes.substitute(size, known) for size in state.dims]
-            if not all(isinstance(size, int) for size in shape):
+    def _state_shapes(self, given: tuple[tuple[str, tuple[int, ...]], ...]) -> dict[str, Any]:
+        shapes = self.input_shapes(dict(given))
+        missing = {name: shapes[name] for name in sorted(self.states.keys() - dict(given).keys())}
+        for name, shape in missing.items():
+            if None in shape:
                 raise ValueError(
-                    f"state {name!r} has shape {state.shape}, and the other inputs do not settle "
-                    f"its free axes. Give its first value, as in model.stream({name}=...)."
+                    f"state {name!r} has shape {shape}, and the other inputs do not settle its "
+                    f"free axes. Give its first value, as in model.stream({name}=...)."
                 )
-            shapes.append((name, tuple(shape)))
-        return tuple(shapes)
+        return missing
 
-    def solve_sizes(self, given: Shapes) -> dict[sizes.Symbol, int]:
-        """The sizes of the `given` inputs, and those that the graph requires to equal them."""
+    def input_shapes(self, given: Shapes) -> Shapes:
+        """The shape of each input, as far as it follows from those that are `given`."""
         equal: list[tuple[sizes.Dim, sizes.Dim]] = []
-        for name, shape in given:
+        for name, shape in given.items():
             x = self._inputs[name]
             if len(shape) != x.ndim:
                 raise ValueError(f"input {name!r} must have shape {x.shape}, but got {shape}")
-            equal += zip(x.dims, shape, strict=True)
-        nodes = walk.with_bodies(self._nodes)
-        equal += [(r.left, r.right) for node in nodes for r in node.requirements if r.exact]
+            equal += [(size, n) for size, n in zip(x.dims, shape, strict=True) if n is not None]
+        equal += equations(self._nodes)
         for name, output in self.states.items():
             equal += zip(self._inputs[name].dims, self._outputs[output].dims, strict=True)
-        known: dict[sizes.Symbol, int] = {}
+        known: dict[Any, int] = {}
         sizes.solve(equal, known)
-        return known
+
+        def solved(x: Tensor) -> tuple[int | None, ...]:
+            dims = (sizes.substitute(size, known) for size in x.dims)
+            return tuple(size if isinstance(size, int) else None for size in dims)
+
+        return {name: given.get(name) or solved(x) for name, x in self._inputs.items()}
+
+    def graph_for(self, shapes: Shapes) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """A copy of the `graph`, whose inputs have these `shapes`."""
+        new = {name: placeholder(shapes[name], x.dtype, name) for name, x in self._inputs.items()}
+        replacements = {x: new[name] for name, x in self._inputs.items()}
+        outputs = substitute([*self._outputs.values()], replacements)
+        return new, dict(zip(self.outputs, outputs, strict=True))
 
     def cut(self) -> Cut:
         if self.streaming is not None:  # `export_layer` has cut it
@@ -162,28 +173,39 @@ class ExportedProgram:
     def _cut_along(self, time: Linked) -> Cut:
         names = {x: name for name, x in self._inputs.items()}
         axes = tuple((names[symbol.source], symbol.axis or 0) for symbol in time)[:1]
-        positions = {self._inputs[x]: list(self.outputs).index(y) for x, y in self.states.items()}
-        fresh = StateNames(_label, [*self.inputs, *self.outputs])
         try:
-            graph = stream_graph([*self._outputs.values()], time, positions, fresh)
+            chunk = self.chunk_program(time, _label)
         except UnstreamableError as error:
             problem = f"{error.part} {error.reason}"
             if axes:
                 problem += ". If each call is one frame, export it with time={}"
             return Cut(self, Streaming(problem=problem), axes)
-        streaming = Streaming(graph.stride, graph.least)
-        if not graph.states:
-            return Cut(self, streaming, axes)
+        assert chunk.streaming is not None
+        return Cut(self if chunk.states == self.states else chunk, chunk.streaming, axes)
+
+    def chunk_program(self, time: Linked, label: Callable[[Tensor], str]) -> "ExportedProgram":
+        """The program for one chunk along `time`, or else it raises `UnstreamableError`.
+
+        Each state that it adds is named after the `label` of its node, and fed by `next_NAME`.
+        """
+        inputs, states = dict(self._inputs), dict(self.states)
+        positions = {inputs[x]: list(self.outputs).index(y) for x, y in states.items()}
+        names = _StateNames(label, [*self.inputs, *self.outputs])
+        graph = stream_graph([*self._outputs.values()], time, positions, names)
         outputs = dict(zip(self.outputs, graph.outputs, strict=True))
-        program = with_states(self._inputs, outputs, self.states, graph.states, streaming)
-        return Cut(program, streaming, axes)
+        for state, new in graph.states.items():
+            name = str(state.name)
+            inputs[name] = state
+            states[name] = f"next_{name}"
+            outputs[states[name]] = new
+        return ExportedProgram(inputs, outputs, states, Streaming(graph.stride, graph.least))
 
     def lines(self) -> tuple[list[DescribedNode], list[str]]:
         names = {node: name for name, node in reversed(self.tensors.items())}
         return _lines(self._nodes, names, "%"), [names[x] for x in self._outputs.values()]
 
 
-class StateNames:
+class _StateNames:
     """Names for a stream's states: `steps`, and a count after `label(node)`, as in `lstm_0`."""
 
     def __init__(self, label: Callable[[Tensor], str], taken: Iterable[str]) -> None:
@@ -202,22 +224,6 @@ class StateNames:
 
 def _label(node: Tensor) -> str:
     return str(node.attrs["loop"].name if node.op is SCAN else node.op.name)
-
-
-def with_states(
-    inputs: Mapping[str, Tensor],
-    outputs: Mapping[str, Tensor],
-    states: Mapping[str, str],
-    added: Mapping[Tensor, Tensor],
-    streaming: Streaming,
-) -> ExportedProgram:
-    """The program that also has the `added` states, each fed by an output `next_NAME`."""
-    return ExportedProgram(
-        {**inputs, **{str(state.name): state for state in added}},
-        {**outputs, **{f"next_{state.name}": new for state, new in added.items()}},
-        {**states, **{str(state.name): f"next_{state.name}" for state in added}},
-        streaming,
-    )
 
 
 def _checked_time(

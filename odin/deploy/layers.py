@@ -6,14 +6,12 @@ from typing import Any
 
 from odin import backend as K
 from odin.deploy import storage
-from odin.deploy.exported import ExportedProgram, StateNames, with_states
+from odin.deploy.exported import ExportedProgram
 from odin.deploy.interface import Streaming
 from odin.graph import roles, walk
 from odin.graph.query import LAYER
 from odin.graph.streaming.axes import named_axes
-from odin.graph.streaming.stream import stream_graph
 from odin.graph.streaming.timing import UnstreamableError
-from odin.graph.substitution import substitute
 from odin.graph.tensor import Tensor
 from odin.nnet.core import tree
 from odin.nnet.core.layer import Layer
@@ -83,21 +81,16 @@ def _with_free_axes(layer: Layer, x: Tensor, y: Tensor, rows: int | None) -> Exp
             return f"{layer!r} takes only a fixed length on axis 1 ({error})"
     nodes = walk.toposort([y])
     labels = [node for node in nodes if LAYER in node.tags]
-    names = StateNames(lambda node: _callers(node, labels, layer)[0].name, ["x", "y"])
+    whole = ExportedProgram({"x": free}, {"y": y}, {})
     try:
-        graph = stream_graph([y], named_axes({free: 1}, nodes), {}, names)
+        chunk = whole.chunk_program(
+            named_axes({free: 1}, nodes), lambda node: _callers(node, labels, layer)[0].name
+        )
     except UnstreamableError as error:
         assert error.node is not None
         return f"{_place(error.part, _callers(error.node, labels, layer))} {error.reason}"
-    y, *nexts = substitute([*graph.outputs, *graph.states.values()], {free: x})
-    # The states take on the fixed sizes of `x`.
-    fixed = [
-        K.placeholder(new.shape, new.dtype, s.name)
-        for s, new in zip(graph.states, nexts, strict=True)
-    ]
-    y, *nexts = substitute([y, *nexts], dict(zip(graph.states, fixed, strict=True)))
-    added = dict(zip(fixed, nexts, strict=True))
-    return with_states({"x": x}, {"y": y}, {}, added, Streaming(graph.stride, graph.least))
+    inputs, outputs = chunk.graph_for(chunk.input_shapes({"x": x.shape}))
+    return ExportedProgram(inputs, outputs, chunk.states, chunk.streaming)
 
 
 def _callers(node: Tensor, labels: list[Tensor], root: Layer) -> list[Layer]:

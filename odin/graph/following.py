@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from odin.graph import sizes, walk
 from odin.graph.primitives.convolution import CONV
+from odin.graph.primitives.custom import CUSTOM
 from odin.graph.primitives.movement import CONCAT, PAD, RESHAPE, SLICE, offsets
 from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.graph.sizes import Dim, Dims
@@ -93,9 +94,10 @@ def links(node: Tensor) -> Iterator[Link]:
     elif node.op is RESULT:
         loop = node.inputs[0].attrs["loop"]
         yield _copied((loop.carries + loop.outputs + loop.totals)[node.attrs["index"]], node)
-    elif node.op.ties is not None:
-        for position, (x, ties) in enumerate(zip(node.inputs, node.op.ties(node), strict=True)):
-            kept = {old: new for old, new in enumerate(ties) if new is not None}
+    elif node.op is not CUSTOM:  # which only holds a gradient
+        ties = node.op.ties(node) if node.op.ties else [()] * len(node.inputs)
+        for position, x in enumerate(node.inputs):
+            kept = {old: new for old, new in enumerate(ties[position]) if new is not None}
             yield Link(x, node, kept, node, position)
 
 

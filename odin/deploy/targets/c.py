@@ -10,26 +10,24 @@ import numpy as np
 
 from odin.backend.compile.single_kernel import SingleKernel
 from odin.backend.shapes import resolve, size_inputs
-from odin.deploy.exported import ExportedProgram
+from odin.deploy.exported import ExportedProgram, Shapes
 from odin.deploy.imported import ImportedProgram
 from odin.deploy.interface import ModelProgram
 from odin.deploy.names import check_names
 from odin.frontends.tensorflow.graph import with_bodies
-from odin.graph import sizes, walk
+from odin.graph import walk
 from odin.graph.passes.normal_form import normal_form
 from odin.graph.passes.rewrite import map_loops
 from odin.graph.passes.unroll import written_out
 from odin.graph.primitives.convolution import CONV
-from odin.graph.primitives.leaves import NOISE, PLACEHOLDER
+from odin.graph.primitives.leaves import NOISE
 from odin.graph.primitives.printing import DEBUG_PRINT
 from odin.graph.primitives.scan import SCAN, Results, run_loop
-from odin.graph.substitution import substitute
 from odin.graph.tensor import Tensor
 from odin.native.cpu import standalone
 from odin.native.cpu.standalone import Port
 from odin.utils.files import Format, atomic_write
 
-Shapes = Mapping[str, Sequence[int]]
 _FORMAT = Format("C that ODIN wrote", rb"/\* A model exported by ODIN")
 _ADVICE = {
     NOISE: "noise: C has no generator, so make the random numbers an input, and build the graph "
@@ -38,7 +36,9 @@ _ADVICE = {
 }
 
 
-def write(program: ModelProgram, path: str | os.PathLike[str], shapes: Shapes) -> None:
+def write(
+    program: ModelProgram, path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int]]
+) -> None:
     """Write `NAME.c` and `NAME.h`, or else raise and write nothing."""
     target = Path(path)
     if target.suffix not in (".c", "") or not re.fullmatch(r"[A-Za-z]\w*", target.stem, re.ASCII):
@@ -50,8 +50,10 @@ def write(program: ModelProgram, path: str | os.PathLike[str], shapes: Shapes) -
         ops = ", ".join(sorted({node.op for node in with_bodies(program.graph.nodes)}))
         raise _refusal([f"imported TensorFlow ops ({ops}): write the model with K ops"])
     assert isinstance(program, ExportedProgram)
-    program = _for_runs(program, shapes)
-    single = _single_kernel(program, shapes)
+    given = _checked_shapes(program, shapes)
+    if not _open_sizes(program, given):
+        program = _for_runs(program, program.input_shapes(given))
+    single = _single_kernel(program, given)
 
     inputs, outputs = list(program.inputs), list(program.outputs)
     feeding = program.states.values()
@@ -75,24 +77,19 @@ def _refusal(problems: Sequence[str]) -> ValueError:
     return ValueError(f"this model cannot be written as C, so no file was made:{lines}")
 
 
-def _single_kernel(program: ExportedProgram, shapes: Shapes) -> SingleKernel:
-    """The model at `shapes`. One error lists all that stands in the way."""
+def _single_kernel(program: ExportedProgram, given: Shapes) -> SingleKernel:
+    """The model at the `given` shapes. One error lists all that stands in the way."""
     inputs, outputs = program.graph
-    nodes = list(walk.with_bodies(walk.toposort(outputs.values())))
-    new, problems = _fixed_inputs(program, nodes, shapes)
-    results = list(outputs.values())
+    problems = _open_sizes(program, given)
     if not problems:
-        results = substitute(results, dict(zip(inputs.values(), new, strict=True)))
-        before, after = (
-            dict(zip(inputs, new, strict=True)),
-            dict(zip(outputs, results, strict=True)),
-        )
+        inputs, outputs = program.graph_for(program.input_shapes(given))
         problems += [
-            f"state {x!r} changes its shape, from {before[x].shape} to {after[y].shape}"
+            f"state {x!r} changes its shape, from {inputs[x].shape} to {outputs[y].shape}"
             for x, y in program.states.items()
-            if before[x].shape != after[y].shape
+            if inputs[x].shape != outputs[y].shape
         ]
-    single = SingleKernel(new, map_loops(normal_form(results), _without_single_steps))
+    results = map_loops(normal_form([*outputs.values()]), _without_single_steps)
+    single = SingleKernel([*inputs.values()], results)
     for node in single.uncovered:
         problems.append(_ADVICE.get(node.op, f"{node.op.name}: the C generator does not cover it"))
     if problems:
@@ -100,53 +97,50 @@ def _single_kernel(program: ExportedProgram, shapes: Shapes) -> SingleKernel:
     return single
 
 
-def _fixed_inputs(
-    program: ExportedProgram, nodes: Sequence[Tensor], shapes: Shapes
-) -> tuple[list[Tensor], list[str]]:
-    """Placeholders with no free axes; or the model's own, and why their sizes are not known."""
-    inputs = program.graph[0]
+def _checked_shapes(program: ExportedProgram, shapes: Mapping[str, Sequence[int]]) -> Shapes:
     try:
-        given = tuple((name, tuple(map(operator.index, shapes[name]))) for name in shapes.keys())  # noqa: SIM118
+        given = {name: tuple(map(operator.index, shape)) for name, shape in shapes.items()}
     except (TypeError, AttributeError):
         raise TypeError(
             f'shapes must map names to tuples of integers, as in {{"x": (1, 1, 8)}}, not {shapes!r}'
         ) from None
-    check_names(shapes, inputs, "input")
-    if negative := [pair for pair in given if min(pair[1], default=0) < 0]:
-        raise ValueError("input {!r} cannot have the shape {}".format(*negative[0]))
-    known, old, names = program.solve_sizes(given), list(inputs.values()), list(inputs)
-    dims = {name: tuple(sizes.substitute(n, known) for n in x.dims) for name, x in inputs.items()}
-    dims.update(given)
-    free = [name for name, own in dims.items() if not all(isinstance(size, int) for size in own)]
+    check_names(given, program.inputs, "input")
+    for name, shape in given.items():
+        if min(shape, default=0) < 0:
+            raise ValueError(f"input {name!r} cannot have the shape {shape}")
+    return given
+
+
+def _open_sizes(program: ExportedProgram, given: Shapes) -> list[str]:
+    """Why the `given` shapes leave a size unknown. It raises if they do not fit the model."""
+    shapes, names, nodes = program.input_shapes(given), list(program.inputs), _nodes(program)
+    inputs = [*program.graph[0].values()]
+    free = [name for name, shape in shapes.items() if None in shape]
     free = [name for name in free if name not in program.states] or free  # states mostly follow
-    problems = [f"input {x!r} has free axes, {dims[x]}: give its shape in `shapes`" for x in free]
-    problems += [
-        f"input {names[i]!r} is used as a size: make it a number" for i in size_inputs(old, nodes)
-    ]
-    if problems:
-        return old, problems
-    new = [PLACEHOLDER(dims=dims[name], dtype=x.dtype) for name, x in inputs.items()]
-    arrays = [np.broadcast_to(0, [size or 0 for size in x.shape]) for x in new]
-    resolve(old, [f"input {name!r}" for name in names], arrays, walk.requirements(nodes), ())
-    return new, []
+    problems = [f"input {x!r} has free axes, {shapes[x]}: give its shape in `shapes`" for x in free]
+    for i in size_inputs(inputs, nodes):
+        problems.append(f"input {names[i]!r} is used as a size: make it a number")
+    if not problems:
+        arrays = [np.broadcast_to(0, [size or 0 for size in shape]) for shape in shapes.values()]
+        resolve(inputs, [f"input {name!r}" for name in names], arrays, walk.requirements(nodes), ())
+    return problems
+
+
+def _nodes(program: ExportedProgram) -> list[Tensor]:
+    return list(walk.with_bodies(walk.toposort(program.graph[1].values())))
 
 
 def _for_runs(program: ExportedProgram, shapes: Shapes) -> ExportedProgram:
     """The program of a stream, unless each run at `shapes` can only be a whole sequence."""
-    inputs, outputs = program.graph
-    nodes = list(walk.with_bodies(walk.toposort(outputs.values())))
-    new, problems = _fixed_inputs(program, nodes, shapes)
-    if problems:
-        return program
     chunk, streaming, time = program.cut()
     assert isinstance(chunk, ExportedProgram)
-    fixed = dict(zip(inputs, new, strict=True))
-    lengths = [(name, fixed[name].shape[axis] or 0) for name, axis in time]
+    lengths = [(name, shapes[name][axis] or 0) for name, axis in time]
     is_stream = bool(program.states) or any(steps == 1 for _, steps in lengths)
     # A fixed axis 1 of `export_layer` is the length of every call, and may be no time at all.
-    is_fixed = any(inputs[name].shape[axis] is not None for name, axis in time)
+    is_fixed = any(program.graph[0][name].shape[axis] is not None for name, axis in time)
     if streaming.problem:
-        if is_stream and not (is_fixed and all(node.op not in (SCAN, CONV) for node in nodes)):
+        has_memory = any(node.op in (SCAN, CONV) for node in _nodes(program))
+        if is_stream and (has_memory or not is_fixed):
             advice = "C runs it only without states, and on a whole sequence at a time"
             raise _refusal([f"its runs would be no stream: {streaming.problem}. {advice}"])
         return program

@@ -12,11 +12,13 @@ import numpy as np
 
 from odin.graph import long_sums, sizes, walk
 from odin.graph.dtypes import FLOATS
+from odin.graph.following import Window
 from odin.graph.ops.arithmetic import add, maximum, minimum, multiply
 from odin.graph.ops.arranging import concatenate
 from odin.graph.ops.gathering import gather
 from odin.graph.ops.logic import where
 from odin.graph.primitives import elementwise as e, reductions as r
+from odin.graph.primitives.convolution import CONV
 from odin.graph.primitives.custom import CUSTOM
 from odin.graph.primitives.definition import resized
 from odin.graph.primitives.leaves import IOTA, NOISE, PLACEHOLDER, SIZE, size_tensor
@@ -191,7 +193,7 @@ class Chunked:
 
     def _spans_context(self, node: Tensor) -> bool:
         """Whether `node` pairs the steps with those of a context, as attention to it does."""
-        lengths = [size for size in node.dims if self.timings.vary([size])]
+        lengths = [node.dims[axis] for axis in self.timings.axes(node)]
         return len(lengths) > 1 and any(set(lengths) & set(x.dims) for x in self.by_hand.joins)
 
     def _trusted(self, node: Tensor) -> Tensor:
@@ -206,20 +208,19 @@ class Chunked:
     def _with_states(self, node: Tensor) -> Tensor | None:
         """The form of `node` that recalls earlier chunks, if it needs one."""
         timings, op, attrs = self.timings, node.op, node.attrs
-        if op is SCAN:
-            return None
-        if op is RESULT:
+        if op is RESULT and timings.vary([node.inputs[0].attrs["length"]]):
             return self._result(node)
         if op in (SIZE, IOTA) and timings.vary([attrs["size"]]):
             return self._counted(node)
         if op is NOISE:
-            axes = [axis for axis, size in enumerate(node.dims) if timings.vary([size])]
+            axes = timings.axes(node)
             if len(axes) == 1:  # one draw is as good as another, so none looks ahead
                 tiles = timings.is_proportional(node.dims[axes[0]])
                 return self._timed(node, Timing(axes[0], 0 if tiles else math.inf))
             return self._held(node) if not axes and self.source in self.reaching_steps else None
-        if (i := timings.spatial_axis(node)) is not None:
-            return self._convolved(node, i)
+        slid = timings.window(node)
+        if op is CONV and slid is not None:
+            return self._convolved(node, slid)
         x = next((x for x in node.inputs if x in timings), None)
         if x is None or timings[x].axis not in attrs.get("axes", [attrs.get("axis")]):
             return None
@@ -227,12 +228,14 @@ class Chunked:
             return self._running(node, x)
         if op is SLICE and isinstance(attrs["size"], int):
             return self._picked(node, x)
-        if op is PAD and attrs["step"] == 1:
-            after = attrs["size"] - attrs["start"] - x.dims[attrs["axis"]]
-            ends = [resized(x.dims, attrs["axis"], size) for size in (attrs["start"], after)]
-            head, tail = (filled(0, dims, x.dtype) for dims in ends)
-            return self._joined([head, x, tail], attrs["axis"])
+        if op is PAD and slid is not None:
+            parts = [self._zeros(x, slid.before), x, self._zeros(x, slid.after)]
+            return self._joined(parts, attrs["axis"])
         return self._joined(list(node.inputs), attrs["axis"]) if op is CONCAT else None
+
+    def _zeros(self, x: Tensor, count: Dim) -> Tensor:
+        """So many elements of zeros, to join to the sequence `x`."""
+        return filled(0, resized(x.dims, self.timings[x].axis, count), x.dtype)
 
     def _timed(self, node: Tensor, timing: Timing) -> Tensor:
         self.timings[node] = timing
@@ -291,10 +294,8 @@ class Chunked:
                 self._recall(mark, RESULT(new, index=i))
         return new
 
-    def _result(self, node: Tensor) -> Tensor | None:
+    def _result(self, node: Tensor) -> Tensor:
         (scan,) = node.inputs
-        if not self.timings.vary([scan.attrs["length"]]):
-            return None if scan in self.timings.results else node
         if node.attrs["index"] >= len(scan.attrs["loop"].carries):
             return self._timed(node, Timing(0, 0))
         if scan.attrs["loop"].reverse:
@@ -340,14 +341,15 @@ class Chunked:
             raise UnstreamableError(AHEAD, timing.cause if timing.ready < 0 else None)
         return self._held(node)
 
-    def _convolved(self, node: Tensor, i: int) -> Tensor:
-        (x, filters), before = node.inputs, node.attrs["before"]
-        if any(self.timings.length(before[i])):
-            if not isinstance(before[i], int):
+    def _convolved(self, node: Tensor, slid: Window) -> Tensor:
+        x, filters = node.inputs
+        if any(self.timings.length(slid.before)):
+            if not isinstance(slid.before, int):
                 raise UnstreamableError(AHEAD)
-            head = filled(0, resized(x.dims, self.timings[x].axis, before[i]), x.dtype)
-            attrs = node.attrs | {"before": resized(before, i, 0)}
-            node = node.op(self._after(head, x), filters, **attrs)
+            before = list(node.attrs["before"])
+            before[self.timings[x].axis + 1 - x.ndim] = 0  # the channels follow the spatial axes
+            x = self._after(self._zeros(x, slid.before), x)
+            node = CONV(x, filters, **node.attrs | {"before": tuple(before)})
         self.timings.note(node, self.source)
         return node
 
@@ -403,13 +405,12 @@ class Chunked:
         order = [y for y in walk.toposort([x]) if y.op not in (SCAN, CUSTOM)]
         done = {y for y in order if y not in timings or 0 <= timings[y].ready < math.inf}
         first: Tensor = timings.time.source
-        dims = resized(first.dims, timings[first].axis, sizes.of_atom(timings.time) + margin)
-        longer = {first: filled(0, dims, first.dtype)}  # it gives all sizes the margin
+        steps = sizes.of_atom(timings.time) + margin
+        longer = {first: self._zeros(first, steps)}  # it gives all sizes the margin
         for y in (y for y in walk.toposort([x], done) if y in done):
             longer[y] = y
             if y in timings:
-                dims = resized(y.dims, timings[y].axis, int(margin * timings.plain(y)[1].rate))
-                longer[y] = self._after(filled(0, dims, y.dtype), y)
+                longer[y] = self._after(self._zeros(y, int(margin * timings.plain(y)[1].rate)), y)
         (early,), axis = substitute([x], longer), timing.axis
         early = PAD(early, axis=axis, start=0, step=1, size=early.dims[axis] + count)
         return narrow(early, axis, int(margin * length.rate) - count, x.dims[axis] + count)

@@ -11,10 +11,10 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from odin.graph import sizes, walk
-from odin.graph.primitives.convolution import CONV
+from odin.graph.following import Window, links, quotient, window
 from odin.graph.primitives.custom import CUSTOM
-from odin.graph.primitives.movement import BROADCAST, RESHAPE, SLICE
-from odin.graph.primitives.scan import RESULT, SCAN
+from odin.graph.primitives.movement import BROADCAST, RESHAPE
+from odin.graph.primitives.scan import SCAN
 from odin.graph.sizes import Dim, Symbol
 from odin.graph.tensor import Tensor
 
@@ -72,11 +72,14 @@ class Timings(dict[Tensor, Timing]):
     def __init__(self, time: Symbol) -> None:
         self.time = time
         self.stride, self.least = 1, 0
-        self.results: dict[Tensor, list[Timing | None]] = {}  # of each loop
 
     def vary(self, dims: Iterable[Dim]) -> bool:
         """Whether any of `dims` depends on the length of the chunk."""
         return any(self.time in sizes.symbols(size) for size in dims)
+
+    def axes(self, node: Tensor) -> list[int]:
+        """The axes of `node` whose size depends on the length of the chunk."""
+        return [axis for axis, size in enumerate(node.dims) if self.vary([size])]
 
     def length(self, size: Dim) -> Length:
         """`size` as a `Length`, which no other free size may change."""
@@ -91,7 +94,7 @@ class Timings(dict[Tensor, Timing]):
 
     def tiled_axis(self, node: Tensor) -> int | None:
         """The one axis of `node` that grows in step with time, going by its shape alone."""
-        axes = [axis for axis, size in enumerate(node.dims) if self.vary([size])]
+        axes = self.axes(node)
         try:  # on a copy, since a shape alone sets no stride
             tiles = len(axes) == 1 and Timings(self.time).is_proportional(node.dims[axes[0]])
         except UnstreamableError:
@@ -140,76 +143,67 @@ class Timings(dict[Tensor, Timing]):
         if not self.is_proportional(x.dims[self[x].axis]):
             raise UnstreamableError(OUT_OF_STEP)
 
+    def window(self, node: Tensor) -> Window | None:
+        """How `node` slides along time, if it does so in its first input, and no other has time."""
+        x, *others = node.inputs or [node]
+        return window(node, self[x].axis) if x in self and self.keys().isdisjoint(others) else None
+
     def note(self, node: Tensor, source: Tensor) -> None:
         """Find the timing of `node`, if it has one. `source` is the node to blame for it."""
         if node.op is SCAN:
-            self.results[node] = self._through_loop(node, source)
+            self._through_loop(node, source)
         elif node.op is not CUSTOM:
             timing = self._follow(node, source)
-            axes = [axis for axis, size in enumerate(node.dims) if self.vary([size])]
-            if axes != ([] if timing is None else [timing.axis]):
+            if self.axes(node) != ([] if timing is None else [timing.axis]):
                 raise UnstreamableError
             if timing is not None:
                 self[node] = timing
 
     def _follow(self, node: Tensor, source: Tensor) -> Timing | None:
-        if node.op is RESULT:
-            return self.results[node.inputs[0]][node.attrs["index"]]
-        x = node.inputs[0] if node.inputs else node
-        axis = next((i for i, size in enumerate(node.dims) if self.vary([size])), None)
-        if node.op is BROADCAST and x not in self:
+        axis, incoming = next(iter(self.axes(node)), None), list(links(node))
+        timings = [self[link.source] for link in incoming if link.source in self]
+        if node.op is BROADCAST and not timings:
             return None if axis is None else Timing(axis, math.inf)
-        if node.op is RESHAPE and x in self and axis is not None:
-            return self._reshaped(node, x, axis)
-        if node.op is SLICE and x in self and node.attrs["axis"] == self[x].axis:
-            return self._slid(node, node.attrs["start"], node.attrs["step"], source)
-        if (i := self.spatial_axis(node)) is not None:
-            span = (node.inputs[1].dims[i] - 1) * node.attrs["dilation"][i]
-            return self._slid(
-                node, span - node.attrs["before"][i], node.attrs["strides"][i], source
-            )
+        if node.op is RESHAPE and timings and axis is not None:
+            return self._reshaped(node, axis)
+        if (slid := self.window(node)) is not None:
+            return self._slid(node, slid, source)
         if node.op is not BROADCAST and self.vary(walk.free_sizes(node)):
             raise UnstreamableError("depends on the length of the whole sequence")
-        if not any(x in self for x in node.inputs):
+        if not timings:
             return None
-        if node.op.ties is None or axis is None:
-            raise UnstreamableError
-        for x, ties in zip(node.inputs, node.op.ties(node), strict=True):
-            if (ties[self[x].axis] != axis) if x in self else (axis in ties):
+        for x, _, ties, *_ in incoming:
+            becomes_time = [old for old, new in ties.items() if new == axis]
+            if becomes_time != ([self[x].axis] if x in self else []):
                 raise UnstreamableError
-        return _together([self[x] for x in node.inputs if x in self])._replace(axis=axis)
+        assert axis is not None
+        return _together(timings)._replace(axis=axis)
 
-    def spatial_axis(self, node: Tensor) -> int | None:
-        """Which of its spatial axes is time, if `node` is a convolution that slides along it."""
-        if node.op is not CONV or node.inputs[0] not in self or node.inputs[1] in self:
-            return None
-        rank = len(node.attrs["dims"])
-        i = self[node.inputs[0]].axis - (node.ndim - rank - 1)
-        return i if 0 <= i < rank else None
-
-    def _slid(self, node: Tensor, last: Dim, step: int, source: Tensor) -> Timing:
-        """For a node whose element `i` reads its input up to the element `last + i * step`."""
+    def _slid(self, node: Tensor, slid: Window, source: Tensor) -> Timing:
         timing, given = self.plain(node.inputs[0])
-        made, offset = self.length(node.dims[timing.axis]), self.length(last)
-        if offset.rate or made.rate * step != given.rate:
+        made = self.length(node.dims[timing.axis])
+        ahead = self.length(slid.reach - 1 - slid.before)  # the last element that the first reads
+        if ahead.rate or made.rate * slid.step != given.rate:
             raise UnstreamableError
-        ready = min(-((offset.extra - timing.ready) // step), made.extra)
+        ready = min(-((ahead.extra - timing.ready) // slid.step), made.extra)
         cause = timing.cause if timing.ready < 0 else source
         return Timing(timing.axis, ready, 1, cause)
 
-    def _reshaped(self, node: Tensor, x: Tensor, axis: int) -> Timing:
+    def _reshaped(self, node: Tensor, axis: int) -> Timing:
+        (x,) = node.inputs
         old = self[x]
-        before, rest = sizes.product(x.dims[: old.axis]), sizes.product(node.dims[:axis])
-        if before == rest and x.dims[old.axis] == node.dims[axis]:
+        outer = quotient(
+            sizes.product(x.dims[: old.axis]) * old.outer, sizes.product(node.dims[:axis])
+        )
+        if outer == old.outer and x.dims[old.axis] == node.dims[axis]:
             return old._replace(axis=axis)
         self.require_tiling(x)
-        outer = sizes.floordiv(before * old.outer, rest)
-        if outer * rest != before * old.outer or not self.is_proportional(node.dims[axis]):
+        if outer is None or not self.is_proportional(node.dims[axis]):
             raise UnstreamableError
         self._lengths(sizes.floordiv(node.dims[axis], outer))  # each sequence needs whole elements
         return Timing(axis, 0, outer)
 
-    def _through_loop(self, scan: Tensor, source: Tensor) -> list[Timing | None]:
+    def _through_loop(self, scan: Tensor, source: Tensor) -> None:
         """For a loop that runs along something else, and must treat each time by itself."""
         loop = scan.attrs["loop"]
         if self.vary([scan.attrs["length"]]):
@@ -217,21 +211,16 @@ class Timings(dict[Tensor, Timing]):
         for argument, x in zip(loop.arguments, scan.inputs, strict=True):
             if x in self:
                 self[argument] = self[x]._replace(axis=self[x].axis - (argument in loop.sequences))
-        steps = walk.body(loop)[len(loop.arguments) :]
         carries = {a: b for a, b in zip(loop.carries, loop.nexts, strict=True) if a in self}
         while True:
-            for node in steps:
-                if self.spatial_axis(node) is not None or (
-                    node.op is SLICE and self.vary([node.inputs[0].dims[node.attrs["axis"]]])
-                ):
+            for node in walk.body(loop)[len(loop.arguments) :]:
+                if self.window(node) is not None:
                     raise UnstreamableError  # each step would need a context of its own
                 self.note(node, source)
             merged = {a: _together([self[a], self.get(b, self[a])]) for a, b in carries.items()}
             if all(self[a] == timing for a, timing in merged.items()):
-                break
+                return
             self.update(merged)
-        stacks = [t and t._replace(axis=t.axis + 1) for t in map(self.get, loop.outputs)]
-        return [*map(self.get, loop.carries), *stacks, *map(self.get, loop.totals)]
 
 
 def _together(timings: list[Timing]) -> Timing:
