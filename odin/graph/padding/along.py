@@ -11,7 +11,7 @@ from odin.graph.padding.lengths import GAPS, symbol_of
 from odin.graph.padding.ranges import ZERO, union
 from odin.graph.primitives.convolution import CONV
 from odin.graph.primitives.indexing import GATHER
-from odin.graph.primitives.movement import CONCAT, FLIP, RESHAPE, SLICE
+from odin.graph.primitives.movement import CONCAT, FLIP, PAD, RESHAPE, SLICE
 from odin.graph.primitives.reductions import ARGMAX, CUMPROD, CUMSUM, MAX, PROD, SUM
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
@@ -38,6 +38,9 @@ def kept(found: Findings, link: Link, facts: Facts, axis: int) -> tuple[Facts, i
             span = span._replace(offset=span.offset or 0)
         return facts.blended(axis).with_span(axis, span), axis
     slid = window(node, axis, link.position)
+    if node.op is PAD and slid is None:  # it puts zeros between the steps
+        found.need_none(span)
+        slid = Window(node.attrs["start"])
     is_joined = node.op is CONCAT and sum(axis in found.facts[x].spans for x in node.inputs) > 1
     if slid is None or is_joined:
         return None
