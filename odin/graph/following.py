@@ -1,4 +1,4 @@
-"""Where an axis goes in each primitive. Loops follow the rows by it; padding and streams, time."""
+"""Where an axis goes in each primitive. Loops follow the rows by it, and streams time."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +14,7 @@ from odin.graph.tensor import Tensor
 
 
 class AxisPlace(NamedTuple):
-    """It lies on `axis`, each of its entries for `inner` positions, and all that `outer` times."""
+    """A followed axis lies on `axis`, in `outer` runs, with `inner` positions for each entry."""
 
     axis: int
     inner: Dim = 1
@@ -123,7 +123,8 @@ class FollowedAxis(dict[Tensor, AxisPlace]):
 
     def __init__(self, seeds: Mapping[Tensor, AxisPlace], aliases: Mapping[Any, Dim] = {}) -> None:
         super().__init__(seeds)
-        self.aliases, self.crosses = aliases, False
+        self.aliases = aliases
+        self.crosses = False
 
     def follow(self, given: Iterable[Link]) -> None:
         """Take the axis across the `given` links, as far as it goes."""
@@ -150,19 +151,19 @@ class FollowedAxis(dict[Tensor, AxisPlace]):
         axis, inner, outer = self[link.source]
         if axis in link.ties:
             return AxisPlace(link.ties[axis], inner, outer)
-        if link.node is None or link.source.shape[axis : axis + 1] in ((), (1,)):
+        if link.node is None or link.source.ndim == 0 or link.source.dims[axis] == 1:
             return None
         old, new = self._renamed(link.source.dims), self._renamed(link.target.dims)
         if link.node.op is RESHAPE and (start := start_in_reshape(old, new, axis, outer)):
-            target, count = start
-            each = quotient(
-                inner * sizes.product(old[axis + 1 :]), sizes.product(new[target + 1 :])
-            )
-            return AxisPlace(target, each, count) if each else None
+            target, runs = start
+            per_entry = inner * sizes.product(old[axis + 1 :])
+            positions = quotient(per_entry, sizes.product(new[target + 1 :]))
+            return AxisPlace(target, positions, runs) if positions else None
         slid = window(link.node, axis, link.position) if link.node is link.target else None
         if slid and slid.step == slid.reach == 1:  # it may stack whole runs, or take them apart
-            run, (before,) = sizes.floordiv(old[axis], outer), self._renamed([slid.before])
-            if quotient(before, run) is not None and (count := quotient(new[axis], run)):
+            run = sizes.floordiv(old[axis], outer)
+            is_aligned = quotient(sizes.substitute(slid.before, self.aliases), run) is not None
+            if is_aligned and (count := quotient(new[axis], run)):
                 return AxisPlace(axis, inner, count)
         return None
 

@@ -38,15 +38,32 @@ class PaddingAnalysis(Findings):
         self, lengths: Lengths, facts: Mapping[Tensor, Facts], rows: Mapping[Tensor, AxisPlace]
     ) -> None:
         super().__init__(lengths, facts, rows)
+        self._normal: dict[Tensor, Tensor] = {}
         self._loops: dict[Tensor, Callable[[int], Facts]] = {}
 
     def follow(self, outputs: Sequence[Tensor]) -> list[Facts]:
         """The facts of `outputs`."""
         for node in walk.toposort(outputs, self.facts):
-            if node not in self.facts:
+            if node in self.facts:
+                continue
+            if node.op is LOOP_GRADIENT:  # only its results have values
+                self.facts[node] = plain(FINITE)
+            elif (normal := self._normal_form(node)) is not node:
+                (self.facts[node],) = self.follow([normal])
+                if normal in self.rows:
+                    self.rows[node] = self.rows[normal]
+            else:
                 self.facts[node] = self._visit(node)
                 self._follow_rows(node)
         return [self.facts[node] for node in outputs]
+
+    def _normal_form(self, node: Tensor) -> Tensor:
+        """What to follow in place of a composite op, a gradient, or a loop as it was written."""
+        if node.op is RESULT:
+            return walk.remake(node, [self._normal.get(scan, scan) for scan in node.inputs])
+        if node.op in DEFINITIONS and not (node.op is SCAN and node.attrs["loop"].is_normal):
+            self._normal[node] = DEFINITIONS[node.op](node)
+        return self._normal.get(node, node)
 
     def _follow_rows(self, node: Tensor) -> None:
         """Where rows mix in a value that has time, a real step may meet another row's padding."""
@@ -68,14 +85,8 @@ class PaddingAnalysis(Findings):
 
     def _visit(self, node: Tensor) -> Facts:
         inputs = [self.facts[x] for x in node.inputs]
-        if node.op is LOOP_GRADIENT:
-            return plain(FINITE)
-        if node.op in DEFINITIONS and not (node.op is SCAN and node.attrs["loop"].is_normal):
-            normal = DEFINITIONS[node.op](node)
-            (found,) = self.follow([normal])
-            if node.op is SCAN:
-                self._loops[node] = self._loops[normal]
-        elif node.op is SCAN:
+        if node.op is SCAN:
+            self.rows.follow(links(node))  # a custom gradient in its body asks for them
             self._loops[node] = through_loops.through(self, node, self._follow_body)
             found = plain(FINITE)
         elif node.op is RESULT:

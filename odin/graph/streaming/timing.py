@@ -160,7 +160,8 @@ class Timings(dict[Tensor, Timing]):
                 self[node] = timing
 
     def _follow(self, node: Tensor, source: Tensor) -> Timing | None:
-        axis, incoming = next(iter(self.axes(node)), None), list(links(node))
+        axis = next(iter(self.axes(node)), None)
+        incoming = list(links(node))
         timings = [self[link.source] for link in incoming if link.source in self]
         if node.op is BROADCAST and not timings:
             return None if axis is None else Timing(axis, math.inf)
@@ -172,9 +173,9 @@ class Timings(dict[Tensor, Timing]):
             raise UnstreamableError("depends on the length of the whole sequence")
         if not timings:
             return None
-        for x, _, ties, *_ in incoming:
-            becomes_time = [old for old, new in ties.items() if new == axis]
-            if becomes_time != ([self[x].axis] if x in self else []):
+        for link in incoming:
+            becomes_time = [old for old, new in link.ties.items() if new == axis]
+            if becomes_time != ([self[link.source].axis] if link.source in self else []):
                 raise UnstreamableError
         assert axis is not None
         return _together(timings)._replace(axis=axis)
@@ -192,9 +193,8 @@ class Timings(dict[Tensor, Timing]):
     def _reshaped(self, node: Tensor, axis: int) -> Timing:
         (x,) = node.inputs
         old = self[x]
-        outer = quotient(
-            sizes.product(x.dims[: old.axis]) * old.outer, sizes.product(node.dims[:axis])
-        )
+        sequences = sizes.product(x.dims[: old.axis]) * old.outer
+        outer = quotient(sequences, sizes.product(node.dims[:axis]))
         if outer == old.outer and x.dims[old.axis] == node.dims[axis]:
             return old._replace(axis=axis)
         self.require_tiling(x)
@@ -210,7 +210,8 @@ class Timings(dict[Tensor, Timing]):
             raise UnstreamableError
         for argument, x in zip(loop.arguments, scan.inputs, strict=True):
             if x in self:
-                self[argument] = self[x]._replace(axis=self[x].axis - (argument in loop.sequences))
+                given = self[x]._replace(axis=self[x].axis - (argument in loop.sequences))
+                self[argument] = _together([given, self.get(argument, given)])  # loops share bodies
         carries = {a: b for a, b in zip(loop.carries, loop.nexts, strict=True) if a in self}
         while True:
             for node in walk.body(loop)[len(loop.arguments) :]:

@@ -44,6 +44,26 @@ def centred_gradient(v):
     return v, lambda dy: dy - K.mean(dy, 1, keepdims=True)
 
 
+@K.custom_gradient
+def gradient_across_rows(v):
+    return v, lambda dy: dy - K.sum(dy, 0, keepdims=True)
+
+
+def along_time(step):
+    """`step(h, v)` for each time."""
+
+    def run(x):
+        _, ys = K.scan(lambda h, v: (step(h, v),) * 2, K.zeros_like(x[:, 0]), K.swapaxes(x, 0, 1))
+        return K.swapaxes(ys, 0, 1)
+
+    return run
+
+
+def repeated(step):
+    """`step(h, x)` on whole sequences, in a loop that runs along something else."""
+    return lambda x: K.scan(lambda h, _: (step(h, x), None), K.zeros_like(x), length=20)[0]
+
+
 HARMLESS = {
     **{name: PARTS[name] for name in [*SKIPPING, *WINDOWS, "global max", "global last", "sum"]},
     **{name: PARTS[name] for name in ["merged", "delay", "same", "cumsum back", "stacked rows"]},
@@ -60,6 +80,9 @@ HARMLESS = {
         N.Dense(2), N.gelu, N.softsign, N.elu, K.softplus, N.antirectify, K.softmax, K.log
     ),
     "a surrogate gradient": lambda: hidden(N.Dense(2), spike),
+    "a surrogate gradient in a step": lambda: along_time(lambda h, v: spike(h + v)),
+    "another loop": lambda: repeated(lambda h, x: K.tanh(h + x)),
+    "rows that mix once time is gone": lambda: lambda x: x + K.sum(K.sum(x, 1), 0),
     "a difference": lambda: N.Sequence([lambda x: x[:, 1:] - x[:, :-1], N.GRU(2)]),
 }
 HARMFUL = {
@@ -69,6 +92,13 @@ HARMFUL = {
     "statistics": lambda: hidden(N.BatchNorm()),
     "unmasked attention": lambda: hidden(N.MultiHeadAttention(1)),
     "a mean over rows": lambda: lambda x: x - K.sum(x, 0),
+    "rows that mix in another loop": lambda: repeated(lambda h, x: x + K.sum(h, 0)),
+    "a loop along the rows": lambda: lambda x: K.scan(lambda h, v: (h + v,) * 2, 0 * x[0], x)[1],
+    "rows that mix after a loop": lambda: hidden(N.GRU(2), lambda x: x - K.sum(x, 0)),
+    "rows that mix after a composite op": lambda: lambda x: x - K.sum(N.gelu(x), 0),
+    "each row with each": lambda: lambda x: K.einsum("btf,ctf->bc", x, x),
+    "a gradient across rows": lambda: gradient_across_rows,
+    "a gradient across rows in a step": lambda: along_time(lambda h, v: gradient_across_rows(v)),
     "a fixed position": lambda: lambda x: x[:, 3],
     "0 / 0 in a gradient": PARTS["unit"],
     "a root at 0": lambda: With(lambda x, dense: K.sqrt(abs(dense(x))), N.Dense(2, b_init=None)),
