@@ -93,7 +93,7 @@ def partitioner(segment: Segment, any_size: bool = False) -> Callable[[SizeOf], 
     @functools.cache
     def grouped(large: frozenset[Tensor]) -> tuple[Segment, list[Tensor], list[Group]]:
         rewritten, scans = _with_loops(segment, large) if large else (segment, [])
-        return rewritten, scans, _ByElements(rewritten, COMBINE).groups()
+        return rewritten, scans, _ByElements(rewritten, reductions=COMBINE).groups()
 
     def for_sizes(size_of: SizeOf) -> Partition:
         values = [] if any_size else [*segment.inputs, *segment.nodes]
@@ -224,7 +224,7 @@ class _ByElements(_Grouping):
 
     kind = GroupKind.MAP
 
-    def __init__(self, segment: Segment, reductions: Container[Primitive]) -> None:
+    def __init__(self, segment: Segment, reductions: Container[Primitive | None]) -> None:
         lazy = {x for x in segment.nodes if x.op.elementwise or x.op is BROADCAST}
         super().__init__(segment, lazy, {x for x in segment.nodes if x.op in reductions})
 

@@ -94,7 +94,7 @@ class LoopKernel(Kernel):
         row_bytes = {
             x: size_of(x.elements) * np.dtype(x.buffer.dtype).itemsize for x in storage.scratch
         }
-        most = _BLOCK_ROWS if self._body.together else _overlapping_rows(self._body, size_of)
+        most = _BLOCK_ROWS if self._body.has_products else _overlapping_rows(self._body, size_of)
         block = -(-share // -(-share // most))
         integers = {"tasks": tasks, "batch": batch, "length": length, "block": block}
         copies = {"task": 1, "row": block}

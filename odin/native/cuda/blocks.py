@@ -110,8 +110,8 @@ class BlockLoop(RowKernel):
         self.mapping = f"CUDA kernel, {'a block for every few rows' if body.rows else 'one block'}"
         needs = [self._bytes(x, MOST_ROWS) for x in storage.scratch if x.per in ("task", "row")]
         is_small = sum(x for x in needs if isinstance(x, int)) <= gpu.shared_bytes // 2
-        self._rows = MOST_ROWS if body.together and body.rows and is_small else 1
-        threads = gpu.threads if body.together else self._threads
+        self._rows = MOST_ROWS if body.has_products and body.rows and is_small else 1
+        threads = gpu.threads if body.has_products else self._threads
 
         # The second launch adds up the blocks' totals, so those must outlast the first.
         totals = {storage.levels[0].places["total", i].buffer for i in range(len(loop.totals))}
@@ -184,7 +184,8 @@ class BlockLoop(RowKernel):
     ) -> Callable[..., list[Any]]:
         """As for `LoopKernel`."""
         integers, first = self._integers(size_of, length), self.entries[0]
-        is_heavy = self._body.together or self.loop.totals  # each block has its own copy of those
+        # Each block has its own copy of the weights and the totals.
+        is_heavy = self._body.has_products or self.loop.totals
         most = gpu.processors if is_heavy else gpu.resident_threads // first.threads
         blocks = max(1, min(integers["batch"], most))
         integers["block"] = max(1, min(self._rows, -(-integers["batch"] // blocks)))

@@ -31,7 +31,7 @@ class Body(Analysis):
         rows: as the outermost loop has them. If it is empty, the whole loop counts as one row.
         shared_totals: those that are added up where they are computed, over rows and steps.
         inner: the body of each loop in the step.
-        together: whether it has products, for which the rows of a block go through time together.
+        has_products: here or in an inner loop. The rows of a block then go through time together.
     """
 
     def __init__(
@@ -48,7 +48,8 @@ class Body(Analysis):
             for x in self.order
             if x.op is SCAN
         }
-        self.together: bool = bool(self.products) or any(x.together for x in self.inner.values())
+        inner_products = any(x.has_products for x in self.inner.values())
+        self.has_products: bool = bool(self.products) or inner_products
         if not self.products:
             self.phase = dict.fromkeys(self.order, STEP)
 

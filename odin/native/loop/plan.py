@@ -82,7 +82,7 @@ def _totals(steps: Steps, per_row: bool) -> tuple[list[Statement], ...]:
             start.append(ir.If(period, [ir.Fill(wide.at([0]), length, 0)]))
             each.append(ir.If(period, [ir.If(remainder(CHUNKS, period), [], spill)]))
             end.append(ir.If(period, _add(level, wide, part, length)))
-        end += steps.copies([Write(y, ("sum", i), origin=("total", i))] if per_row else [])
+        end += steps.copies([Write(y, ("sum", i), read_from=("total", i))] if per_row else [])
     return parts
 
 

@@ -58,7 +58,7 @@ class Stages(Fuser):
         """Whether a stage works on the rows of a block at once."""
         if isinstance(stage, Nest):
             return False
-        return self.body.inner[stage].together if stage.op is SCAN else is_shared_product(stage)
+        return self.body.inner[stage].has_products if stage.op is SCAN else is_shared_product(stage)
 
     def overwrites(self, i: int) -> bool:
         """Whether state `i` can be written over itself: nothing reads an element once it is."""

@@ -45,17 +45,17 @@ def _commit(storage: Storage, node: Tensor) -> list[Statement]:
 
 
 class Steps:
-    """The steps of `level`. With `alone`, they are for one row, inside a loop over rows."""
+    """The steps of `level`. With `one_row`, they run inside a loop over rows."""
 
-    def __init__(self, level: Level, length: Dim, alone: bool = False) -> None:
+    def __init__(self, level: Level, length: Dim, one_row: bool = False) -> None:
         self.level, self.places, self.loop = level, level.places, level.body.loop
-        self.length, self.alone = length, alone
+        self.length, self.one_row = length, one_row
         # The steps before this chunk, those in it, and the time at which the loop ends.
         self.done, self.steps, self.end = map(level.variable, ("done", "steps", "end"))
 
     def rows(self, body: Sequence[Statement]) -> list[Statement]:
         """`body` for each row that these steps are for."""
-        return list(body) if self.alone else each_row(body)
+        return list(body) if self.one_row else each_row(body)
 
     def copies(self, writes: Sequence[Write]) -> list[Statement]:
         """Writes of any shapes, for each row."""
@@ -74,7 +74,7 @@ class Steps:
                     ir.Scope(f"The work {title} the steps of this chunk.", self._phase(phase))
                 )
         states = list(enumerate(self.loop.carries))
-        first = self.copies([Write(x, x, origin=("initial", i)) for i, x in states])
+        first = self.copies([Write(x, x, read_from=("initial", i)) for i, x in states])
         last = self.copies(
             [Write(x, ("final", i)) for i, x in states if ("final", i) in self.places]
         )
@@ -142,7 +142,7 @@ class Steps:
 
     def _inner_loop(self, scan: Tensor) -> list[Statement]:
         body, loop, level = self.level.body, scan.attrs["loop"], self.level.inner[scan]
-        steps = Steps(level, level.size(level.length), alone=not level.body.together)
+        steps = Steps(level, level.size(level.length), one_row=not level.body.has_products)
         positions = loop.named_results(range(len(loop.results)))
         zeroed = [
             y
@@ -170,7 +170,7 @@ class Steps:
             if reader.op is not SCAN or (other := reader.attrs["loop"]).limit is None:
                 return False
             given = other.named_inputs(reader.inputs)
-            same_rows = body.inner[scan].together or not body.inner[reader].together
+            same_rows = body.inner[scan].has_products or not body.inner[reader].has_products
             return (
                 same_rows
                 and other.limit_in(given.states) in limits

@@ -100,7 +100,7 @@ class Level:
         for scan, body in self.body.inner.items():
             inner = self.inner[scan] = Level(body, self.call, scan.attrs["length"])
             self._hand_down(scan, inner)
-            inner.lay_out("row" if body.together else "task")
+            inner.lay_out("row" if body.has_products else "task")
 
     def dtype(self, node: Tensor) -> str:
         """That of the memory of `node`: float64 for a long sum."""

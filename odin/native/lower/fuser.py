@@ -25,7 +25,7 @@ class Write(NamedTuple):
         window: `(axis, start, step)`, to write only a part of the target.
         clears: fill the target first, with zero or the identity of the reduction.
         flat: ignore the target's shape, and write in C order.
-        origin: where to read `source`, if not in its own place.
+        read_from: the place of `source`, if that is not its own.
         last: write it after the rest of its nest, which may read what it replaces.
     """
 
@@ -36,7 +36,7 @@ class Write(NamedTuple):
     window: tuple[int, Dim, int] | None = None
     clears: bool = False
     flat: bool = False
-    origin: Hashable = None
+    read_from: Hashable = None
     last: bool = False
 
 

@@ -289,10 +289,10 @@ def lower_nest(storage: Storage, writes: Sequence[Write]) -> list[Statement]:
     for write in writes:
         place, dims = places[write.target], storage.dims(write.source)
         index = indices(dims)
-        if write.origin is None:
+        if write.read_from is None:
             value = work.value(write.source, index, computed=write.target is write.source)
         else:
-            value = work.load(places[write.origin], index)
+            value = work.load(places[write.read_from], index)
         where = tuple(0 if axis in write.axes else i for axis, i in enumerate(index))
         if write.window is not None:
             axis, first, step = write.window

@@ -1,20 +1,64 @@
-"""Lower `argsort` to the IR. Neither of its two ways needs memory beside the result."""
+"""Lower the primitives that go along one axis, an element at a time."""
 
 from odin.graph import sizes
+from odin.graph.long_sums import accumulator
 from odin.graph.primitives.definition import resized
-from odin.graph.primitives.reductions import SUM
+from odin.graph.primitives.reductions import CUMSUM, MAX, PROD, SUM
 from odin.graph.sizes import Dim, Size
 from odin.graph.tensor import Tensor
 from odin.native import ir
 from odin.native.ir import Expression, Statement, apply, variable
-from odin.native.lower.nests import Elements, Place, Storage, cast, indices, loops
+from odin.native.lower.nests import (
+    COMBINE,
+    Elements,
+    Place,
+    Storage,
+    cast,
+    identity,
+    indices,
+    loops,
+)
 
 _MOST_COUNTED = 2048  # up to this length, comparing all pairs in vectors beats a heap
 K, J = variable("k"), variable("j")
 
 
+def lower_cumulative(storage: Storage, node: Tensor) -> list[Statement]:
+    """A running sum or product."""
+    line, reduction = _AxisLine(storage, node), SUM if node.op is CUMSUM else PROD
+    work = Elements(storage)
+    total = ir.Value("total", accumulator(node.dtype, line.length if reduction is SUM else 0))
+    new = apply(COMBINE[reduction], total, cast(line.item(work, K), total.dtype))
+    step = [*work.once(), ir.Assign(total, new), ir.Store(line.slot(K), 1, cast(total, node.dtype))]
+    start = ir.Define(total, ir.Number(identity(reduction, node.dtype), total.dtype))
+    return line.each([start, ir.For("axis", K, 0, line.length, 1, step)])
+
+
+def lower_argmax(storage: Storage, node: Tensor) -> list[Statement]:
+    """The position of the first NaN, or else of the first largest element."""
+    line, work = _AxisLine(storage, node), Elements(storage)
+    item = line.item(work, K)
+    best = ir.Value("best", item.dtype)
+    found = ir.Value("found", "int64")
+    better = ir.Value("better", "bool")
+    greater = apply("not", apply("less_equal", item, best))  # as NaN is
+    step = [
+        *work.once(),
+        ir.Define(better, apply("and", apply("equal", best, best), greater)),
+        ir.Assign(best, apply("where", better, item, best)),
+        ir.Assign(found, apply("where", better, ir.Number(K, "int64"), found)),
+    ]
+    body: list[Statement] = [
+        ir.Define(best, ir.Number(identity(MAX, item.dtype), item.dtype)),
+        ir.Define(found, ir.Number(0, "int64")),
+        ir.For("axis", K, 0, line.length, 1, step),
+        ir.Store(line.slot(0), 1, found),
+    ]
+    return line.each(body)
+
+
 def lower_argsort(storage: Storage, node: Tensor) -> list[Statement]:
-    """A stable sort of each line along the axis, with NaN last."""
+    """A stable sort of each line along the axis, with NaN last. It needs no memory of its own."""
     line = _SortedLine(storage, node)
     is_long = sizes.maximum(line.length - _MOST_COUNTED, 0)
     if isinstance(is_long, int):
@@ -29,7 +73,7 @@ def _in_order(a: Expression, b: Expression) -> Expression:
     return apply("or", apply("less_equal", a, b), apply("not", apply("equal", b, b)))
 
 
-class Line:
+class _AxisLine:
     """One line along the axis of `node`, through its input and its result."""
 
     def __init__(self, storage: Storage, node: Tensor) -> None:
@@ -51,7 +95,7 @@ class Line:
         return loops(self.outer, self.dims, body)
 
 
-class _SortedLine(Line):
+class _SortedLine(_AxisLine):
     def put(self, slot: Dim, position: Dim) -> Statement:
         return ir.Store(self.slot(slot), 1, ir.Number(position, "int64"))
 
