@@ -48,7 +48,8 @@ def piece_length(dtype: Any, rows: int, terms: int, columns: int) -> int:
 def matmul(a: Any, b: Any, multiply: Callable[[Any, Any], Any] = operator.matmul) -> Any:
     """`a @ b` for arrays like NumPy's, of which `multiply` takes no more than a piece at a time."""
     terms = a.shape[-1]
-    if terms <= _THIN_PRODUCT or not (length := piece_length(a.dtype, *a.shape[-2:], b.shape[-1])):
+    length = piece_length(a.dtype, a.shape[-2], terms, b.shape[-1]) if terms > _THIN_PRODUCT else 0
+    if not length:
         return multiply(a, b)
     count = terms // length
     whole = count * length

@@ -392,3 +392,15 @@ def test_theano_never_infers_the_shapes_of_a_whole_graph(engine, monkeypatch):
 def test_a_gather_by_constant_indices_that_are_transposed(engine):
     table, indices = np.arange(12.0).reshape(4, 3), np.random.default_rng(0).integers(0, 4, (5, 12))
     assert K.variable(table)[K.constant(indices).T].eval().tolist() == table[indices.T].tolist()
+
+
+@on_libraries
+def test_high_ranks_are_sliced_sorted_and_searched(engine):
+    a = normal(*[2] * 9, 3)
+    x = K.placeholder((None, *a.shape[1:]))
+
+    def build(x, xp):
+        return [x[..., 1:], xp.flip(x, 0), xp.argsort(x, 3), xp.argmax(x, 4)]
+
+    for ours, expected in zip(K.function([x], build(x, K))(a), build(a, np), strict=True):
+        np.testing.assert_array_equal(ours, expected)

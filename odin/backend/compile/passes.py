@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from odin.config.settings import ConfigError, suggest
 from odin.graph import walk
 from odin.graph.passes import normal_form
-from odin.graph.passes.decompose import decompose, made_direct
+from odin.graph.passes.decompose import decompose
 from odin.graph.passes.flags import Flag, extract_flags
 from odin.graph.passes.hoist import for_engine, for_kernel
 from odin.graph.passes.prune import merge_loops, prune
@@ -31,14 +31,12 @@ class Target:
     Attributes:
         no_kernels: the reason why no loop may be a kernel, if there is one.
         convolves: whether it runs a convolution whole.
-        pads_apart: whether it needs the padding of a convolution as an op of its own.
         keeps: whether it runs a composite op by its name, and not by its definition.
         flags: one for each check on values. Their counts follow the graph's own outputs.
     """
 
     no_kernels: str | None
     convolves: Callable[[Tensor], bool] = lambda node: False
-    pads_apart: bool = False
     keeps: Callable[[Tensor], bool] = lambda node: False
     gpu: "Mappings | None" = None
     flags: list[Flag] = field(default_factory=list)
@@ -51,7 +49,6 @@ class Target:
 
 
 def _decompose(graph: list[Tensor], target: Target) -> list[Tensor]:
-    graph = made_direct(graph) if target.pads_apart else graph
     return decompose(graph, target.convolves, lambda loop: not target.refusal(loop))
 
 

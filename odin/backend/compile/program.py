@@ -108,7 +108,7 @@ def _lowered(
 ) -> Lowered:
     """The graph as it is to run, with the C that it cannot do without loaded into `resources`."""
     is_native = engine.on_host and no_kernels is None
-    target = Target(no_kernels, is_direct if is_native else engine.convolves, pads_apart=is_native)
+    target = Target(no_kernels, is_direct if is_native else engine.convolves)
     lowered = lower(outputs, target, settings.dump)
     if settings.matmul_precision == "bfloat16":
         resources.bfloat16 = no_kernels is None and runtime.gains_from_bfloat16()

@@ -10,7 +10,10 @@ import numpy as np
 
 from odin.backend.actions import Bind
 from odin.graph import walk
+from odin.graph.passes.rewrite import Rule
+from odin.graph.passes.workarounds import rewrite_with_loops
 from odin.graph.primitives.definition import Primitive
+from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.movement import without_broadcasts
 from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.graph.sizes import Dim, Size
@@ -50,6 +53,12 @@ class Segment:
             if node.op is SCAN:
                 found += [size for x in node.attrs["loop"].outputs for size in x.dims]
         return tuple(dict.fromkeys(size for size in found if isinstance(size, Size)))
+
+    def rewritten(self, rules: Sequence[Rule]) -> "Segment":
+        """A copy to which none of `rules` applies. They cannot see what lies behind its inputs."""
+        inputs = tuple(argument(x.dims, x.dtype) for x in self.inputs)
+        known = dict(zip(self.inputs, inputs, strict=True))
+        return Segment(inputs, tuple(rewrite_with_loops(self.outputs, rules, known)))
 
     def parts(self) -> list["Segment"]:
         """What free sizes bear on, and then the rest, such as an optimizer, if that is long."""

@@ -1,23 +1,17 @@
 """The NumPy engine on a GPU. NumPy hands most primitives' code on to CuPy; here are the rest."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy as np
 
-from odin.backend.engines.floor_division import FloorDivision
 from odin.backend.engines.numpy import Library, NumpyEngine
 from odin.backend.engines.scattering import summed_by_row
 from odin.graph import long_sums
-from odin.graph.primitives import elementwise, indexing, leaves, linalg, movement, reductions
-
-# CuPy's own round a / b first, so that 1 // 0.1 is 10.
-_DIVISION = FloorDivision(
-    cupy.where, cupy.equal, cupy.zeros_like, cupy.fmod, cupy.rint, lambda x: x.dtype.kind == "f"
-)
+from odin.graph.passes import workarounds
+from odin.graph.passes.elimination import BY_ELIMINATION
+from odin.graph.primitives import elementwise, leaves, movement, reductions
 
 
 def _pad(x: Any, *, axis: int, start: int, step: int, size: int) -> Any:
@@ -31,54 +25,11 @@ def _sum(x: Any, *, axes: tuple[int, ...]) -> Any:
     return x.sum(axes, wide, keepdims=True).astype(x.dtype, copy=False)
 
 
-def _argmax(x: Any, *, axis: int) -> Any:
-    """CuPy's own does not promise the first of several NaN."""
-    best = (x == x.max(axis, keepdims=True)) | (x != x)
-    return best.astype("int8").argmax(axis, keepdims=True)
-
-
-def _flat_rows(indices: Any, batch: int, size: int) -> Any:
-    groups = indices.shape[:batch] + (1,) * (indices.ndim - batch)
-    return cupy.arange(math.prod(groups)).reshape(groups) * size + indices
-
-
-def _gather(table: Any, indices: Any, *, batch: int) -> Any:
-    rows = table.reshape(math.prod(table.shape[: batch + 1]), *table.shape[batch + 1 :])
-    return rows.take(_flat_rows(indices, batch, table.shape[batch]) if batch else indices, 0)
-
-
-def _scatter_add(updates: Any, indices: Any, *, batch: int, size: int) -> Any:
-    groups, rest = indices.shape[:batch], updates.shape[indices.ndim :]
-    sums = cupy.zeros((math.prod(groups) * size, math.prod(rest)), updates.dtype)
-    if updates.size:
-        rows = _flat_rows(indices, batch, size).reshape(-1)
-        cupy.add.at(sums, *summed_by_row(cupy, rows, updates.reshape(indices.size, -1)))
-    return sums.reshape(*groups, size, *rest)
-
-
-# These go row by row, as kernels do. What cuSOLVER leaves of a bad matrix is not specified.
-def _cholesky(a: Any) -> Any:
-    u, columns = a.copy(), cupy.arange(a.shape[-1])
-    for i in range(a.shape[-1]):
-        row = u[..., i, :] - (u[..., :i, i, None] * u[..., :i, :]).sum(-2)
-        u[..., i, :] = cupy.where(columns >= i, row / cupy.sqrt(row[..., i, None]), 0)
-    return linalg.or_nan(cupy, u, u.diagonal(0, -2, -1) > 0)
-
-
-def _lu(a: Any) -> Any:
-    def for_each(n: int, step: Callable[..., Any], m: Any) -> Any:
-        return functools.reduce(lambda m, j: step(j, m), range(n), m)
-
-    return linalg.eliminate(cupy, a, for_each)
-
-
-def _solve(a: Any, b: Any, *, kind: str, unit: bool) -> Any:
-    x, n = b.copy(), a.shape[-1]
-    for i in range(n) if kind == "lower" else reversed(range(n)):
-        known = slice(0, i) if kind == "lower" else slice(i + 1, n)
-        rest = x[..., i, :] - (a[..., i, known, None] * x[..., known, :]).sum(-2)
-        x[..., i, :] = rest if unit else rest / a[..., i, i, None]
-    return x if unit else linalg.or_nan(cupy, x, abs(a.diagonal(0, -2, -1)) > 0)
+def _add_rows(terms: Any, rows: Any, *, size: int, most_terms: int) -> Any:
+    sums = cupy.zeros((size, terms.shape[1]), terms.dtype)
+    if terms.size:
+        cupy.add.at(sums, *summed_by_row(cupy, rows, terms))
+    return sums
 
 
 def _erf(x: Any) -> Any:
@@ -93,20 +44,22 @@ CUPY = Library(
         leaves.CONSTANT: lambda *, value: cupy.asarray(value),
         leaves.SIZE: lambda *, size: cupy.asarray(np.array(size, np.int64)),
         leaves.IOTA: lambda *, size: cupy.arange(size, dtype=np.int64),
-        elementwise.FLOOR_DIVIDE: _DIVISION.floor_divide,
-        elementwise.MOD: _DIVISION.mod,
+        workarounds.QUOTIENT: lambda a, b: (a - cupy.fmod(a, b)) // b,
+        workarounds.FMOD: cupy.fmod,
         elementwise.ERF: _erf,
         movement.PAD: _pad,
         reductions.SUM: _sum,
         reductions.PROD: lambda x, *, axes: x.prod(axes, x.dtype, keepdims=True),
         reductions.MAX: lambda x, *, axes: x.max(axes, keepdims=True),
-        reductions.ARGMAX: _argmax,
-        indexing.GATHER: _gather,
-        indexing.SCATTER_ADD: _scatter_add,
-        linalg.CHOLESKY: _cholesky,
-        linalg.LU: _lu,
-        linalg.SOLVE: _solve,
+        workarounds.ADD_ROWS: _add_rows,
     },
+    (
+        workarounds.floor_division,
+        workarounds.argmax_by_max,
+        workarounds.gather_of_rows,
+        workarounds.scatter_to_rows,
+        *BY_ELIMINATION,  # what cuSOLVER leaves of a bad matrix is not specified
+    ),
 )
 
 
@@ -114,9 +67,6 @@ class CupyEngine(NumpyEngine):
     """Runs a segment op by op on the current device, from CuPy's arrays."""
 
     on_host, library = False, CUPY
-
-    def convolves(self, node: Any) -> bool:
-        return False
 
 
 ENGINE = CupyEngine()

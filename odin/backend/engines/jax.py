@@ -13,9 +13,9 @@ from jax import lax
 
 from odin.backend.actions import Bind, SizeOf
 from odin.backend.engines.base import Engine, Runner, Segment, Translator, pick_device
-from odin.backend.engines.floor_division import FloorDivision
 from odin.backend.engines.scattering import summed_by_row
 from odin.graph import long_sums
+from odin.graph.passes import workarounds
 from odin.graph.primitives import (
     convolution,
     elementwise,
@@ -26,7 +26,7 @@ from odin.graph.primitives import (
     products,
     reductions,
 )
-from odin.graph.primitives.definition import Primitive
+from odin.graph.primitives.definition import PRIMITIVES, Primitive
 from odin.graph.primitives.scan import Loop
 from odin.graph.tensor import Tensor
 from odin.utils.notices import if_slow
@@ -34,28 +34,19 @@ from odin.utils.notices import if_slow
 # XLA's algebra changes results: it turns log(exp(x)) into x, and (x + a) + b into x + (a + b).
 _COMPILER_OPTIONS = {"xla_disable_hlo_passes": "algsimp"}
 _EXACT = lax.Precision.HIGHEST  # a GPU would otherwise round float32 operands to 10 bits
-_DIVISION = FloorDivision(
-    jnp.where, jnp.equal, jnp.zeros_like, jnp.fmod, jnp.rint, lambda x: x.dtype.kind == "f"
+_WORKAROUNDS = (
+    workarounds.floor_division,
+    workarounds.integer_power,
+    workarounds.gather_of_rows,
+    workarounds.scatter_to_rows,
+    workarounds.wide_sum_of_rows,
 )
-
-
-def _power(a: Any, b: Any) -> Any:
-    if a.dtype.kind == "f":
-        return jnp.power(a, b)
-
-    # JAX's own reads only six bits of an integer exponent, so that 0 ** 64 is 1.
-    def square(bit: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
-        result, base = state
-        return jnp.where((b >> bit) & 1, result * base, result), base * base
-
-    ones = jnp.ones(jnp.broadcast_shapes(a.shape, b.shape), a.dtype)
-    return lax.fori_loop(0, 8 * b.dtype.itemsize - 1, square, (ones, a))[0]
-
-
-def _sum(x: Any, *, axes: tuple[int, ...]) -> Any:
-    wide = long_sums.accumulator(x.dtype, math.prod(x.shape[axis] for axis in axes))
-    is_tree = long_sums.is_trailing(axes, x.ndim)
-    return jnp.sum(x, axes, x.dtype if is_tree else wide, keepdims=True).astype(x.dtype)
+# For these, `jax.numpy` has a function with the name and the values of the one in NumPy.
+_UFUNCS = {
+    op: getattr(jnp, op.compute.__name__)
+    for op in PRIMITIVES.values()
+    if op.elementwise and isinstance(op.compute, np.ufunc)
+}
 
 
 def _max(x: Any, *, axes: tuple[int, ...]) -> Any:
@@ -80,38 +71,23 @@ def _pad(x: Any, *, axis: int, start: int, step: int, size: int) -> Any:
     return lax.pad(x, np.zeros((), x.dtype), widths)
 
 
-def _batched(function: Callable[..., Any], batch: int) -> Callable[..., Any]:
-    for _ in range(batch):
-        function = jax.vmap(function)
-    return function
-
-
-def _gather(table: Any, indices: Any, *, batch: int) -> Any:
+def _gather(table: Any, rows: Any, *, batch: int) -> Any:
     if not table.size:
-        return jnp.zeros(indices.shape + table.shape[batch + 1 :], table.dtype)
-    return _batched(lambda rows, i: rows.at[i].get(mode="promise_in_bounds"), batch)(table, indices)
+        return jnp.zeros(rows.shape + table.shape[1:], table.dtype)
+    return table.at[rows].get(mode="promise_in_bounds")
 
 
-def _scatter_add(updates: Any, indices: Any, *, batch: int, size: int) -> Any:
-    wide = long_sums.accumulator(updates.dtype, math.prod(indices.shape[batch:]))
-    sums = jnp.zeros((*indices.shape[:batch], size, *updates.shape[indices.ndim :]), wide)
-    if updates.size:
-        add = _batched(lambda rows, i, new: rows.at[i].add(new, mode="promise_in_bounds"), batch)
-        sums = add(sums, indices, updates.astype(wide))
-    return sums.astype(updates.dtype)
+def _add_rows(terms: Any, rows: Any, *, size: int, most_terms: int) -> Any:
+    wide = long_sums.accumulator(terms.dtype, most_terms)
+    sums = jnp.zeros((size, terms.shape[1]), wide)
+    if terms.size:
+        sums = sums.at[rows].add(terms.astype(wide), mode="promise_in_bounds")
+    return sums.astype(terms.dtype)
 
 
-def _repeatable_scatter_add(updates: Any, indices: Any, *, batch: int, size: int) -> Any:
-    shape = (*indices.shape[:batch], size, *updates.shape[indices.ndim :])
-    if not updates.size:
-        return jnp.zeros(shape, updates.dtype)
-
-    def add(updates: Any, indices: Any) -> Any:
-        rows, terms = summed_by_row(jnp, indices.ravel(), updates.reshape(indices.size, -1))
-        sums = jnp.zeros((size, terms.shape[1]), terms.dtype)
-        return sums.at[rows].add(terms, mode="promise_in_bounds")
-
-    return _batched(add, batch)(updates, indices).reshape(shape)
+def _add_rows_repeatably(terms: Any, rows: Any, *, size: int, most_terms: int) -> Any:
+    rows, terms = summed_by_row(jnp, rows, terms)
+    return _add_rows(terms, rows, size=size, most_terms=1)
 
 
 def _multiply(a: Any, b: Any) -> Any:
@@ -192,39 +168,11 @@ class _Translator(Translator):
         leaves.CONSTANT: lambda *, value: jnp.asarray(value),
         leaves.SIZE: lambda *, size: jnp.asarray(size, "int64"),
         leaves.IOTA: lambda *, size: lax.iota("int64", size),
-        elementwise.ADD: jnp.add,
-        elementwise.SUBTRACT: jnp.subtract,
-        elementwise.MULTIPLY: jnp.multiply,
-        elementwise.DIVIDE: jnp.divide,
-        elementwise.FLOOR_DIVIDE: _DIVISION.floor_divide,
-        elementwise.MOD: _DIVISION.mod,
-        elementwise.POWER: _power,
-        elementwise.MAXIMUM: jnp.maximum,
-        elementwise.MINIMUM: jnp.minimum,
-        elementwise.NEGATIVE: lax.neg,
-        elementwise.SIGN: lax.sign,
-        elementwise.ABS: lax.abs,
-        elementwise.EXP: lax.exp,
-        elementwise.EXPM1: lax.expm1,
-        elementwise.LOG: lax.log,
-        elementwise.LOG1P: lax.log1p,
-        elementwise.SQRT: lax.sqrt,
-        elementwise.SIN: lax.sin,
-        elementwise.COS: lax.cos,
-        elementwise.ARCTAN2: jnp.arctan2,
-        elementwise.TANH: lax.tanh,
+        **_UFUNCS,
+        workarounds.QUOTIENT: lambda a, b: lax.div(*jnp.broadcast_arrays(a, b)),
+        workarounds.FMOD: jnp.fmod,
         elementwise.SIGMOID: lax.logistic,
         elementwise.ERF: lax.erf,
-        elementwise.FLOOR: lax.floor,
-        elementwise.CEIL: lax.ceil,
-        elementwise.ROUND: jnp.rint,
-        elementwise.LESS: jnp.less,
-        elementwise.LESS_EQUAL: jnp.less_equal,
-        elementwise.EQUAL: jnp.equal,
-        elementwise.AND: jnp.bitwise_and,
-        elementwise.OR: jnp.bitwise_or,
-        elementwise.XOR: jnp.bitwise_xor,
-        elementwise.NOT: jnp.invert,
         elementwise.WHERE: jnp.where,
         elementwise.CAST: lambda x, *, dtype: x.astype(dtype),
         movement.BROADCAST: lambda x, *, dims: jnp.broadcast_to(x, dims),
@@ -234,7 +182,7 @@ class _Translator(Translator):
         movement.PAD: _pad,
         movement.FLIP: jnp.flip,
         movement.CONCAT: lambda *xs, axis: lax.concatenate(xs, axis),
-        reductions.SUM: _sum,
+        reductions.SUM: lambda x, *, axes: jnp.sum(x, axes, x.dtype, keepdims=True),
         reductions.PROD: lambda x, *, axes: jnp.prod(x, axes, x.dtype, keepdims=True),
         reductions.MAX: _max,
         reductions.ARGMAX: lambda x, *, axis: jnp.argmax(x, axis, keepdims=True).astype("int64"),
@@ -242,7 +190,7 @@ class _Translator(Translator):
         reductions.CUMPROD: lambda x, *, axis: lax.cumprod(x, axis),
         reductions.ARGSORT: lambda x, *, axis: jnp.argsort(x, axis, stable=True).astype("int64"),
         indexing.GATHER: _gather,
-        indexing.SCATTER_ADD: _scatter_add,
+        workarounds.ADD_ROWS: _add_rows,
         convolution.CONV: _conv,
         convolution.CONV_INPUT: _conv_input,
         convolution.CONV_FILTERS: _conv_filters,
@@ -284,7 +232,7 @@ class _Translator(Translator):
 
 
 class _GpuTranslator(_Translator):
-    rules: ClassVar = {**_Translator.rules, indexing.SCATTER_ADD: _repeatable_scatter_add}
+    rules: ClassVar = {**_Translator.rules, workarounds.ADD_ROWS: _add_rows_repeatably}
 
 
 def _devices(platform: str) -> Sequence[Any]:
@@ -303,6 +251,7 @@ class JaxEngine(Engine):
     def compile(self, segment: Segment, device: str) -> Bind:
         # JAX's versions differ in how to name the sharding of one device, so ask an array for it.
         place = jax.device_put(np.float32(0), pick_device(device, _devices)).sharding
+        segment = segment.rewritten(_WORKAROUNDS)
         translator = _Translator if device == "cpu" else _GpuTranslator
 
         def outputs(sizes: tuple[int, ...], *inputs: Any) -> list[Any]:

@@ -9,6 +9,8 @@ import numpy as np
 from odin.backend.actions import Action, Bind, SizeOf, numpy_action, schedule
 from odin.backend.engines.base import Engine, Runner, Segment
 from odin.graph import walk
+from odin.graph.passes.rewrite import Rule
+from odin.graph.passes.workarounds import rewrite_node
 from odin.graph.primitives.definition import Primitive
 from odin.graph.primitives.movement import without_broadcasts
 from odin.graph.primitives.scan import RESULT, SCAN, Loop
@@ -16,10 +18,11 @@ from odin.graph.tensor import Tensor
 
 
 class Library(NamedTuple):
-    """A module like NumPy, and `rules` for the primitives whose own code does not run on it."""
+    """A module like NumPy, with what replaces each primitive whose own code does not run on it."""
 
     xp: Any
     rules: Mapping[Primitive, Callable[..., Any]]
+    workarounds: Sequence[Rule] = ()
 
 
 NUMPY = Library(np, {})
@@ -32,6 +35,8 @@ def node_action(node: Tensor, operands: Sequence[Tensor], library: Library = NUM
     if node.op is RESULT:
         index = node.attrs["index"]
         return Action(lambda _: lambda results: results[index], operands, [node], single=True)
+    if library.workarounds and (new := rewrite_node(node, library.workarounds)) is not node:
+        return Action(_program(operands, [new], library), operands, [node])
     return numpy_action(node, operands, node, library.rules)
 
 

@@ -11,8 +11,9 @@ import tensorflow as tf
 from odin.backend.actions import Bind, SizeOf
 from odin.backend.engines import tensorflow_convolution as convolving
 from odin.backend.engines.base import Engine, Runner, Segment, Translator, pick_device
-from odin.backend.engines.floor_division import FloorDivision
 from odin.graph import long_sums, walk
+from odin.graph.passes import workarounds
+from odin.graph.passes.rewrite import rule
 from odin.graph.primitives import (
     convolution,
     elementwise,
@@ -31,9 +32,6 @@ from odin.utils.notices import if_slow
 
 _MAX_RANK = 5  # many kernels exist only up to this rank
 _precision_lock = ForkSafeLock()
-_DIVISION = FloorDivision(
-    tf.where, tf.equal, tf.zeros_like, tf.truncatemod, tf.math.rint, lambda x: x.dtype.is_floating
-)
 
 
 def _with_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -86,22 +84,15 @@ def _on_vectors(rule: Callable[..., Any], operands: Sequence[Any]) -> Any:
     return _reshape(rule(*(tf.reshape(_broadcast(x, dims=dims), [-1]) for x in operands)), dims)
 
 
-def _any_rank(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """Extend a rule along an `axis` to high ranks, by merging the axes on either side."""
-
-    def extended(x: Any, *, axis: int, **attrs: Any) -> Any:
-        if x.shape.rank <= _MAX_RANK:
-            return rule(x, axis=axis, **attrs)
-        dims = _shape(x)
-        before, after = dims[:axis], dims[axis + 1 :]
-        y = rule(_reshape(x, [_product(before), dims[axis], _product(after)]), axis=1, **attrs)
-        return _reshape(y, [*before, _shape(y)[1], *after])
-
-    return extended
+def _flip(x: Any, *, axis: int) -> Any:
+    if x.shape.rank <= _MAX_RANK:
+        return tf.reverse(x, [axis])
+    return tf.gather(x, tf.range(_shape(x)[axis] - 1, -1, -1), axis=axis)
 
 
 def _slice(x: Any, *, axis: int, start: Any, step: int, size: Any) -> Any:
-    if step > 1:  # a strided slice, like its gradient, takes up to forty times as long
+    # A strided slice, like its gradient, takes up to forty times as long as a gather.
+    if step > 1 or x.shape.rank > _MAX_RANK:
         return tf.gather(x, start + step * tf.range(size, dtype=tf.int64), axis=axis)
     before, after = [0] * axis, [0] * (x.shape.rank - axis - 1)
     sizes = [size if i == axis else -1 for i in range(x.shape.rank)]
@@ -141,24 +132,13 @@ def _plain_where(condition: Any, a: Any, b: Any) -> Any:
     return tf.raw_ops.Select(condition=condition, x=a, y=b)
 
 
-def _argmax(x: Any, *, axis: int) -> Any:
-    """TensorFlow's own passes over NaN, and promises no order among ties.
-
-    A GPU has a kernel for the largest of int64, but none for the least.
-    """
-    best = tf.equal(x, tf.reduce_max(x, axis, keepdims=True)) | tf.not_equal(x, x)
-    length = tf.cast(_shape(x)[axis], tf.int64)
-    from_end = _reshape(length - tf.range(length), [length] + [1] * (x.shape.rank - axis - 1))
-    return length - tf.reduce_max(tf.where(best, from_end, 0), axis, keepdims=True)
-
-
 def _argsort(x: Any, *, axis: int) -> Any:
     """`top_k` is stable, but has no place for NaN: sort integers that are ordered as `x` is."""
     if x.dtype.is_floating:
         integer = tf.int32 if x.dtype == tf.float32 else tf.int64
         bits, top = tf.bitcast(x, integer), tf.constant(integer.max, integer)
-        keys = tf.where(bits < 0, -tf.bitwise.bitwise_and(bits, top), bits)
-        x = tf.where(tf.math.is_nan(x), top, keys)
+        keys = _plain_where(bits < 0, -tf.bitwise.bitwise_and(bits, top), bits)
+        x = _plain_where(tf.math.is_nan(x), top, keys)
     order = list(range(x.shape.rank))
     order[axis], order[-1] = order[-1], order[axis]
     descending = tf.transpose(tf.bitwise.invert(x), order)
@@ -166,48 +146,15 @@ def _argsort(x: Any, *, axis: int) -> Any:
     return tf.transpose(tf.cast(positions, tf.int64), order)
 
 
-def _flat_rows(indices: Any, batch: int, size: Any) -> Any:
-    """The indices as one vector of rows, in a table whose batch axes are merged with its rows."""
-    dims = _shape(indices)
-    if batch:
-        groups = tf.cast(_product(dims[:batch]), tf.int64)
-        grouped = _reshape(tf.cast(indices, tf.int64), [groups, _product(dims[batch:])])
-        indices = grouped + tf.range(groups)[:, None] * size
-    return tf.reshape(indices, [-1])
+@rule(reductions.SUM)
+def _negation_after_sum(node: Tensor) -> Tensor | None:
+    """As in the gradient of a mean that is subtracted. Like the sum, it never gives -0."""
+    (x,) = node.inputs
+    return 0 - walk.remake(node, x.inputs) if x.op is elementwise.NEGATIVE else None
 
 
-def _gather(table: Any, indices: Any, *, batch: int) -> Any:
-    if not batch:
-        return tf.gather(table, indices)
-    dims = _shape(table)
-    rows = _reshape(table, [_product(dims[: batch + 1]), *dims[batch + 1 :]])
-    picked = tf.gather(rows, _flat_rows(indices, batch, dims[batch]))
-    return _reshape(picked, _shape(indices) + dims[batch + 1 :])
-
-
-def _widened(x: Any, terms: int | None) -> Any:
+def _widened(x: Any, terms: Any) -> Any:
     return tf.cast(x, long_sums.accumulator(x.dtype.name, terms))
-
-
-def _sum(x: Any, *, axes: tuple[int, ...]) -> Any:
-    if x.op.type == "Neg":  # as in the gradient of a mean that is subtracted
-        return 0 - _sum(x.op.inputs[0], axes=axes)  # never -0
-    terms = tf.TensorShape([x.shape[axis] for axis in axes]).num_elements()
-    is_short = long_sums.accumulator(x.dtype.name, terms) == x.dtype.name
-    if is_short or long_sums.is_trailing(axes, x.shape.rank):
-        return _copy(tf.reduce_sum(x, axes, True))  # along the last axes it adds in a tree
-    if 1 < len(axes) == max(axes) + 1:  # as for a bias: short sums first spare a large wide copy
-        dims, short = _shape(x), long_sums.SHORT_SUM
-        count, width = _product(dims[: len(axes)]), _product(dims[len(axes) :])
-        rows, whole = _reshape(x, [count, width]), count // short * short
-        parts = tf.reduce_sum(_reshape(rows[:whole], [count // short, short, width]), 1)
-        parts = tf.concat([parts, tf.reduce_sum(rows[whole:], 0, True)], 0)
-        return _reshape(_sum(parts, axes=(0,)), [1] * len(axes) + dims[len(axes) :])
-    return tf.cast(tf.reduce_sum(_widened(x, terms), axes, True), x.dtype)
-
-
-def _cumsum(x: Any, *, axis: int) -> Any:
-    return tf.cast(tf.cumsum(_widened(x, x.shape[axis]), axis), x.dtype)
 
 
 def _sum_in_order(rows: Any, groups: Any, count: Any) -> Any:
@@ -216,20 +163,15 @@ def _sum_in_order(rows: Any, groups: Any, count: Any) -> Any:
     return tf.sparse.segment_sum(rows, order, tf.gather(groups, order), num_segments=count)
 
 
-def _scatter_add(updates: Any, indices: Any, *, batch: int, size: Any, on_gpu: bool = False) -> Any:
-    dims, rank = _shape(updates), indices.shape.rank
-    rows = _reshape(updates, [_product(dims[:rank]), _product(dims[rank:])])
-    count = tf.cast(_product([*dims[:batch], size]), tf.int64)
-    places = _flat_rows(indices, batch, size)
-    wide = _widened(rows, indices.shape[batch:].num_elements())
-    needs_order = on_gpu and rows.dtype.is_floating
-    if wide is not rows or needs_order:
+def _add_rows(terms: Any, rows: Any, *, size: Any, most_terms: Any, on_gpu: bool = False) -> Any:
+    wide = _widened(terms, most_terms)
+    needs_order = on_gpu and terms.dtype.is_floating
+    if wide is not terms or needs_order:
         # Only the rows that are written, since a table can be far larger.
-        places, groups = tf.unique(places)
+        rows, groups = tf.unique(rows)
         add = _sum_in_order if needs_order else tf.math.unsorted_segment_sum
-        rows = tf.cast(add(wide, groups, tf.size(places)), rows.dtype)
-    sums = tf.math.unsorted_segment_sum(rows, places, count)
-    return _reshape(sums, [*dims[:batch], size, *dims[rank:]])
+        terms = tf.cast(add(wide, groups, tf.size(rows)), terms.dtype)
+    return tf.math.unsorted_segment_sum(terms, rows, tf.cast(size, tf.int64))
 
 
 def _rows(x: Any) -> Any:
@@ -313,6 +255,19 @@ def _bitwise(on_booleans: Callable[..., Any], on_integers: Callable[..., Any]) -
     return lambda *xs: (on_booleans if xs[0].dtype == tf.bool else on_integers)(*xs)
 
 
+_WORKAROUNDS = (
+    workarounds.floor_division,
+    workarounds.argmax_by_max,
+    workarounds.gather_of_rows,
+    workarounds.scatter_to_rows,
+    workarounds.wide_cumsum,
+    _negation_after_sum,
+    workarounds.short_sums_first,
+    workarounds.wide_sum_of_rows,
+    convolving.of_images,
+)
+
+
 class _Translator(Translator):
     rules: ClassVar[Mapping[Primitive, Callable[..., Any]]] = {
         leaves.CONSTANT: tf.constant,
@@ -322,8 +277,8 @@ class _Translator(Translator):
         elementwise.SUBTRACT: tf.subtract,
         elementwise.MULTIPLY: tf.multiply,
         elementwise.DIVIDE: tf.realdiv,
-        elementwise.FLOOR_DIVIDE: _DIVISION.floor_divide,
-        elementwise.MOD: _DIVISION.mod,
+        workarounds.QUOTIENT: tf.truncatediv,
+        workarounds.FMOD: tf.truncatemod,
         elementwise.POWER: tf.pow,
         elementwise.MAXIMUM: tf.maximum,
         elementwise.MINIMUM: tf.minimum,
@@ -356,19 +311,18 @@ class _Translator(Translator):
         movement.BROADCAST: _broadcast,
         movement.RESHAPE: _reshape,
         movement.TRANSPOSE: lambda x, *, order: tf.transpose(x, order),
-        movement.SLICE: _any_rank(_slice),
+        movement.SLICE: _slice,
         movement.PAD: _pad,
-        movement.FLIP: _any_rank(lambda x, *, axis: tf.reverse(x, [axis])),
+        movement.FLIP: _flip,
         movement.CONCAT: lambda *xs, axis: tf.concat(xs, axis) if len(xs) > 1 else _copy(*xs),
-        reductions.SUM: _sum,
+        reductions.SUM: _reduction(tf.reduce_sum),
         reductions.PROD: _reduction(tf.reduce_prod),
         reductions.MAX: _reduction(tf.reduce_max),
-        reductions.ARGMAX: _any_rank(_argmax),
-        reductions.CUMSUM: _cumsum,
+        reductions.CUMSUM: tf.cumsum,
         reductions.CUMPROD: tf.math.cumprod,
-        reductions.ARGSORT: _any_rank(_argsort),
-        indexing.GATHER: _gather,
-        indexing.SCATTER_ADD: _scatter_add,
+        reductions.ARGSORT: _argsort,
+        indexing.GATHER: lambda table, rows, *, batch: tf.gather(table, rows),
+        workarounds.ADD_ROWS: _add_rows,
         convolution.CONV: convolving.output,
         convolution.CONV_INPUT: convolving.to_input,
         convolution.CONV_FILTERS: convolving.to_filters,
@@ -469,7 +423,7 @@ class _Translator(Translator):
 class _GpuTranslator(_Translator):
     rules: ClassVar = {
         **_Translator.rules,
-        indexing.SCATTER_ADD: functools.partial(_scatter_add, on_gpu=True),
+        workarounds.ADD_ROWS: functools.partial(_add_rows, on_gpu=True),
     }
 
 
@@ -508,6 +462,7 @@ class TensorFlowEngine(Engine):
 
     def compile(self, segment: Segment, device: str) -> Bind:
         place = pick_device(device, _devices)
+        segment = segment.rewritten(_WORKAROUNDS)
         translator = _Translator if device == "cpu" else _GpuTranslator
 
         multiplied = [x for x in walk.with_bodies(segment.nodes) if x.op.product]

@@ -28,33 +28,18 @@ from odin.backend.engines.numpy import run_steps
 from odin.graph import walk
 from odin.graph.primitives import (
     elementwise,
-    indexing,
     leaves,
-    linalg,
     movement,
     reductions,
 )
 from odin.graph.primitives.definition import Primitive
-from odin.graph.primitives.scan import SCAN, Loop
+from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.graph.sizes import Size
 from odin.graph.tensor import Tensor
 
 # Collecting garbage also keeps an op from writing into the array that it returned last time.
 _MODE = Mode(VMLinker(allow_gc=True, use_cloop=False, c_thunks=False), SequentialGraphRewriter())
 _MAX_DEPTH = 100  # PyTensor recurses along a chain of ops, in up to three frames for each
-# PyTensor's own are slow without C, add float32 one by one, or take a batch matrix by matrix. To
-# pad, it would work out the shape of all that came before, which takes minutes in a deep graph.
-_ON_ARRAYS = {
-    elementwise.CAST,
-    movement.PAD,
-    reductions.SUM,
-    reductions.CUMSUM,
-    reductions.CUMPROD,
-    indexing.SCATTER_ADD,
-    linalg.CHOLESKY,
-    linalg.LU,
-    linalg.SOLVE,
-}
 _SCALAR_OPS = {
     elementwise.ADD: ps.add,
     elementwise.SUBTRACT: ps.sub,
@@ -179,31 +164,8 @@ def _typed(x: Any, shape: Sequence[int | None]) -> Any:
     return _ArrayOp(lambda array: array, x.dtype, shape)(x)
 
 
-def _shape(x: Any) -> list[Any]:
-    return [x.shape[axis] if size is None else size for axis, size in enumerate(x.type.shape)]
-
-
 def _window(axis: int, start: Any, step: int, count: Any) -> tuple[slice, ...]:
     return (slice(None),) * axis + (slice(start, start + count * step, step),)
-
-
-def _gather(table: Any, indices: Any, *, batch: int) -> Any:
-    groups = [
-        pt.shape_padright(pt.arange(size), indices.ndim - axis - 1)
-        for axis, size in enumerate(_shape(indices)[:batch])
-    ]
-    return table[(*groups, indices)]
-
-
-def _product(x: Any, *, axes: tuple[int, ...]) -> Any:
-    return pt.prod(x, axes, dtype=x.dtype, acc_dtype=x.dtype, keepdims=True)
-
-
-def _concatenate(*xs: Any, axis: int) -> Any:
-    """PyTensor would pass a single input on, which may be the caller's own memory."""
-    if len(xs) > 1:
-        return pt.concatenate(xs, axis)
-    return _ArrayOp(np.copy, xs[0].dtype, xs[0].type.shape)(*xs)
 
 
 class _Translator(Translator):
@@ -217,16 +179,13 @@ class _Translator(Translator):
         movement.TRANSPOSE: lambda x, *, order: x.dimshuffle(order),
         movement.SLICE: lambda x, *, axis, start, step, size: x[_window(axis, start, step, size)],
         movement.FLIP: pt.flip,
-        movement.CONCAT: _concatenate,
-        reductions.PROD: _product,
         reductions.MAX: lambda x, *, axes: pt.max(x, axes, keepdims=True),
         reductions.ARGMAX: lambda x, *, axis: pt.argmax(x, axis, keepdims=True),
         reductions.ARGSORT: lambda x, *, axis: pt.argsort(x, axis, kind="stable"),
-        indexing.GATHER: _gather,
     }
 
     def value(self, node: Tensor, operands: list[Any]) -> Any:
-        if node.op in _ON_ARRAYS or node.op.product:
+        if node.op not in self.rules and node.op not in (SCAN, RESULT):
             return self._on_arrays(node, operands)
         if node.op.elementwise:  # a constant gets its leading axes now, and not at every step
             operands = [
@@ -237,6 +196,11 @@ class _Translator(Translator):
         return result if node.op is SCAN else _typed(result, node.shape)
 
     def _on_arrays(self, node: Tensor, operands: list[Any]) -> Any:
+        """The primitive's NumPy code, for one that has no rule.
+
+        PyTensor's own are slow without C, add float32 one by one, or take a batch matrix by matrix.
+        To pad, it would work out the shape of all that came before, which takes minutes.
+        """
         compute, free, count = node.op.compute, walk.free_sizes(node), len(operands)
         assert compute is not None
 

@@ -20,6 +20,7 @@ from odin.deploy.targets.onnx_rules import (
     ONNX,
     OPSET,
     RULES,
+    WORKAROUNDS,
     convolves,
     flip,
     has_own_op,
@@ -28,6 +29,7 @@ from odin.deploy.targets.onnx_rules import (
 )
 from odin.frontends.tensorflow.graph import with_bodies
 from odin.graph import sizes, walk
+from odin.graph.passes.workarounds import rewrite_node
 from odin.graph.primitives.elementwise import cast
 from odin.graph.primitives.leaves import CONSTANT, argument, size_tensor
 from odin.graph.primitives.movement import BROADCAST, CONCAT, reshape
@@ -200,6 +202,8 @@ class _Writer:
         if node.op is not ONNX and 0 in node.dims:  # optimisers take a size of 0 for a 1, or fail
             empty = onnx("ConstantOfShape", cast(node, "float32"), vector(*node.dims))
             return self.value(onnx("Cast", node, empty, to=np.dtype(node.dtype)), names)
+        if (replaced := rewrite_node(node, WORKAROUNDS)) is not node:
+            return self.value(replaced, names)
         if node.op is not ONNX:
             return self.value(RULES[node.op.name](node, *node.inputs), names)
         op, inputs = node.attrs["op"], [self.value(x, names) for x in node.inputs]

@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from odin import backend as K
-from odin.backend.engines.floor_division import FloorDivision
 from odin.graph import sizes
 from odin.graph.dtypes import FLOATS
 from odin.graph.long_sums import accumulator
 from odin.graph.ops.tiling import extend
+from odin.graph.passes import workarounds
+from odin.graph.passes.elimination import BY_ELIMINATION
+from odin.graph.passes.workarounds import merged
+from odin.graph.primitives.convolution import CONV
 from odin.graph.primitives.definition import Primitive, resized
-from odin.graph.primitives.elementwise import cast
-from odin.graph.primitives.leaves import CONSTANT, IOTA, argument, size_tensor
-from odin.graph.primitives.linalg import above_diagonal
+from odin.graph.primitives.elementwise import FLOOR_DIVIDE, cast
+from odin.graph.primitives.leaves import CONSTANT, argument, size_tensor
 from odin.graph.primitives.movement import (
     CONCAT,
     PAD,
@@ -34,7 +36,7 @@ from odin.graph.primitives.movement import (
 from odin.graph.primitives.products import DOT
 from odin.graph.primitives.reductions import ARGMAX, CUMPROD, CUMSUM, MAX
 from odin.graph.primitives.scan import Loop, run_loop
-from odin.graph.sizes import Dim, Dims, Symbol
+from odin.graph.sizes import Dim, Symbol
 from odin.graph.tensor import Tensor
 
 OPSET = 18
@@ -74,7 +76,7 @@ def _atom(atom: sizes.Atom) -> Tensor:
         return onnx(atom.function.title(), a, a, b)
     if isinstance(atom.right, int):
         return onnx("Div", a, a - onnx("Mod", a, a, b), b)
-    return _floor_divide(a, a, b)
+    return FLOOR_DIVIDE(a, b)
 
 
 def _plain(op: str, for_integers: str | None = None) -> Rule:
@@ -83,19 +85,6 @@ def _plain(op: str, for_integers: str | None = None) -> Rule:
         return onnx(name, node, *without_broadcasts(node))
 
     return rule
-
-
-def _repeat(count: Dim, step: Callable[..., Sequence[Tensor]], *states: Tensor) -> list[Tensor]:
-    """`states` after `states = step(j, *states)` for each `j`, which has the shape (1,)."""
-    if count == 0:
-        return [*states]
-    j, carries = argument((1,), "int64"), tuple(argument(x.dims, x.dtype) for x in states)
-    loop = Loop(carries, (j,), (), tuple(step(j, *carries)))
-    return run_loop(loop, [*states, reshape(IOTA(size=count), (count, 1))], count).finals
-
-
-def _take(x: Tensor, j: Tensor, axis: int) -> Tensor:
-    return onnx("Gather", argument(resized(x.dims, x.ndim + axis, 1), x.dtype), x, j, axis=axis)
 
 
 def _where(node: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -109,38 +98,6 @@ def _divide(node: Tensor, a: Tensor, b: Tensor) -> Tensor:
     if top.op is CONSTANT and (top.attrs["value"] == 1).all():
         return onnx("Reciprocal", node, b)  # ONNX Runtime's optimiser breaks `1 / b * c`
     return _plain("Div")(node)
-
-
-_DIVISION = FloorDivision(
-    *(K.where, K.equal, K.zeros_like, lambda a, b: onnx("Mod", a, a, b, fmod=1), K.round),
-    is_float=lambda x: True,
-)
-
-
-def _floor_divide(node: Tensor, a: Tensor, b: Tensor) -> Any:
-    if node.dtype in FLOATS:
-        return _DIVISION.floor_divide(a, b)
-    traps = K.equal(b, 0) | K.equal(b, -1)
-    quotient = K.where(traps, a * b, onnx("Div", a, a, K.where(traps, 1, b)))  # towards zero
-    return quotient - cast(K.not_equal(quotient * b, a) & ((a < 0) ^ (b < 0)) & ~traps, a.dtype)
-
-
-def _mod(node: Tensor, a: Tensor, b: Tensor) -> Any:
-    if node.dtype in FLOATS:
-        return _DIVISION.mod(a, b)
-    return onnx("Mod", node, a, K.where(K.equal(b, 0) | K.equal(b, -1), 1, b))
-
-
-def _power(node: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    if node.dtype in FLOATS:
-        return _plain("Pow")(node)
-
-    # By squaring, since runtimes take powers of integers in floats.
-    def step(j: Tensor, result: Tensor, base: Tensor, bits: Tensor) -> list[Tensor]:
-        half = onnx("Div", bits, bits, filled(2, (), bits.dtype))
-        return [K.where(bits - 2 * half, result * base, result), base * base, half]
-
-    return _repeat(np.iinfo(a.dtype).bits - 1, step, K.ones_like(a), a, b)[0]
 
 
 def _expm1(node: Tensor, x: Tensor) -> Tensor:
@@ -208,19 +165,13 @@ def _total(op: str, running: Primitive, neutral: int) -> Rule:
     def rule(node: Tensor, x: Tensor) -> Tensor:
         axes = node.attrs["axes"]
         if x.dtype in FLOATS:
-            wide = accumulator(x.dtype, sizes.product(x.dims[i] for i in axes if running is CUMSUM))
-            return cast(_reduce(op, cast(node, wide), cast(x, wide), axes), x.dtype)
+            return _reduce(op, node, x, axes)
         for axis in axes:  # ONNX Runtime would reduce integers in floats
             totals = running(extend(x, axis, 1, 0, (neutral, neutral)), axis=axis)
             x = narrow(totals, axis, x.dims[axis], 1)
         return x
 
     return rule
-
-
-def _cumsum(node: Tensor, x: Tensor) -> Tensor:
-    wide = cast(x, accumulator(x.dtype, x.dims[node.attrs["axis"]]))
-    return cast(onnx("CumSum", wide, wide, size_tensor(node.attrs["axis"])), x.dtype)
 
 
 def _reduce(op: str, like: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -263,41 +214,20 @@ def _cumprod(node: Tensor, x: Tensor) -> Tensor:
     return swap(products, 0, node.attrs["axis"])
 
 
-def _flat_rows(indices: Tensor, table: Dims, batch: int) -> Tensor:
-    """The indices as rows of the table, with its batch axes merged into the indexed axis."""
-    groups = (*table[:batch], *[1] * (indices.ndim - batch))
-    starts = reshape(IOTA(size=sizes.product(groups)), groups) * size_tensor(table[batch])
-    return starts + indices if batch else indices
-
-
-def _merged(x: Tensor, count: int) -> Tensor:
-    """`x` with its first `count` axes as one."""
-    return reshape(x, (sizes.product(x.dims[:count]), *x.dims[count:]))
-
-
-def _gather(node: Tensor, table: Tensor, indices: Tensor) -> Tensor:
-    batch = node.attrs["batch"]
-    return onnx("Gather", node, _merged(table, batch + 1), _flat_rows(indices, table.dims, batch))
-
-
-def _scatter_add(node: Tensor, updates: Tensor, indices: Tensor) -> Tensor:
-    batch, count = node.attrs["batch"], sizes.product(indices.dims)
-    terms = _merged(cast(updates, accumulator(node.dtype, count)), indices.ndim)
-    rows = reshape(_flat_rows(indices, node.dims, batch), (count, *[1] * (terms.ndim - 1)))
-    zeros = filled(0, _merged(node, batch + 1).dims, terms.dtype)
-    rows = K.broadcast_to(rows, terms.dims)
-    total = onnx("ScatterElements", zeros, zeros, rows, terms, reduction="add")
-    return reshape(cast(total, node.dtype), node.dims)
+def _add_rows(node: Tensor, terms: Tensor, rows: Tensor) -> Tensor:
+    terms = cast(terms, accumulator(node.dtype, node.attrs["most_terms"]))
+    zeros, rows = filled(0, node.dims, terms.dtype), K.broadcast_to(rows[:, None], terms.dims)
+    return cast(onnx("ScatterElements", zeros, zeros, rows, terms, reduction="add"), node.dtype)
 
 
 def convolves(node: Tensor) -> bool:
     """Whether a convolution stays whole. The others become slices and products."""
-    return node.op.name == "conv" and node.dtype == "float32" and all(node.inputs[1].shape)
+    return node.op is CONV and node.dtype == "float32" and all(node.inputs[1].shape)
 
 
 def _conv(node: Tensor, x: Tensor, filters: Tensor) -> Tensor:
     attrs, counts = node.attrs, node.attrs["dims"]
-    x, rank = _merged(x, x.ndim - len(counts) - 1), len(counts)
+    x, rank = merged(x, x.ndim - len(counts) - 1), len(counts)
     # Runtimes refuse to make an empty axis, so one that may be gets a window to spare.
     spare = [int(not sizes.is_nonnegative(count - 1)) for count in counts]
     made = [count + more for count, more in zip(counts, spare, strict=True)]
@@ -317,64 +247,18 @@ def _conv(node: Tensor, x: Tensor, filters: Tensor) -> Tensor:
     return reshape(transpose(y, [0, *range(2, rank + 2), 1]), node.dims)
 
 
-def _places(m: Tensor) -> tuple[Tensor, Tensor]:
-    """The numbers of the rows and of the columns of matrices, in shapes that broadcast."""
-    return IOTA(size=m.dims[-2])[:, None], IOTA(size=m.dims[-1])
-
-
-def _or_nan(x: Tensor, good: Tensor) -> Tensor:
-    """`x`, with NaN for each matrix for which the diagonal of `good` is not all true."""
-    whole = K.all(good | K.not_equal(above_diagonal(good), 0), (-2, -1), keepdims=True)
-    return K.where(whole, x, math.nan)
-
-
-def _cholesky(node: Tensor, a: Tensor) -> Tensor:
-    def step(j: Tensor, m: Tensor) -> list[Tensor]:
-        rows, top = _places(m)[0], _take(m, j, -2)
-        top /= K.sqrt(_take(top, j, -1))
-        return [K.where(rows > j, m - top.mT * top, K.where(rows < j, m, top))]
-
-    (upper,) = _repeat(a.dims[-1], step, a)
-    return _or_nan(K.triu(upper), upper > 0)
-
-
-def _lu(node: Tensor, a: Tensor) -> Tensor:
-    """As `linalg.eliminate` does it: the order of the rows is a further column, until the end."""
-    n, axis = a.dims[-1], a.ndim - 1
-
-    def step(j: Tensor, m: Tensor) -> list[Tensor]:
-        rows, columns = _places(m)
-        best = ARGMAX(K.where(rows >= j, abs(_take(m, j, -1)), -1), axis=axis - 1)
-        old = _take(m, j, -2)
-        top = onnx("GatherElements", old, m, K.broadcast_to(best, old.dims), axis=-2)
-        m = K.where(K.equal(rows, j), top, K.where(K.equal(rows, best), old, m))
-        pivot = _take(top, j, -1)
-        factors = _take(m, j, -1) / K.where(K.equal(pivot, 0), 1, pivot)
-        m = K.where((rows > j) & (columns > j) & (columns < size_tensor(n)), m - factors * top, m)
-        return [K.where((rows > j) & K.equal(columns, j), factors, m)]
-
-    order = K.broadcast_to(cast(_places(a)[0], a.dtype), resized(a.dims, axis, 1))
-    (m,) = _repeat(n, step, CONCAT(a, order, axis=axis))
-    return CONCAT(narrow(m, axis, 0, n), narrow(m, axis, n, 1).mT, axis=axis - 1)
-
-
-def _solve(node: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    lower, unit = node.attrs["kind"] == "lower", node.attrs["unit"]
-
-    def step(j: Tensor, x: Tensor, a: Tensor) -> list[Tensor]:
-        j = j if lower else size_tensor(a.dims[-1] - 1) - j
-        rows, column, known = _places(a)[0], _take(a, j, -1), _take(x, j, -2)
-        known = known if unit else known / _take(column, j, -2)
-        x = K.where(rows > j if lower else rows < j, x - column * known, x)
-        return [K.where(K.equal(rows, j), known, x), a]
-
-    x, _ = _repeat(a.dims[-1], step, b, a)
-    return x if unit else _or_nan(x, abs(a) > 0)
-
-
+WORKAROUNDS = (
+    workarounds.floor_division,
+    workarounds.integer_power,
+    workarounds.gather_of_rows,
+    workarounds.scatter_to_rows,
+    workarounds.wide_cumsum,
+    workarounds.wide_sum,
+    *BY_ELIMINATION,
+)
 _SAME_NAME = "abs add ceil cos equal exp floor less log round sign sin sqrt tanh"
-_RENAMED = {"subtract": "Sub", "multiply": "Mul", "negative": "Neg"}
-_RENAMED |= {"maximum": "Max", "minimum": "Min", "less_equal": "LessOrEqual"}
+_RENAMED = {"subtract": "Sub", "multiply": "Mul", "negative": "Neg", "power": "Pow"}
+_RENAMED |= {"maximum": "Max", "minimum": "Min", "less_equal": "LessOrEqual", "quotient": "Div"}
 _RENAMED |= dict.fromkeys(("dot", "matmul"), "MatMul")
 # The writer has leaves and loops. Passes take out the others, and turn each check into a flag.
 _COMPOSITES = {"mish": "Mish"}
@@ -394,9 +278,7 @@ RULES: dict[str, Rule] = {
     "where": _where,
     "cast": lambda node, x: onnx("Cast", node, x, to=np.dtype(node.dtype)),
     "divide": _divide,
-    "floor_divide": _floor_divide,
-    "mod": _mod,
-    "power": _power,
+    "fmod": lambda node, a, b: onnx("Mod", node, a, b, fmod=1),
     "sigmoid": lambda node, x: 1 / (1 + K.exp(-x)),  # ONNX Runtime's own is 2% off at -12
     "expm1": _expm1,
     "log1p": _log1p,
@@ -414,16 +296,13 @@ RULES: dict[str, Rule] = {
     "pad": _pad,
     "sum": _total("ReduceSum", CUMSUM, 0),
     "prod": _total("ReduceProd", CUMPROD, 1),
-    "cumsum": _cumsum,
+    "cumsum": lambda node, x: onnx("CumSum", node, x, size_tensor(node.attrs["axis"])),
     "cumprod": _cumprod,
     "max": _max,
     "argmax": _argmax,
     "argsort": _argsort,
-    "gather": _gather,
-    "scatter_add": _scatter_add,
-    "contract": lambda node, a, b: DOT(_merged(a, a.ndim - 1).T, _merged(b, b.ndim - 1)),
+    "gather": lambda node, table, rows: onnx("Gather", node, table, rows),
+    "add_rows": _add_rows,
+    "contract": lambda node, a, b: DOT(merged(a, a.ndim - 1).T, merged(b, b.ndim - 1)),
     "conv": _conv,
-    "cholesky": _cholesky,
-    "lu": _lu,
-    "solve": _solve,
 }

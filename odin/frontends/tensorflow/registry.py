@@ -70,13 +70,13 @@ def register_op(name: str) -> Callable[[F], F]:
 
 
 @functools.cache
-def handled_attributes(name: str) -> dict[str, Any]:
-    """The attributes that the built-in op `name` takes, with the values valid for each."""
+def handled_attributes(name: str) -> dict[str, inspect.Parameter]:
+    """The attributes that the built-in op `name` takes."""
     function = BUILTIN[name].function
     if not inspect.isfunction(function):
         return {}
     parameters = inspect.signature(function).parameters.values()
-    return {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
+    return {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
 
 
 def bind(name: str, attrs: dict[str, Any], input_count: int) -> Kernel:
@@ -88,10 +88,11 @@ def bind(name: str, attrs: dict[str, Any], input_count: int) -> Kernel:
     handled = handled_attributes(name)
     for key in attrs.keys() - handled.keys():
         raise ValueError(f"{key}={attrs[key]!r} is not handled")
-    for key, hint in handled.items():
-        if key not in attrs:
+    for key, parameter in handled.items():
+        if key in attrs:
+            expect(attrs[key], parameter.annotation, key)
+        elif parameter.default is parameter.empty:
             raise ValueError(f"{key} is missing")
-        expect(attrs[key], hint, key)
     function, is_factory = BUILTIN[name]
     if is_factory:
         return function(**attrs)

@@ -10,9 +10,16 @@ from odin.graph.autodiff import backpropagate
 from odin.graph.ops.arranging import concatenate, drop_axes, expand_dims, restore
 from odin.graph.ops.slicing import split
 from odin.graph.ops.tiling import extend
-from odin.graph.passes.rewrite import Rewriter, map_loops, rewrite, rule
+from odin.graph.passes.rewrite import Rewriter, map_loops, rule
 from odin.graph.passes.simplify import simplify
-from odin.graph.primitives.convolution import CONV, CONV_FILTERS, CONV_INPUT, CONVOLUTIONS, parts
+from odin.graph.primitives.convolution import (
+    CONV,
+    CONV_INPUT,
+    CONVOLUTIONS,
+    INPUT,
+    is_padded,
+    parts,
+)
 from odin.graph.primitives.elementwise import ADD
 from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.linalg import LU, SOLVE, by_factors
@@ -44,12 +51,15 @@ def decompose(
 ) -> list[Tensor]:
     """A copy of a graph, loops included, whose linear systems are all triangular.
 
-    A convolution stays only where the engine runs it, and `convolves` says that it can.
+    Outside kernels, a convolution takes a form that the target `convolves`, if it has one.
     """
 
     @rule(*CONVOLUTIONS)
     def convolution(node: Tensor) -> Tensor | None:
-        return None if convolves(node) else _by_slices(node)
+        whole = _run_whole(node, convolves)
+        if whole is None:
+            return _by_slices(node)
+        return None if whole is node else whole
 
     def in_loop(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
         loop = scan.attrs["loop"]
@@ -57,7 +67,7 @@ def decompose(
         if not found:
             return results_of(walk.remake(scan, inputs))
         results = decompose(loop.results)
-        on_engine = any(x.op is not SOLVE and convolves(x) for x in found)
+        on_engine = any(x.op is not SOLVE and _run_whole(x, convolves) is not None for x in found)
         if on_engine and not is_kernel(loop.with_results(simplify(results))):
             results = decompose(loop.results, convolves)
         return _with_plain_weights(loop.with_results(results), inputs, scan.attrs["length"])
@@ -72,16 +82,20 @@ def _general_system(node: Tensor) -> Tensor | None:
 
 def is_direct(node: Tensor) -> bool:
     """Whether a convolution is one product of its input's windows, with no padding to add."""
-    padding = {*node.attrs["before"], *node.attrs["after"]}
-    return node.op is not CONV_INPUT and node.attrs["groups"] == 1 and padding == {0}
+    return node.op is not CONV_INPUT and node.attrs["groups"] == 1 and not is_padded(node)
 
 
-def made_direct(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """A copy of a graph in which each convolution outside loops `is_direct`, if it can be."""
-    return rewrite(outputs, [_input_gradient_as_convolution, _padding_apart])
+def _run_whole(node: Tensor, convolves: Callable[[Tensor], bool]) -> Tensor | None:
+    """The value of a convolution, by one that the target `convolves`; None if there is none."""
+    if convolves(node):
+        return node
+    whole, value = _padding_apart(node)
+    if convolves(whole):
+        return value
+    forward = _input_gradient_as_convolution(node) if node.op is CONV_INPUT else None
+    return None if forward is None else _run_whole(forward, convolves)
 
 
-@rule(CONV_INPUT)
 def _input_gradient_as_convolution(node: Tensor) -> Tensor | None:
     """With no stride, it is the convolution of the cotangent with the filters reversed."""
     (filters, cotangent), attrs = node.inputs, node.attrs
@@ -98,15 +112,22 @@ def _input_gradient_as_convolution(node: Tensor) -> Tensor | None:
     return CONV(cotangent, swap(filters, -1, -2), **attrs | {"before": before, "after": after})
 
 
-@rule(CONV, CONV_FILTERS)
-def _padding_apart(node: Tensor) -> Tensor | None:
-    if node.attrs["groups"] > 1 or is_direct(node):
-        return None
-    (x, other), rank = node.inputs, len(node.attrs["dims"])
-    margins = zip(node.attrs["before"], node.attrs["after"], strict=True)
-    for axis, (before, after) in enumerate(margins, x.ndim - rank - 1):
-        x = extend(x, axis, before, after, (0, 0))
-    return node.op(x, other, **node.attrs | dict.fromkeys(("before", "after"), (0,) * rank))
+def _padding_apart(node: Tensor) -> tuple[Tensor, Tensor]:
+    """The same convolution with no padding of its own, and the value of `node` from that one."""
+    x, rank = parts(node)[INPUT], len(node.attrs["dims"])
+    axes = range(x.ndim - rank - 1, x.ndim - 1)
+    margins = list(zip(axes, node.attrs["before"], node.attrs["after"], strict=True))
+    attrs = node.attrs | {"before": (0,) * rank, "after": (0,) * rank}
+    if node.op is not CONV_INPUT:
+        for axis, before, after in margins:
+            x = extend(x, axis, before, after, (0, 0))
+        whole = node.op(x, node.inputs[1], **attrs)
+        return whole, whole
+    space = tuple(before + x.dims[axis] + after for axis, before, after in margins)
+    value = whole = CONV_INPUT(*node.inputs, **attrs | {"dims": space})
+    for axis, before, _ in margins:
+        value = narrow(value, axis, before, x.dims[axis])
+    return whole, value
 
 
 def _with_plain_weights(loop: Loop, inputs: Sequence[Tensor], length: Dim) -> Results[Tensor]:

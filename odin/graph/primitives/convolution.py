@@ -8,12 +8,13 @@ The input is `(*rows, *space, in)`, the filters `(*size, in // groups, out)` and
 - `dims`, the spatial sizes of their own result: `counts`, `space` or `size`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from odin.graph import sizes
+from odin.graph import long_sums, sizes
 from odin.graph.dtypes import FLOATS
 from odin.graph.primitives.definition import Primitive, Ties, Type
 from odin.graph.requirements import Rule
@@ -21,6 +22,7 @@ from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 
 INPUT, FILTERS, OUTPUT = range(3)  # each primitive gives one of these from the other two, in order
+_PATCH_ELEMENTS = 2**22  # copied at a time, so that a large batch needs little extra memory
 
 
 def _shapes(gives: int, a: Dims, b: Dims, dims: Dims, groups: int) -> list[Any]:
@@ -33,7 +35,7 @@ def _shapes(gives: int, a: Dims, b: Dims, dims: Dims, groups: int) -> list[Any]:
     return [a, b, (*rows, *dims, b[-1])]
 
 
-def _define(name: str, gives: int, compute: Callable[..., np.ndarray]) -> Primitive:
+def _define(name: str, gives: int, compute: Callable[..., None]) -> Primitive:
     def infer(
         rule: Rule,
         a: Tensor,
@@ -63,9 +65,20 @@ def _define(name: str, gives: int, compute: Callable[..., np.ndarray]) -> Primit
         return shapes[gives], rule.dtype(FLOATS, a, b)
 
     def run(a: np.ndarray, b: np.ndarray, *, dims: Dims, groups: int, **attrs: Any) -> np.ndarray:
-        arrays, shape = [a, b], _shapes(gives, a.shape, b.shape, dims, groups)[gives]
+        before, after = attrs["before"], attrs["after"]
+        # An input is made together with its padding, which is cut off in the end.
+        made = tuple(np.add(before, after) + dims) if gives == INPUT else dims
+        arrays, shape = [a, b], _shapes(gives, a.shape, b.shape, made, groups)[gives]
         arrays.insert(gives, np.zeros(shape, a.dtype))
-        return compute(*arrays, groups, **attrs)
+        x, w, y = arrays
+        if w.size and y.size:
+            whole = x if gives == INPUT else padded(x, before, after)
+            seen = windows(whole, w.shape[:-2], attrs["strides"], attrs["dilation"])
+            compute(seen, w, y, groups)
+        if gives != INPUT:
+            return arrays[gives]
+        inside: Any = (slice(start, start + n) for start, n in zip(before, dims, strict=True))
+        return np.asarray(x[..., *inside, :])
 
     def ties(node: Tensor) -> Ties:
         rows = 0 if gives == FILTERS else node.ndim - len(node.attrs["dims"]) - 1
@@ -92,6 +105,11 @@ def parts(node: Tensor) -> list[Tensor]:
     return tensors
 
 
+def is_padded(node: Tensor) -> bool:
+    """Whether a convolution may put zeros around its input."""
+    return {*node.attrs["before"], *node.attrs["after"]} != {0}
+
+
 def _gradient(node: Tensor, g: Tensor, i: int) -> Tensor:
     gives, rank = CONVOLUTIONS.index(node.op), len(node.attrs["dims"])
     wanted, tensors = i + (i >= gives), parts(node)
@@ -101,18 +119,20 @@ def _gradient(node: Tensor, g: Tensor, i: int) -> Tensor:
     return CONVOLUTIONS[wanted](*tensors, **node.attrs | {"dims": space})
 
 
-def _padded(x: np.ndarray, before: Any, after: Any, **_: Any) -> np.ndarray:
+def padded(x: np.ndarray, before: Any, after: Any, fill: Any = 0) -> np.ndarray:
+    """An input with `fill` around each spatial axis; `x` itself if there is none to add."""
     rows = [(0, 0)] * (x.ndim - len(before) - 1)
-    return np.pad(x, [*rows, *zip(before, after, strict=True), (0, 0)])
+    widths = [*rows, *zip(before, after, strict=True), (0, 0)]
+    return np.pad(x, widths, constant_values=fill) if any(before) or any(after) else x
 
 
-def _cells(
-    w: np.ndarray, y: np.ndarray, strides: Any, dilation: Any, **_: Any
-) -> Iterator[tuple[Any, Any]]:
-    """Each cell of the filters, and the index of what it meets in the padded input."""
-    for cell in np.ndindex(w.shape[:-2]):
-        axes = zip(cell, dilation, y.shape[-len(cell) - 1 : -1], strides, strict=True)
-        yield cell, (..., *(slice(i * d, i * d + n * s, s) for i, d, n, s in axes), slice(None))
+def windows(x: np.ndarray, size: Sequence[int], strides: Any, dilation: Any) -> np.ndarray:
+    """Each window of a padded input, as a view `(*rows, *counts, in, *size)`."""
+    spans = [(n - 1) * gap + 1 for n, gap in zip(size, dilation, strict=True)]
+    axes: Any = tuple(range(-len(size) - 1, -1))
+    view = sliding_window_view(x, spans, axes, writeable=x.flags.writeable)
+    steps: Any = (slice(None, None, step) for step in (*strides, 1, *dilation))
+    return view[..., *steps]
 
 
 def _by_group(x: np.ndarray, groups: int) -> np.ndarray:
@@ -120,31 +140,36 @@ def _by_group(x: np.ndarray, groups: int) -> np.ndarray:
     return x.reshape(np.prod(x.shape[:-1]), groups, x.shape[-1] // groups).swapaxes(0, 1)
 
 
-def _output(x: np.ndarray, w: np.ndarray, y: np.ndarray, groups: int, **attrs: Any) -> np.ndarray:
-    x, total = _padded(x, **attrs), _by_group(y, groups)
-    for cell, seen in _cells(w, y, **attrs):
-        total += _by_group(x[seen], groups) @ _by_group(w[cell], groups)
-    return y
+def fill_output(seen: np.ndarray, w: np.ndarray, y: np.ndarray, groups: int) -> None:
+    """Put the output into the zeros `y`, given the `windows` of the input."""
+    if groups > 1 and w.shape[-2] == 1:  # depthwise: a product would have nothing to add up
+        total = y.reshape(*y.shape[:-1], groups, y.shape[-1] // groups)
+        for cell in np.ndindex(w.shape[:-2]):
+            total += seen[..., *cell, None] * w[cell].reshape(groups, -1)
+        return
+    grouped = seen.reshape(*y.shape[:-1], groups, w.shape[-2], *w.shape[:-2])
+    grouped = np.moveaxis(grouped, (y.ndim - 1, y.ndim), (0, -1))
+    weights = _by_group(w, groups)
+    rows = max(1, _PATCH_ELEMENTS * len(y) // max(seen.size, 1))
+    for start in range(0, len(y), rows):
+        patches = grouped[:, start : start + rows].reshape(groups, -1, weights.shape[1])
+        _by_group(y[start : start + rows], groups)[:] = long_sums.matmul(patches, weights)
 
 
-def _filters(x: np.ndarray, w: np.ndarray, y: np.ndarray, groups: int, **attrs: Any) -> np.ndarray:
-    x = _padded(x, **attrs)
-    for cell, seen in _cells(w, y, **attrs):
-        _by_group(w[cell], groups)[:] = _by_group(x[seen], groups).mT @ _by_group(y, groups)
-    return w
+def _fill_filters(seen: np.ndarray, w: np.ndarray, y: np.ndarray, groups: int) -> None:
+    for cell in np.ndindex(w.shape[:-2]):
+        tap = _by_group(seen[..., *cell], groups)
+        _by_group(w[cell], groups)[:] = long_sums.matmul(tap.mT, _by_group(y, groups))
 
 
-def _input(x: np.ndarray, w: np.ndarray, y: np.ndarray, groups: int, **attrs: Any) -> np.ndarray:
-    total, before = _padded(x, **attrs), attrs["before"]
-    for cell, seen in _cells(w, y, **attrs):
-        term = _by_group(y, groups) @ _by_group(w[cell], groups).mT
-        total[seen] += term.swapaxes(0, 1).reshape(total[seen].shape)
-    space = zip(before, x.shape[-len(before) - 1 : -1], strict=True)
-    inside: Any = (..., *(slice(start, start + n) for start, n in space), slice(None))
-    return np.asarray(total[inside])
+def _fill_input(seen: np.ndarray, w: np.ndarray, y: np.ndarray, groups: int) -> None:
+    for cell in np.ndindex(w.shape[:-2]):
+        term = long_sums.matmul(_by_group(y, groups), _by_group(w[cell], groups).mT)
+        tap = seen[..., *cell]
+        tap += term.swapaxes(0, 1).reshape(tap.shape)
 
 
-CONV_INPUT = _define("conv_input", INPUT, _input)
-CONV_FILTERS = _define("conv_filters", FILTERS, _filters)
-CONV = _define("conv", OUTPUT, _output)
+CONV_INPUT = _define("conv_input", INPUT, _fill_input)
+CONV_FILTERS = _define("conv_filters", FILTERS, _fill_filters)
+CONV = _define("conv", OUTPUT, fill_output)
 CONVOLUTIONS = (CONV_INPUT, CONV_FILTERS, CONV)

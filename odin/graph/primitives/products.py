@@ -50,7 +50,7 @@ def _define(name: str, subscripts: str, *rules: Callable[..., Any]) -> Primitive
 
 
 def _rows(x: np.ndarray) -> np.ndarray:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _infer_dot(rule: Rule, x: Tensor, matrix: Tensor) -> Type:

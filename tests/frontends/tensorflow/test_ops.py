@@ -6,8 +6,8 @@ import tensorflow as tf
 from scipy import stats
 
 from odin import deploy
-from odin.frontends.tensorflow.ops import convolution
 from odin.frontends.tensorflow.registry import BUILTIN
+from odin.graph.primitives import convolution
 from tests.frontends.tensorflow.cases import CASES, IMAGE, RANDOM, VOLUME, floats, ints, real
 
 # TensorFlow still has these kernels, but only lets old graphs use them.

@@ -1,6 +1,6 @@
 """The built-in ops, with TensorFlow's meaning. Importing a module enters its ops in the table."""
 
-from odin.frontends.tensorflow.ops import (
+from odin.frontends.tensorflow.ops import (  # noqa: F401
     control,
     convolution,
     cudnn,
@@ -13,17 +13,3 @@ from odin.frontends.tensorflow.ops import (
     reductions,
     shaping,
 )
-
-__all__ = [
-    "control",
-    "convolution",
-    "cudnn",
-    "elementwise",
-    "fourier",
-    "indexing",
-    "linalg",
-    "nn",
-    "random",
-    "reductions",
-    "shaping",
-]

@@ -1,6 +1,7 @@
 """Activations, normalisation and resizing."""
 
-from typing import Literal
+import functools
+from typing import Any, Literal
 
 import numpy as np
 from numpy import ndarray as Array
@@ -72,21 +73,9 @@ def batch_norm(
 
 
 @op("FusedBatchNormV3")
-def batch_norm_with_workspace(
-    *inputs: Array,
-    epsilon: float,
-    exponential_avg_factor: float,
-    data_format: Literal["NHWC", "NCHW", "NDHWC", "NCDHW"],
-    is_training: bool,
-) -> list[Array]:
-    results = batch_norm(
-        *inputs,
-        epsilon=epsilon,
-        exponential_avg_factor=exponential_avg_factor,
-        data_format=data_format,
-        is_training=is_training,
-    )
-    return [*results, np.zeros(())]
+@functools.wraps(batch_norm)  # which gives it the same attributes
+def batch_norm_with_workspace(*inputs: Array, **attrs: Any) -> list[Array]:
+    return [*batch_norm(*inputs, **attrs), np.zeros(())]
 
 
 def _scale(old: int, new: int, align_corners: bool) -> np.float32:
