@@ -83,7 +83,7 @@ class Link(NamedTuple):
     def reversed(self) -> "Link":
         """The link from `target` back to `source`."""
         ties = {new: old for old, new in self.ties.items()}
-        return self._replace(source=self.target, target=self.source, ties=ties)
+        return Link(self.target, self.source, ties, self.node, self.position)
 
 
 def links(node: Tensor) -> Iterator[Link]:
@@ -148,24 +148,31 @@ class FollowedAxis(dict[Tensor, AxisPlace]):
         return self.get(x, FIRST_AXIS) == FIRST_AXIS
 
     def _across(self, link: Link) -> AxisPlace | None:
-        axis, inner, outer = self[link.source]
-        if axis in link.ties:
-            return AxisPlace(link.ties[axis], inner, outer)
-        if link.node is None or link.source.ndim == 0 or link.source.dims[axis] == 1:
+        place = self[link.source]
+        if (axis := link.ties.get(place.axis)) is not None:
+            return place if axis == place.axis else place._replace(axis=axis)
+        if link.node is None or link.source.ndim == 0 or link.source.dims[place.axis] == 1:
             return None
+        if link.node.op is RESHAPE:
+            return self._reshaped(link, place)
+        slid = window(link.node, place.axis, link.position) if link.node is link.target else None
+        if slid is None or not slid.step == slid.reach == 1:
+            return None
+        # It may stack whole runs, or take them apart.
+        lengths = link.source.dims[place.axis], link.target.dims[place.axis], slid.before
+        old, new, before = self._renamed(lengths)
+        run = sizes.floordiv(old, place.outer)
+        runs = quotient(new, run)
+        return place._replace(outer=runs) if runs and quotient(before, run) is not None else None
+
+    def _reshaped(self, link: Link, place: AxisPlace) -> AxisPlace | None:
         old, new = self._renamed(link.source.dims), self._renamed(link.target.dims)
-        if link.node.op is RESHAPE and (start := start_in_reshape(old, new, axis, outer)):
-            target, runs = start
-            per_entry = inner * sizes.product(old[axis + 1 :])
-            positions = quotient(per_entry, sizes.product(new[target + 1 :]))
-            return AxisPlace(target, positions, runs) if positions else None
-        slid = window(link.node, axis, link.position) if link.node is link.target else None
-        if slid and slid.step == slid.reach == 1:  # it may stack whole runs, or take them apart
-            run = sizes.floordiv(old[axis], outer)
-            is_aligned = quotient(sizes.substitute(slid.before, self.aliases), run) is not None
-            if is_aligned and (count := quotient(new[axis], run)):
-                return AxisPlace(axis, inner, count)
-        return None
+        if (start := start_in_reshape(old, new, place.axis, place.outer)) is None:
+            return None
+        axis, outer = start
+        per_entry = place.inner * sizes.product(old[place.axis + 1 :])
+        inner = quotient(per_entry, sizes.product(new[axis + 1 :]))
+        return AxisPlace(axis, inner, outer) if inner else None
 
     def _renamed(self, dims: Iterable[Dim]) -> Dims:
         return tuple(sizes.substitute(size, self.aliases) for size in dims)

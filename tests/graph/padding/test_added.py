@@ -95,7 +95,7 @@ HARMFUL = {
     "rows that mix in another loop": lambda: repeated(lambda h, x: x + K.sum(h, 0)),
     "a loop along the rows": lambda: lambda x: K.scan(lambda h, v: (h + v,) * 2, 0 * x[0], x)[1],
     "rows that mix after a loop": lambda: hidden(N.GRU(2), lambda x: x - K.sum(x, 0)),
-    "rows that mix after a composite op": lambda: lambda x: x - K.sum(N.gelu(x), 0),
+    "rows that mix after a composite op": lambda: lambda x: x - K.sum(K.mish(x), 0),
     "each row with each": lambda: lambda x: K.einsum("btf,ctf->bc", x, x),
     "a gradient across rows": lambda: gradient_across_rows,
     "a gradient across rows in a step": lambda: along_time(lambda h, v: gradient_across_rows(v)),
