@@ -19,6 +19,7 @@ from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 from odin.native.loop.in_place import in_place
+from odin.native.loop.interleaving import interleaved
 from odin.native.lower.row_products import is_tiled
 
 SizeOf = Callable[[Dim], int]
@@ -105,7 +106,7 @@ def _results_in(scan: Tensor, nodes: Iterable[Tensor]) -> list[Tensor]:
 
 def _rewritten(loop: Loop, packable: Container[Tensor], shared: Container[Tensor]) -> Loop:
     """The loop for a kernel, which can pack the arguments `packable` and share `shared` totals."""
-    sparse = in_place(loop)
+    sparse = in_place(loop.with_results(interleaved(loop.results)))
     shared = [new for old, new in zip(loop.totals, sparse.totals, strict=True) if old in shared]
     loop = _with_plain_products(Analysis(sparse), packable, shared)
     return _with_copies(Analysis(loop))

@@ -14,6 +14,7 @@ from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 from odin.native.loop.body import Body, is_shared_product
 from odin.native.loop.in_place import COMMIT
+from odin.native.loop.interleaving import INTERLEAVE
 from odin.native.lower.fuser import Fuser, Nest, Stage, StageIndex, Write
 from odin.native.lower.nests import COMBINE
 
@@ -114,6 +115,9 @@ class Stages(Fuser):
         if node.op is CONCAT:
             parts = zip(node.inputs, offsets(node), strict=True)
             return [Write(x, node, window=(node.attrs["axis"], start, 1)) for x, start in parts]
+        if node.op is INTERLEAVE:
+            axis, step = node.attrs["axis"], len(node.inputs)
+            return [Write(x, node, window=(axis, i, step)) for i, x in enumerate(node.inputs)]
         if node.op is PAD:
             window = node.attrs["axis"], node.attrs["start"], node.attrs["step"]
             return [Write(x, node, window=window, clears=True)]
