@@ -87,7 +87,8 @@ def mac(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "cpu_count", lambda: 10)
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     monkeypatch.setattr(settings, "_cpu_quota", lambda cgroup: None)
-    monkeypatch.setattr(settings, "_thread_limits", list)
+    for limit in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK"):
+        monkeypatch.delenv(limit, raising=False)
     monkeypatch.setattr(compiler, "Path", lambda path: tmp_path / "missing")
     macos.sysctl.cache_clear()
     yield known
