@@ -50,7 +50,7 @@ class GroupKind(Enum):
     PRODUCT = auto()  # or a convolution, or the gradient of a table
 
 
-class Group(NamedTuple):
+class NodeGroup(NamedTuple):
     """`nodes` that run as one. They read `operands`, and only their `results` outlast them."""
 
     kind: GroupKind
@@ -63,9 +63,9 @@ class Partition(NamedTuple):
     """The `groups` of `segment`, in running order."""
 
     segment: Segment
-    groups: tuple[Group, ...]
+    groups: tuple[NodeGroup, ...]
 
-    def schedule(self, native: Mapping[Group, Action], library: Library = NUMPY) -> Bind:
+    def schedule(self, native: Mapping[NodeGroup, Action], library: Library = NUMPY) -> Bind:
         """Join the actions of the `native` groups with `library`'s for all other nodes."""
         given = set(self.segment.inputs)
         done = set(given)
@@ -91,7 +91,7 @@ def partitioner(segment: Segment, any_size: bool = False) -> Callable[[SizeOf], 
     """A function that partitions `segment` for a CPU. With `any_size`, small maps are native."""
 
     @functools.cache
-    def grouped(large: frozenset[Tensor]) -> tuple[Segment, list[Tensor], list[Group]]:
+    def grouped(large: frozenset[Tensor]) -> tuple[Segment, list[Tensor], list[NodeGroup]]:
         rewritten, scans = _with_loops(segment, large) if large else (segment, [])
         return rewritten, scans, _ByElements(rewritten, reductions=COMBINE).groups()
 
@@ -99,7 +99,7 @@ def partitioner(segment: Segment, any_size: bool = False) -> Callable[[SizeOf], 
         values = [] if any_size else [*segment.inputs, *segment.nodes]
         rewritten, scans, groups = grouped(frozenset(x for x in values if _is_large(x, size_of)))
 
-        def kind(group: Group) -> GroupKind:
+        def kind(group: NodeGroup) -> GroupKind:
             if group.kind is GroupKind.MAP:
                 return GroupKind.MAP if _suits_a_map(group, size_of, any_size) else GroupKind.ENGINE
             (node,) = group.nodes
@@ -150,7 +150,7 @@ def _is_large(x: Tensor, size_of: SizeOf) -> bool:
     return _count(x, size_of) >= _LEAST_BY_ROWS and size_of(x.dims[0]) >= _LEAST_ROWS
 
 
-def _suits_a_map(group: Group, size_of: SizeOf, any_size: bool) -> bool:
+def _suits_a_map(group: NodeGroup, size_of: SizeOf, any_size: bool) -> bool:
     if len(group.operands + group.results) > MOST_OPERANDS or len(group.nodes) > _MOST_IN_MAP:
         return False
     y = group.results[0]
@@ -167,7 +167,7 @@ def _with_loops(segment: Segment, large: Container[Tensor]) -> tuple[Segment, li
     return Segment(segment.inputs, tuple(walk.transform(segment.outputs, known=known))), scans
 
 
-def _suits_a_loop(group: Group) -> bool:
+def _suits_a_loop(group: NodeGroup) -> bool:
     """Work that is merely element-wise does not, as maps serve it well."""
     work = [x for x in group.nodes if not x.op.view]
     is_flat = all(map(_is_flat, group.nodes))
@@ -202,12 +202,12 @@ class _Grouping(Fuser):
     def writes(self, node: Tensor) -> list[Write] | None:
         return [Write(node.inputs[0], node, node.op)] if node in self._reductions else None
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[NodeGroup]:
         """A group for each stage, in order."""
         found = []
         for i, stage in enumerate(self.stages[0]):
             if isinstance(stage, Tensor):
-                found.append(Group(GroupKind.ENGINE, (stage,), stage.inputs, (stage,)))
+                found.append(NodeGroup(GroupKind.ENGINE, (stage,), stage.inputs, (stage,)))
                 continue
             made = [write.target for write in stage.writes if isinstance(write.target, Tensor)]
             results = [y for y in made if y in self._returned or set(self.read_at[y]) - {(0, i)}]
@@ -215,7 +215,7 @@ class _Grouping(Fuser):
             order = walk.toposort(results, given)
             nodes = tuple(x for x in order if x not in given)
             operands = tuple(x for x in order if x in given)
-            found.append(Group(self.kind, nodes, operands, tuple(results)))
+            found.append(NodeGroup(self.kind, nodes, operands, tuple(results)))
         return found
 
 

@@ -9,7 +9,7 @@ from odin import backend as K
 from odin.bridge.autograd import Operation
 from odin.bridge.rnn_calls import RNNCall
 from odin.frontends.torch.dtypes import dtype_name
-from odin.frontends.torch.program import Custom, Number, Program, Ref, for_batch, refs
+from odin.frontends.torch.program import Custom, PlainNumber, Recording, Ref, for_batch, refs
 from odin.frontends.torch.replay import Failure, Replay
 from odin.frontends.torch.tracer import Trace
 from odin.graph import sizes
@@ -29,13 +29,13 @@ class CellLoop:
         self, name: str, trace: Trace, call: RNNCall, backwards: bool, changing: Set[int]
     ) -> None:
         self._name, self._batch, self._backwards = name, trace.batch, backwards
-        self._numbers, self.changing = refs(trace.program, Number), changing
+        self._numbers, self.changing = refs(trace.program, PlainNumber), changing
         self._failures: list[Failure] = []
         labels = [key for key, value in call._asdict().items() for _ in nest.flatten(value)]
         kinds = zip(call.shapes(trace.batch), nest.flatten(call), labels, strict=True)
         inputs = [K.placeholder(shape, dtype_name(x), label) for shape, x, label in kinds]
         batch = inputs[0].dims[0]
-        program: Program = for_batch(trace.program, batch)
+        program: Recording = for_batch(trace.program, batch)
         others: dict[Any, Tensor] = {
             slot: K.placeholder(tuple(x.shape), dtype_name(x))
             for slot, x in trace.recorder.outside.items()
@@ -73,13 +73,13 @@ class CellLoop:
         states = range(first, first + len(nest.flatten(call.state))) if call.mask is None else ()
         self._detached = [slot for slot in states if Ref(slot, True) not in used]
 
-    def number_inputs(self, program: Program) -> list[Number]:
+    def number_inputs(self, program: Recording) -> list[PlainNumber]:
         """The numbers of a program that are inputs of this loop."""
-        return [x for x in refs(program, Number) if x.position in self.changing]
+        return [x for x in refs(program, PlainNumber) if x.position in self.changing]
 
-    def differences(self, program: Program) -> set[int]:
+    def differences(self, program: Recording) -> set[int]:
         """The positions of the numbers that are not those that this loop was made for."""
-        pairs = zip(self._numbers, refs(program, Number), strict=True)
+        pairs = zip(self._numbers, refs(program, PlainNumber), strict=True)
         return {a.position for a, b in pairs if a != b or repr(a) != repr(b)}  # as -0.0 == 0.0
 
     def __call__(self, call: RNNCall, others: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:

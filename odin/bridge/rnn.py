@@ -14,7 +14,7 @@ from odin.bridge.rnn_calls import RNNCall, checked_call, packed_like, unpacked
 from odin.frontends.torch.dtypes import dtype_name
 from odin.frontends.torch.effects import isolated
 from odin.frontends.torch.matching import Matcher
-from odin.frontends.torch.program import Number, for_batch, replaced
+from odin.frontends.torch.program import PlainNumber, for_batch, replaced
 from odin.frontends.torch.recording import QUANTIZED
 from odin.frontends.torch.tracer import Sample, Trace, Tracer
 from odin.utils import nest
@@ -161,7 +161,7 @@ class _Cache:
 
     def _loop(self, name: str, trace: Trace, call: RNNCall, backwards: bool) -> CellLoop:
         """A loop for the trace. A number that has changed once is an input from then on."""
-        bare = replaced(trace.program, Number, lambda x: x._replace(value=None))
+        bare = replaced(trace.program, PlainNumber, lambda x: x._replace(value=None))
         kinds = [(x.shape, dtype_name(x)) for x in trace.recorder.outside.values()]
         key = bare, call.form(), backwards, trace.batch, *kinds
         known = self._loops.get(key)

@@ -24,7 +24,7 @@ class AxisPlace(NamedTuple):
 FIRST_AXIS = AxisPlace(0)
 
 
-class Window(NamedTuple):
+class Sliding(NamedTuple):
     """Position `i` of a result reads `reach` positions of an axis, from `i * step` on.
 
     That axis is first made longer, by `before` and `after`. A slice has a negative `before`.
@@ -36,19 +36,19 @@ class Window(NamedTuple):
     reach: int = 1
 
 
-def window(node: Tensor, axis: int, position: int = 0) -> Window | None:
+def window(node: Tensor, axis: int, position: int = 0) -> Sliding | None:
     """How `node` slides along an `axis` of its input at `position`, if it does."""
     attrs = node.attrs
     if node.op is CONV and position == 0:
         i = axis - (node.ndim - 1 - len(attrs["dims"]))
         if 0 <= i < len(attrs["dims"]):
             reach = (node.inputs[1].dims[i] - 1) * attrs["dilation"][i] + 1
-            return Window(attrs["before"][i], attrs["after"][i], attrs["strides"][i], reach)
+            return Sliding(attrs["before"][i], attrs["after"][i], attrs["strides"][i], reach)
     elif node.op is SLICE and axis == attrs["axis"]:
-        return Window(-attrs["start"], step=attrs["step"])
+        return Sliding(-attrs["start"], step=attrs["step"])
     elif node.op in (CONCAT, PAD) and axis == attrs["axis"] and attrs.get("step", 1) == 1:
         before = attrs["start"] if node.op is PAD else offsets(node)[position]
-        return Window(before, node.dims[axis] - before - node.inputs[position].dims[axis])
+        return Sliding(before, node.dims[axis] - before - node.inputs[position].dims[axis])
     return None
 
 

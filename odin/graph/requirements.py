@@ -57,7 +57,7 @@ class Requirement:
         return replace(self, left=left, right=right, shown=shown)
 
 
-class Rule:
+class ShapeRule:
     """Collects what a shape rule requires. What cannot be settled now is checked at the call."""
 
     def __init__(self, name: str, inputs: Sequence[Tensor]) -> None:

@@ -10,7 +10,7 @@ from odin.backend.cpu.blas_threads import with_blas_threads
 from odin.backend.cpu.native_products import build_for, product_action
 from odin.backend.engines.base import Engine, Segment
 from odin.backend.engines.numpy import ENGINE as NUMPY, quietly
-from odin.backend.partition import Group, GroupKind, Partition, is_worth_compiling, partitioner
+from odin.backend.partition import GroupKind, NodeGroup, Partition, is_worth_compiling, partitioner
 from odin.graph.primitives.scan import SCAN
 from odin.native.cpu.compiler import BuildError
 from odin.native.cpu.loop_kernel import LoopKernel
@@ -25,7 +25,7 @@ def with_kernels(segment: Segment, resources: Resources, any_size: bool = False)
     partition_for = partitioner(segment, any_size)
 
     @functools.cache
-    def kernel_of(group: Group) -> MapKernel | LoopKernel:
+    def kernel_of(group: NodeGroup) -> MapKernel | LoopKernel:
         if group.kind is GroupKind.MAP:
             return MapKernel(group.results, set(group.operands))
         return LoopKernel(group.nodes[0].attrs["loop"])
@@ -50,7 +50,9 @@ def with_kernels(segment: Segment, resources: Resources, any_size: bool = False)
     return Action(bind, segment.inputs, segment.outputs)
 
 
-def _kernel_action(group: Group, kernel: MapKernel | LoopKernel, resources: Resources) -> Action:
+def _kernel_action(
+    group: NodeGroup, kernel: MapKernel | LoopKernel, resources: Resources
+) -> Action:
     if isinstance(kernel, MapKernel):
         bind_map = functools.partial(kernel.bind, resources=resources)
         return Action(bind_map, kernel.operands, kernel.results)

@@ -19,7 +19,7 @@ class Ref(NamedTuple):
     tracked: bool
 
 
-class Number(NamedTuple):
+class PlainNumber(NamedTuple):
     """A constant that could be an input as well: a number, or a tensor that was made from such."""
 
     position: int  # among those of its program
@@ -58,7 +58,7 @@ class Custom(NamedTuple):
     place: str
 
 
-class Program(NamedTuple):
+class Recording(NamedTuple):
     """One run of a function of tensors. The first slots hold its inputs."""
 
     steps: tuple[Any, ...]

@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from odin.frontends.torch.aten import ELEMENTWISE, OPS, TAKE_TENSORS
 from odin.frontends.torch.dtypes import DTYPE_NAMES
 from odin.frontends.torch.places import is_cells, place
-from odin.frontends.torch.program import Custom, Number, Program, Ref, Step, refs
+from odin.frontends.torch.program import Custom, PlainNumber, Recording, Ref, Step, refs
 from odin.utils import nest
 
 # The shape, the dtype and the device of each output of an `autograd.Function` that is a tensor.
@@ -136,7 +136,7 @@ class Recorder(TorchDispatchMode):
         for x in inputs:
             self._new(x, varies=True, tracked=True)
 
-    def run(self, call: Callable[[], Any]) -> Program:
+    def run(self, call: Callable[[], Any]) -> Recording:
         """Record `call`, which returns a nest of tensors."""
         with self, _Calls(self), _profiling(self._profile):
             result = call()
@@ -146,7 +146,7 @@ class Recorder(TorchDispatchMode):
             self._in_backward = True
             for position, function in self._functions.items():
                 self._backward(position, function)
-        return Program(tuple(self.steps), tuple(self.outside), results)
+        return Recording(tuple(self.steps), tuple(self.outside), results)
 
     def has_made(self, x: torch.Tensor) -> bool:
         """Whether `x` is an input of this run, or was computed in it."""
@@ -286,14 +286,14 @@ class Recorder(TorchDispatchMode):
             self._read([y for y in single if x.eq(y.detach().to(x.device, x.dtype)).any()])
         data = x.numpy(force=True).tobytes() if x.dtype in DTYPE_NAMES else b""
         shape = tuple(x.shape)
-        number = Number(next(self._numbers), data, DTYPE_NAMES.get(x.dtype, ""), shape)
+        number = PlainNumber(next(self._numbers), data, DTYPE_NAMES.get(x.dtype, ""), shape)
         slot = self._new(x, varies=False, tracked=False)
         self._add("constant", "new", (number, shape), (), [slot])
 
     def _number(self, x: Any) -> Any:
         if type(x) not in (int, float):
             return x
-        return Number(next(self._numbers), x, np.array(x).dtype.name, ())
+        return PlainNumber(next(self._numbers), x, np.array(x).dtype.name, ())
 
     def _op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.name().removeprefix("aten::").partition(".")[0]

@@ -9,7 +9,7 @@ import torch
 from odin import backend as K, config
 from odin.frontends.torch.aten import ELEMENTWISE, FAILURES, OPS, TAKE_DTYPE, TAKE_TENSORS
 from odin.frontends.torch.dtypes import DTYPE_NAMES
-from odin.frontends.torch.program import Custom, Number, Ref, Step, refs
+from odin.frontends.torch.program import Custom, PlainNumber, Ref, Step, refs
 from odin.graph.autodiff import backpropagate
 from odin.graph.dtypes import FLOATS, INTEGERS
 from odin.graph.ops.coerce import as_tensor
@@ -50,7 +50,7 @@ class Failure(NamedTuple):
 
 
 class Replay:
-    """The value of each slot, and of each `Number` that is an input. Views are taken when read."""
+    """The value of each slot, and of each `PlainNumber` that is an input. Views are taken when read."""
 
     def __init__(
         self, values: Mapping[Any, Any], views: Mapping[int, tuple[int, View]] | None = None
@@ -76,7 +76,7 @@ class Replay:
         if isinstance(x, Ref):
             value = self._read(x.slot)
             return value if x.tracked else _each(_detached, value)
-        if isinstance(x, Number):
+        if isinstance(x, PlainNumber):
             return self._values[x] if x in self._values else self.get(x.value)
         if isinstance(x, tuple):
             return tuple(map(self.get, x))
@@ -147,7 +147,7 @@ class Replay:
         args, options = self.get(step.args), {name: self.get(x) for name, x in step.options}
         if step.name not in ELEMENTWISE and step.name not in TAKE_TENSORS:
             return args, options
-        # A `Number` widens nothing, even as an input.
+        # A `PlainNumber` widens nothing, even as an input.
         operands = [_unpicked(self._read(x.slot)) for x in refs(step.args)]
         common = _common_float([x for x in operands if isinstance(x, Tensor)]) or floatx
         # An op that gives floats converts its integers before it does anything else.

@@ -1,4 +1,4 @@
-"""Trace one step of a module into a `Program` for any batch size, or say why there is none."""
+"""Trace one step of a module into a `Recording` for any batch size, or say why there is none."""
 
 import contextlib
 import gc
@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from odin.frontends.torch.effects import CellSnapshot, Reach, hooks, numpy_draws
 from odin.frontends.torch.places import first_line
-from odin.frontends.torch.program import PROBES, Program, for_any_batch, for_batch
+from odin.frontends.torch.program import PROBES, Recording, for_any_batch, for_batch
 from odin.frontends.torch.recording import HOOK, Recorder
 from odin.utils import nest
 
@@ -25,7 +25,7 @@ _LEAKS = (
 class Trace(NamedTuple):
     """A step, from the leaves of `x` and of the state to those of the output and the new state."""
 
-    program: Program
+    program: Recording
     batch: int | None  # None if the program holds the batch size as a symbol
     structure: Any  # of the output
     tracked: list[bool]  # whether some step needs the gradient of each input

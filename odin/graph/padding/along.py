@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from odin.graph import sizes
-from odin.graph.following import Link, Window, quotient, start_in_reshape, window
+from odin.graph.following import Link, Sliding, quotient, start_in_reshape, window
 from odin.graph.padding.facts import REAL, Facts, Span, regions
 from odin.graph.padding.findings import Findings
 from odin.graph.padding.lengths import GAPS, symbol_of
@@ -40,7 +40,7 @@ def kept(found: Findings, link: Link, facts: Facts, axis: int) -> tuple[Facts, i
     slid = window(node, axis, link.position)
     if node.op is PAD and slid is None:  # it puts zeros between the steps
         found.need_none(span)
-        slid = Window(node.attrs["start"])
+        slid = Sliding(node.attrs["start"])
     is_joined = node.op is CONCAT and sum(axis in found.facts[x].spans for x in node.inputs) > 1
     if slid is None or is_joined:
         return None
@@ -84,7 +84,7 @@ def _windows(found: Findings, span: Span, start: Dim, step: int, count: Dim) -> 
     return Span(count, offset, flipped=span.flipped)
 
 
-def _sliced(found: Findings, link: Link, facts: Facts, axis: int, slid: Window) -> Facts:
+def _sliced(found: Findings, link: Link, facts: Facts, axis: int, slid: Sliding) -> Facts:
     lengths, span, step = found.lengths, facts.spans[axis], slid.step
     start, count = found.sizes([-slid.before, link.target.dims[axis]])
     if span.offset is None and lengths.vary(count):
@@ -107,7 +107,7 @@ def _sliced(found: Findings, link: Link, facts: Facts, axis: int, slid: Window) 
     return (facts if is_clean else facts.blended(axis)).with_span(axis, cut)
 
 
-def _extended(found: Findings, link: Link, facts: Facts, axis: int, slid: Window) -> Facts:
+def _extended(found: Findings, link: Link, facts: Facts, axis: int, slid: Sliding) -> Facts:
     """For a pad, a concatenation or a convolution."""
     node, span, lengths = link.target, facts.spans[axis], found.lengths
     before, after, count = found.sizes([slid.before, slid.after, node.dims[axis]])

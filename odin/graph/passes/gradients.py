@@ -24,7 +24,7 @@ def build_gradients(outputs: Sequence[Tensor]) -> list[Tensor]:
     return replace_loops(outputs, declared)
 
 
-class _Call(NamedTuple):
+class _LoopGraph(NamedTuple):
     """A loop or its gradient, as a graph from `leaves`, one for each operand, to `results`.
 
     `values` has the operand that each leaf stands for, and all that was computed from them.
@@ -41,7 +41,7 @@ def replace_loops(outputs: Sequence[Tensor], change: Callable[[Tensor], Tensor])
     Where the gradient of a loop is asked for, it is taken again, through the new one.
     """
     asked = _asked(walk.toposort(outputs))
-    calls: dict[Tensor, _Call] = {}
+    calls: dict[Tensor, _LoopGraph] = {}
 
     def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
         if node.op is SCAN and node not in asked:
@@ -52,7 +52,7 @@ def replace_loops(outputs: Sequence[Tensor], change: Callable[[Tensor], Tensor])
             if (scan := change(on_leaves)) is on_leaves and not node.attrs["loop"].is_normal:
                 return walk.remake(node, inputs)
             results = dict(enumerate(results_of(scan).flat()))
-            calls[node] = _Call(leaves, results, dict(zip(leaves, inputs, strict=True)))
+            calls[node] = _LoopGraph(leaves, results, dict(zip(leaves, inputs, strict=True)))
             return walk.transform([scan], known=calls[node].values)[0]
         if node.op is LOOP_GRADIENT and node.inputs[0] in calls:
             subject = calls[node.inputs[0]]
@@ -83,8 +83,8 @@ def _leaves_for(values: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _gradient(
-    subject: _Call, given: Sequence[int], cotangents: Sequence[Tensor], wanted: set[int]
-) -> _Call:
+    subject: _LoopGraph, given: Sequence[int], cotangents: Sequence[Tensor], wanted: set[int]
+) -> _LoopGraph:
     leaves = _leaves_for(cotangents)
     subject.values.update(zip(leaves, cotangents, strict=True))
     seeds = [(subject.results[i], leaf) for i, leaf in zip(given, leaves, strict=True)]
@@ -94,4 +94,4 @@ def _gradient(
         i: filled(0, x.dims, x.dtype) if g is None else g
         for (i, x), g in zip(targets.items(), found, strict=True)
     }
-    return _Call(subject.leaves + leaves, results, subject.values)
+    return _LoopGraph(subject.leaves + leaves, results, subject.values)

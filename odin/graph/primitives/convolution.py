@@ -17,7 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from odin.graph import long_sums, sizes
 from odin.graph.dtypes import FLOATS
 from odin.graph.primitives.definition import Primitive, Ties, Type
-from odin.graph.requirements import Rule
+from odin.graph.requirements import ShapeRule
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 
@@ -37,7 +37,7 @@ def _shapes(gives: int, a: Dims, b: Dims, dims: Dims, groups: int) -> list[Any]:
 
 def _define(name: str, gives: int, compute: Callable[..., None]) -> Primitive:
     def infer(
-        rule: Rule,
+        rule: ShapeRule,
         a: Tensor,
         b: Tensor,
         *,

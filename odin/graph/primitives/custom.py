@@ -13,11 +13,11 @@ from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.movement import CONCAT, PAD, unbroadcast
 from odin.graph.primitives.reductions import CUMSUM, SUM
 from odin.graph.primitives.scan import Loop
-from odin.graph.requirements import Rule
+from odin.graph.requirements import ShapeRule
 from odin.graph.tensor import Tensor
 
 
-def _infer_custom(rule: Rule, *inputs: Tensor, loop: Loop) -> Type:
+def _infer_custom(rule: ShapeRule, *inputs: Tensor, loop: Loop) -> Type:
     stated = loop.arguments + loop.outputs
     rule.check(not (loop.carries or loop.totals) and len(inputs) >= len(stated), "bad inputs")
     for x, like in zip(inputs, stated, strict=False):
@@ -26,7 +26,7 @@ def _infer_custom(rule: Rule, *inputs: Tensor, loop: Loop) -> Type:
     return (), "float32"
 
 
-def _infer_result(rule: Rule, y: Tensor, hub: Tensor, *, index: int) -> Type:
+def _infer_result(rule: ShapeRule, y: Tensor, hub: Tensor, *, index: int) -> Type:
     rule.check(hub.op is CUSTOM and 0 <= index < len(hub.attrs["loop"].sequences), "bad inputs")
     rule.dtype([hub.inputs[index].dtype], y)
     rule.same_dims(y.dims, hub.inputs[index].dims)

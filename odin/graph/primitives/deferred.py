@@ -5,14 +5,14 @@ from collections.abc import Callable
 from odin.graph.dtypes import FLOATS
 from odin.graph.primitives.definition import Primitive, Type
 from odin.graph.primitives.scan import SCAN, SEVERAL, Loop
-from odin.graph.requirements import Rule
+from odin.graph.requirements import ShapeRule
 from odin.graph.tensor import Tensor
 
 DEFINITIONS: dict[Primitive, Callable[[Tensor], Tensor]] = {}
 """Gives the normal form of a node on the same `operands`. `passes/normal_form.py` fills it."""
 
 
-def _infer_composite(rule: Rule, *inputs: Tensor, loop: Loop) -> Type:
+def _infer_composite(rule: ShapeRule, *inputs: Tensor, loop: Loop) -> Type:
     is_function = loop.arguments == loop.invariants and loop.results == loop.outputs
     rule.check(is_function and len(loop.outputs) == 1, "its definition is not a function")
     rule.check(len(inputs) == len(loop.invariants), "the inputs do not match the arguments")
@@ -40,7 +40,7 @@ def _values_like(subject: Tensor) -> tuple[Tensor, ...]:
 
 
 def _infer_gradient(
-    rule: Rule, subject: Tensor, *cotangents: Tensor, given: tuple[int, ...]
+    rule: ShapeRule, subject: Tensor, *cotangents: Tensor, given: tuple[int, ...]
 ) -> Type:
     rule.check(subject.op in (SCAN, LOOP_GRADIENT), "the input is not a loop")
     results = _values_like(subject)
@@ -56,7 +56,7 @@ def _infer_gradient(
 LOOP_GRADIENT = Primitive("loop_gradient", _infer_gradient, over_time=None)
 
 
-def _infer_gradient_result(rule: Rule, gradient: Tensor, *, index: int) -> Type:
+def _infer_gradient_result(rule: ShapeRule, gradient: Tensor, *, index: int) -> Type:
     rule.check(gradient.op is LOOP_GRADIENT, "the input is not the gradient of a loop")
     values = _values_like(gradient)
     rule.check(0 <= index < len(values), f"the loop has no input {index}")

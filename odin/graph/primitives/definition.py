@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from odin.graph.origins import here
-from odin.graph.requirements import Rule
+from odin.graph.requirements import ShapeRule
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
@@ -91,7 +91,7 @@ class Primitive:
             PRIMITIVES[self.name] = self
 
     def __call__(self, *inputs: Tensor, **attributes: Any) -> Tensor:
-        rule = Rule(self.name, inputs)
+        rule = ShapeRule(self.name, inputs)
         dims, dtype = self.infer(rule, *inputs, **attributes)
         node = Tensor(self, inputs, attributes, dims, dtype, tuple(rule.requirements))
         node.origin = here()

@@ -9,14 +9,14 @@ import numpy as np
 from odin.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
 from odin.graph.primitives.definition import Primitive, Ties, Type
 from odin.graph.primitives.movement import MISMATCH, filled
-from odin.graph.requirements import Requirement, Rule
+from odin.graph.requirements import Requirement, ShapeRule
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
 BITS = ("bool", *INTEGERS)
 
 
-def _common_dims(rule: Rule) -> Dims:
+def _common_dims(rule: ShapeRule) -> Dims:
     dims = rule.inputs[0].dims
     for x in rule.inputs[1:]:
         if x.dims != dims:
@@ -41,7 +41,7 @@ def _row(
 ) -> Primitive:
     """A table row, with one derivative per operand: `(cotangent, result, *operands)`, or None."""
 
-    def infer(rule: Rule, *operands: Tensor) -> Type:
+    def infer(rule: ShapeRule, *operands: Tensor) -> Type:
         rule.check(len(operands) == len(derivatives), f"takes {len(derivatives)} operands")
         dtype = rule.dtype(dtypes, *operands)
         return _common_dims(rule), result or dtype
@@ -155,7 +155,7 @@ NOT = _row("not", np.invert, BITS, None)
 STOP_GRADIENT = _row("stop_gradient", lambda x: x, DTYPES, None)
 
 
-def _infer_where(rule: Rule, condition: Tensor, a: Tensor, b: Tensor) -> Type:
+def _infer_where(rule: ShapeRule, condition: Tensor, a: Tensor, b: Tensor) -> Type:
     rule.dtype(["bool"], condition)
     return _common_dims(rule), rule.dtype(DTYPES, a, b)
 
@@ -168,7 +168,7 @@ WHERE = _define(
 )
 
 
-def _infer_cast(rule: Rule, x: Tensor, *, dtype: str) -> Type:
+def _infer_cast(rule: ShapeRule, x: Tensor, *, dtype: str) -> Type:
     rule.check(dtype in DTYPES, f"unknown dtype {dtype!r}")
     return x.dims, dtype
 
@@ -185,7 +185,7 @@ MASK, DRAWN, CUSTOM_ARGUMENT = "mask", "drawn", "custom_argument"
 
 
 def _infer_identity(
-    rule: Rule,
+    rule: ShapeRule,
     x: Tensor,
     *,
     requirements: tuple[Requirement, ...] = (),
@@ -219,7 +219,7 @@ SEE_ROW = " See row "
 
 
 def _infer_check(
-    rule: Rule, x: Tensor, valid: Tensor, *, message: str, size: Dim, kind: str = "range"
+    rule: ShapeRule, x: Tensor, valid: Tensor, *, message: str, size: Dim, kind: str = "range"
 ) -> Type:
     rule.dtype(["bool"], valid)
     rule.check(kind in _ERRORS and (kind != "row" or x.ndim == 1), f"unknown kind {kind!r}")

@@ -10,19 +10,19 @@ from odin.graph.long_sums import SHORT_SUM, accumulator
 from odin.graph.primitives.definition import Primitive, Ties, Type
 from odin.graph.primitives.elementwise import CHECK, cast, select
 from odin.graph.primitives.leaves import size_tensor
-from odin.graph.requirements import Rule
+from odin.graph.requirements import ShapeRule
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
 
-def _require_rows(rule: Rule, indices: Tensor, size: Dim) -> None:
+def _require_rows(rule: ShapeRule, indices: Tensor, size: Dim) -> None:
     rule.dtype(INTEGERS, indices)
     if not sizes.is_nonnegative(size - 1):
         needed = sizes.minimum(sizes.product(indices.dims), 1)
         rule.at_most(needed, size, "cannot index an empty axis")
 
 
-def _infer_gather(rule: Rule, table: Tensor, indices: Tensor, *, batch: int) -> Type:
+def _infer_gather(rule: ShapeRule, table: Tensor, indices: Tensor, *, batch: int) -> Type:
     rule.check(0 <= batch < table.ndim and batch <= indices.ndim, f"no {batch} batch axes")
     _require_rows(rule, indices, table.dims[batch])
     shared = rule.same_dims(indices.dims[:batch], table.dims[:batch])
@@ -66,7 +66,9 @@ GATHER: Primitive = Primitive(
 )
 
 
-def _infer_scatter(rule: Rule, updates: Tensor, indices: Tensor, *, batch: int, size: Dim) -> Type:
+def _infer_scatter(
+    rule: ShapeRule, updates: Tensor, indices: Tensor, *, batch: int, size: Dim
+) -> Type:
     rule.check(0 <= batch <= indices.ndim, f"no {batch} batch axes")
     _require_rows(rule, indices, size)
     leading = rule.same_dims(updates.dims[: indices.ndim], indices.dims)

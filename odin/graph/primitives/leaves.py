@@ -9,12 +9,12 @@ from odin.graph import randomness
 from odin.graph.arrays import frozen_copy
 from odin.graph.dtypes import DTYPES, FLOATS
 from odin.graph.primitives.definition import Primitive, Type
-from odin.graph.requirements import Rule
+from odin.graph.requirements import ShapeRule
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
 
-def _declared(rule: Rule, *, dims: Dims, dtype: str) -> Type:
+def _declared(rule: ShapeRule, *, dims: Dims, dtype: str) -> Type:
     rule.check(dtype in DTYPES, f"unknown dtype {dtype!r}")
     return rule.valid(dims), dtype
 
@@ -38,7 +38,7 @@ IOTA = Primitive(
 
 
 def _infer_noise(
-    rule: Rule, *, dims: Dims, dtype: str, kind: str, key: int, each_step: bool
+    rule: ShapeRule, *, dims: Dims, dtype: str, kind: str, key: int, each_step: bool
 ) -> Type:
     rule.check(dtype in FLOATS, f"random numbers are floats, not {dtype}")
     rule.check(kind in ("uniform", "normal"), f"unknown distribution {kind!r}")

@@ -16,7 +16,7 @@ from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.leaves import IOTA
 from odin.graph.primitives.movement import broadcast, narrow, reshape, swap
 from odin.graph.primitives.products import DOT, MATMUL
-from odin.graph.requirements import Rule
+from odin.graph.requirements import ShapeRule
 from odin.graph.tensor import Tensor
 
 SMALL = 32  # up to this size, every engine eliminates as kernels do, and so meets the same zeros
@@ -43,7 +43,7 @@ def _times(a: Tensor, b: Tensor) -> Tensor:
     return (MATMUL if a.ndim > 2 else DOT)(a, b)
 
 
-def _infer_square(rule: Rule, a: Tensor) -> Type:
+def _infer_square(rule: ShapeRule, a: Tensor) -> Type:
     rule.check(a.ndim >= 2, f"shape {a.shape} holds no matrix")
     rule.same(a.dims[-2], a.dims[-1], "a matrix of {} rows and {} columns is not square")
     return a.dims, rule.dtype(FLOATS, a)
@@ -88,7 +88,7 @@ def _cholesky_gradient(u: Tensor, g: Tensor, _: int) -> Tensor:
 CHOLESKY = Primitive("cholesky", _infer_square, _compute_cholesky, _cholesky_gradient, _matrix_ties)
 
 
-def _infer_lu(rule: Rule, a: Tensor) -> Type:
+def _infer_lu(rule: ShapeRule, a: Tensor) -> Type:
     dims, dtype = _infer_square(rule, a)
     return resized(dims, a.ndim - 2, dims[-1] + 1), dtype
 
@@ -157,7 +157,7 @@ def _lu_gradient(node: Tensor, g: Tensor, _: int) -> Tensor:
 LU = Primitive("lu", _infer_lu, _compute_lu, _lu_gradient, _matrix_ties)
 
 
-def _infer_solve(rule: Rule, a: Tensor, b: Tensor, *, kind: str, unit: bool) -> Type:
+def _infer_solve(rule: ShapeRule, a: Tensor, b: Tensor, *, kind: str, unit: bool) -> Type:
     rule.check(kind in _TRANSPOSED and not (unit and kind == "general"), f"bad kind {kind!r}")
     rule.check(a.ndim == b.ndim, f"bad shapes {a.shape} and {b.shape}")
     dims = rule.same_dims(_infer_square(rule, a)[0][:-1], b.dims[:-1])

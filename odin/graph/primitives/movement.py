@@ -16,14 +16,14 @@ from odin.graph.primitives.definition import (
     resized,
 )
 from odin.graph.primitives.leaves import scalar
-from odin.graph.requirements import Rule
+from odin.graph.requirements import ShapeRule
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
 MISMATCH = "sizes {} and {} do not match, and only an axis known to be 1 broadcasts"
 
 
-def _infer_broadcast(rule: Rule, x: Tensor, *, dims: Dims) -> Type:
+def _infer_broadcast(rule: ShapeRule, x: Tensor, *, dims: Dims) -> Type:
     rule.check(x.ndim <= len(dims), f"cannot broadcast shape {x.shape} to {dims}")
     for have, want in zip(x.dims[::-1], dims[::-1], strict=False):
         if have != 1:
@@ -64,7 +64,7 @@ BROADCAST = Primitive(
 )
 
 
-def _infer_reshape(rule: Rule, x: Tensor, *, dims: Dims) -> Type:
+def _infer_reshape(rule: ShapeRule, x: Tensor, *, dims: Dims) -> Type:
     rule.same(sizes.product(x.dims), sizes.product(dims), "cannot put {} elements in a shape of {}")
     return rule.valid(dims), x.dtype
 
@@ -94,7 +94,7 @@ RESHAPE = Primitive(
 )
 
 
-def _infer_transpose(rule: Rule, x: Tensor, *, order: tuple[int, ...]) -> Type:
+def _infer_transpose(rule: ShapeRule, x: Tensor, *, order: tuple[int, ...]) -> Type:
     rule.check(
         sorted(order) == list(range(x.ndim)), f"{order} is no order of the axes of {x.shape}"
     )
@@ -115,7 +115,7 @@ TRANSPOSE = Primitive(
 )
 
 
-def _require_window(rule: Rule, start: Dim, step: int, count: Dim, length: Dim) -> None:
+def _require_window(rule: ShapeRule, start: Dim, step: int, count: Dim, length: Dim) -> None:
     """Require `count` positions, from `start` and `step` apart, to lie within `length`."""
     rule.check(step >= 1, f"the step must be positive, got {step}")
     rule.valid((start, count, length))
@@ -127,13 +127,15 @@ def _window(axis: int, start: int, step: int, count: int) -> tuple[Any, ...]:
     return (slice(None),) * axis + (slice(start, start + count * step, step),)
 
 
-def _infer_slice(rule: Rule, x: Tensor, *, axis: int, start: Dim, step: int, size: Dim) -> Type:
+def _infer_slice(
+    rule: ShapeRule, x: Tensor, *, axis: int, start: Dim, step: int, size: Dim
+) -> Type:
     rule.axes(x, axis)
     _require_window(rule, start, step, size, x.dims[axis])
     return resized(x.dims, axis, size), x.dtype
 
 
-def _infer_pad(rule: Rule, x: Tensor, *, axis: int, start: Dim, step: int, size: Dim) -> Type:
+def _infer_pad(rule: ShapeRule, x: Tensor, *, axis: int, start: Dim, step: int, size: Dim) -> Type:
     rule.axes(x, axis)
     _require_window(rule, start, step, x.dims[axis], size)
     return resized(x.dims, axis, size), x.dtype
@@ -168,7 +170,7 @@ PAD: Primitive = Primitive(
 )
 
 
-def _infer_flip(rule: Rule, x: Tensor, *, axis: int) -> Type:
+def _infer_flip(rule: ShapeRule, x: Tensor, *, axis: int) -> Type:
     rule.axes(x, axis)
     return x.dims, x.dtype
 
@@ -183,7 +185,7 @@ FLIP: Primitive = Primitive(
 )
 
 
-def _infer_concat(rule: Rule, first: Tensor, *rest: Tensor, axis: int) -> Type:
+def _infer_concat(rule: ShapeRule, first: Tensor, *rest: Tensor, axis: int) -> Type:
     rule.axes(first, axis)
     dims, length = resized(first.dims, axis, 0), first.dims[axis]
     for x in rest:

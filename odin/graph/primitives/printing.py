@@ -3,11 +3,11 @@
 import numpy as np
 
 from odin.graph.primitives.definition import Primitive, Type
-from odin.graph.requirements import Rule
+from odin.graph.requirements import ShapeRule
 from odin.graph.tensor import Tensor
 
 
-def _infer(rule: Rule, x: Tensor, shown: Tensor, *, label: str) -> Type:
+def _infer(rule: ShapeRule, x: Tensor, shown: Tensor, *, label: str) -> Type:
     return rule.same_dims(x.dims, shown.dims), x.dtype
 
 

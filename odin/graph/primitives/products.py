@@ -11,7 +11,7 @@ from odin.graph import long_sums
 from odin.graph.dtypes import FLOATS
 from odin.graph.primitives.definition import Primitive, Product, Ties, Type, with_time_axis
 from odin.graph.primitives.movement import swap
-from odin.graph.requirements import Rule
+from odin.graph.requirements import ShapeRule
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
@@ -53,7 +53,7 @@ def _rows(x: np.ndarray) -> np.ndarray:
     return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _infer_dot(rule: Rule, x: Tensor, matrix: Tensor) -> Type:
+def _infer_dot(rule: ShapeRule, x: Tensor, matrix: Tensor) -> Type:
     rule.name = "matmul"  # what the user wrote
     rule.check(x.ndim >= 1 and matrix.ndim == 2, f"bad shapes {x.shape} and {matrix.shape}")
     rule.same(x.dims[-1], matrix.dims[0], _INNER)
@@ -70,7 +70,7 @@ def _dot_gradient(node: Tensor, g: Tensor, i: int) -> Tensor:
     return DOT(g, swap(matrix, 0, 1)) if i == 0 else CONTRACT(x, g)
 
 
-def _infer_contract(rule: Rule, a: Tensor, b: Tensor) -> Type:
+def _infer_contract(rule: ShapeRule, a: Tensor, b: Tensor) -> Type:
     rule.check(a.ndim >= 1 and b.ndim >= 1, f"bad shapes {a.shape} and {b.shape}")
     rule.same_dims(a.dims[:-1], b.dims[:-1])
     return (a.dims[-1], b.dims[-1]), rule.dtype(FLOATS, a, b)
@@ -81,7 +81,7 @@ def _contract_gradient(node: Tensor, g: Tensor, i: int) -> Tensor:
     return DOT(b, swap(g, 0, 1)) if i == 0 else DOT(a, g)
 
 
-def _infer_matmul(rule: Rule, a: Tensor, b: Tensor) -> Type:
+def _infer_matmul(rule: ShapeRule, a: Tensor, b: Tensor) -> Type:
     rule.check(a.ndim >= 3 and b.ndim >= 3, f"bad shapes {a.shape} and {b.shape}")
     rule.same(a.dims[-1], b.dims[-2], _INNER)
     leading = rule.same_dims(a.dims[:-2], b.dims[:-2])

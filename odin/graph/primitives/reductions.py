@@ -13,7 +13,7 @@ from odin.graph.primitives.elementwise import EQUAL, cast, is_zero, select
 from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.movement import CONCAT, FLIP, PAD, broadcast, filled, narrow, swap
 from odin.graph.primitives.scan import Loop, run_loop
-from odin.graph.requirements import Rule
+from odin.graph.requirements import ShapeRule
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 
@@ -26,7 +26,7 @@ def _compute_sum(x: np.ndarray, *, axes: tuple[int, ...]) -> Any:
     return np.add.reduce(x, axes, wide, keepdims=True).astype(x.dtype, copy=False)
 
 
-def _reduced(rule: Rule, x: Tensor, axes: Sequence[int], needs_elements: bool) -> Dims:
+def _reduced(rule: ShapeRule, x: Tensor, axes: Sequence[int], needs_elements: bool) -> Dims:
     rule.axes(x, *axes)
     for axis in axes if needs_elements else ():
         rule.at_most(1, x.dims[axis], f"axis {axis} is empty")
@@ -36,7 +36,7 @@ def _reduced(rule: Rule, x: Tensor, axes: Sequence[int], needs_elements: bool) -
 def _reduction(
     name: str, ufunc: np.ufunc, gradient: Callable[..., Tensor], compute: Any = None
 ) -> Primitive:
-    def infer(rule: Rule, x: Tensor, *, axes: tuple[int, ...]) -> Type:
+    def infer(rule: ShapeRule, x: Tensor, *, axes: tuple[int, ...]) -> Type:
         return _reduced(rule, x, axes, ufunc.identity is None), rule.dtype(NUMBERS, x)
 
     return Primitive(
@@ -69,12 +69,12 @@ MAX: Primitive = _reduction("max", np.maximum, _max_gradient)
 PROD: Primitive = _reduction("prod", np.multiply, _prod_gradient)
 
 
-def _infer_argmax(rule: Rule, x: Tensor, *, axis: int) -> Type:
+def _infer_argmax(rule: ShapeRule, x: Tensor, *, axis: int) -> Type:
     rule.dtype(NUMBERS, x)
     return _reduced(rule, x, [axis], True), "int64"
 
 
-def _infer_cumsum(rule: Rule, x: Tensor, *, axis: int) -> Type:
+def _infer_cumsum(rule: ShapeRule, x: Tensor, *, axis: int) -> Type:
     rule.axes(x, axis)
     return x.dims, rule.dtype(NUMBERS, x)
 

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from odin.graph.dtypes import NUMBERS
 from odin.graph.primitives.definition import Primitive, Type
-from odin.graph.requirements import Rule
+from odin.graph.requirements import ShapeRule
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
@@ -116,7 +116,7 @@ class Loop:
         return replace(self, nexts=nexts, outputs=outputs, totals=totals)
 
 
-def _infer_scan(rule: Rule, *inputs: Tensor, loop: Loop, length: Dim) -> Type:
+def _infer_scan(rule: ShapeRule, *inputs: Tensor, loop: Loop, length: Dim) -> Type:
     rule.check(len(inputs) == len(loop.arguments), "the inputs do not match the arguments")
     rule.check(len(loop.nexts) == len(loop.carries), "each state needs one new value")
     rule.name, rule.inputs = f"loop {loop.name!r}", ()
@@ -136,7 +136,7 @@ def _infer_scan(rule: Rule, *inputs: Tensor, loop: Loop, length: Dim) -> Type:
 SCAN = Primitive("scan", _infer_scan, over_time=None)  # loops.gradient registers its gradient
 
 
-def _infer_result(rule: Rule, scan: Tensor, *, index: int) -> Type:
+def _infer_result(rule: ShapeRule, scan: Tensor, *, index: int) -> Type:
     rule.check(scan.op is SCAN, "the input is not a loop")
     loop = scan.attrs["loop"]
     rule.check(0 <= index < len(loop.results), f"the loop has no result {index}")

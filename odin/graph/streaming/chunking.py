@@ -12,7 +12,7 @@ import numpy as np
 
 from odin.graph import long_sums, sizes, walk
 from odin.graph.dtypes import FLOATS
-from odin.graph.following import Window
+from odin.graph.following import Sliding
 from odin.graph.ops.arithmetic import add, maximum, minimum, multiply
 from odin.graph.ops.arranging import concatenate
 from odin.graph.ops.gathering import gather
@@ -341,7 +341,7 @@ class Chunked:
             raise UnstreamableError(AHEAD, timing.cause if timing.ready < 0 else None)
         return self._held(node)
 
-    def _convolved(self, node: Tensor, slid: Window) -> Tensor:
+    def _convolved(self, node: Tensor, slid: Sliding) -> Tensor:
         x, filters = node.inputs
         if any(self.timings.length(slid.before)):
             if not isinstance(slid.before, int):

@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from odin.graph import sizes, walk
-from odin.graph.following import Window, links, quotient, window
+from odin.graph.following import Sliding, links, quotient, window
 from odin.graph.primitives.custom import CUSTOM
 from odin.graph.primitives.movement import BROADCAST, RESHAPE
 from odin.graph.primitives.scan import SCAN
@@ -143,7 +143,7 @@ class Timings(dict[Tensor, Timing]):
         if not self.is_proportional(x.dims[self[x].axis]):
             raise UnstreamableError(OUT_OF_STEP)
 
-    def window(self, node: Tensor) -> Window | None:
+    def window(self, node: Tensor) -> Sliding | None:
         """How `node` slides along time, if it does so in its first input, and no other has time."""
         x, *others = node.inputs or [node]
         return window(node, self[x].axis) if x in self and self.keys().isdisjoint(others) else None
@@ -180,7 +180,7 @@ class Timings(dict[Tensor, Timing]):
         assert axis is not None
         return _together(timings)._replace(axis=axis)
 
-    def _slid(self, node: Tensor, slid: Window, source: Tensor) -> Timing:
+    def _slid(self, node: Tensor, slid: Sliding, source: Tensor) -> Timing:
         timing, given = self.plain(node.inputs[0])
         made = self.length(node.dims[timing.axis])
         ahead = self.length(slid.reach - 1 - slid.before)  # the last element that the first reads

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from odin.training.data.collation import is_collated, with_tuples
-from odin.training.data.columns import Column, Dense, Ragged, as_column
+from odin.training.data.columns import Column, Ragged, Rectangular, as_column
 
 MOST_BUCKETS = 5  # An engine may compile once for each.
 SHORTEST_WIDTH = 8
@@ -103,7 +103,7 @@ class Dataset:
 
     def _find_time(self, first: Column, targets: list[Column]) -> None:
         """Mark the columns that run along the time axis of the first input."""
-        if isinstance(first, Dense) and first.row_shape:
+        if isinstance(first, Rectangular) and first.row_shape:
             self.lengths = np.full(self.rows, first.row_shape[0])
             self._timed = [
                 column in self._rates or column.row_shape[:1] == first.row_shape[:1]
@@ -135,7 +135,7 @@ class Dataset:
             steps = slice(start, stop)
             if stop is not None and (rate := self._rates.get(column)):
                 steps = slice(int(start * rate), int(stop * rate))
-            if isinstance(column, Dense):
+            if isinstance(column, Rectangular):
                 arrays.append(column.take(rows, steps if timed else None))
             elif column in self._apart:
                 width = self._own_width(column, piece.indices(), stop)

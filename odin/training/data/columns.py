@@ -44,7 +44,7 @@ def _as_array(data: Any) -> np.ndarray | Stored:
     return Stored(data) if sliced else np.asarray(data)
 
 
-class Dense:
+class Rectangular:
     """Rows of one shape. The array, perhaps a memory map, is read a batch at a time."""
 
     lengths = None
@@ -102,7 +102,7 @@ class Ragged:
         return batch, np.arange(steps.start, steps.stop) < self.lengths[rows, None]
 
 
-Column = Dense | Ragged
+Column = Rectangular | Ragged
 
 
 def as_column(name: str, data: Any) -> Column:
@@ -120,7 +120,7 @@ def as_column(name: str, data: Any) -> Column:
             f"{name} must be an array, a DataFrame or a list of sequences, with one row per "
             f"example; got {type(data).__name__}{hint}"
         )
-    return Dense(name, array)
+    return Rectangular(name, array)
 
 
 def _from_items(name: str, items: list[Any]) -> Column:
@@ -141,7 +141,7 @@ def _from_items(name: str, items: list[Any]) -> Column:
         return Ragged(name, [np.zeros(0, np.int64)] * len(arrays))
     if len(shapes) > 1:
         return Ragged(name, arrays)
-    return Dense(name, np.array(arrays))
+    return Rectangular(name, np.array(arrays))
 
 
 def _from_pandas(name: str, data: Any) -> Column:
@@ -163,7 +163,7 @@ def _from_pandas(name: str, data: Any) -> Column:
             )
     kinds = {dtype.kind for dtype in frame.dtypes}
     dtype = "float64" if "f" in kinds else "bool" if kinds == {"b"} else "int64"
-    return Dense(name, data.to_numpy(dtype), None if data.ndim == 1 else list(data.columns))
+    return Rectangular(name, data.to_numpy(dtype), None if data.ndim == 1 else list(data.columns))
 
 
 def _graph_dtype(name: str, dtype: np.dtype) -> str:

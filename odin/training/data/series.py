@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from odin.training.argument_checks import count
-from odin.training.data.columns import Dense, as_column
+from odin.training.data.columns import Rectangular, as_column
 
 
 def windows(data: Any, length: int, horizon: int = 1) -> tuple[np.ndarray, np.ndarray]:
@@ -16,7 +16,7 @@ def windows(data: Any, length: int, horizon: int = 1) -> tuple[np.ndarray, np.nd
     """
     length, horizon = count("length", length), count("horizon", horizon)
     column = as_column("data", data)
-    if not isinstance(column, Dense):
+    if not isinstance(column, Rectangular):
         raise ValueError("data must be one series whose steps have one shape; cut each by itself")
     if len(column) < length + horizon:
         raise ValueError(

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from odin.training.data.batches import Dataset, Source, Table, UserBatches
-from odin.training.data.columns import Column, Dense
+from odin.training.data.columns import Column, Rectangular
 from odin.training.parallel import Group
 
 Item = TypeVar("Item")
@@ -66,7 +66,7 @@ def _of_column(column: Column, most: int) -> int:
     fitting = max(_VALUES_OF_COLUMN // max(length * step_size, 1), _ROWS_OF_BATCH)
     result = 0
     for row in _spread(range(len(column)), min(most, fitting)):
-        if isinstance(column, Dense):
+        if isinstance(column, Rectangular):
             values = column.take(slice(row, row + 1), steps if column.row_shape else None)[0]
         else:
             values = column.sequences[row][steps]
