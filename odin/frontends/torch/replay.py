@@ -50,7 +50,7 @@ class Failure(NamedTuple):
 
 
 class Replay:
-    """The value of each slot, and of each `PlainNumber` that is an input. Views are taken when read."""
+    """The value of each slot, and of each number that is an input. Views are taken when read."""
 
     def __init__(
         self, values: Mapping[Any, Any], views: Mapping[int, tuple[int, View]] | None = None
