@@ -114,6 +114,9 @@ def _weights_on_the_right(varying: walk.Dependents) -> Rule:
             data, weights = weights, data
         if weights.x in varying or data.x not in varying or None in weights.x.shape:
             return None
+        last_letter = next(reversed(data.axes), None)
+        if node.op is MATMUL and last_letter in result:
+            return None  # to transpose each matrix of the data would cost more than is gained
         if (product := _against(data, weights, result, node.op is DOT)) is None:
             return None
         letters = [c for c in result if c in product.axes]
