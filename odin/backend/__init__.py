@@ -55,7 +55,7 @@ from odin.graph.ops.arranging import (
     swapaxes,
     transpose,
 )
-from odin.graph.ops.convolution import conv, pool
+from odin.graph.ops.convolution import conv, conv_transpose, pool
 from odin.graph.ops.creation import (
     arange,
     constant,
@@ -159,6 +159,7 @@ __all__ = [
     "concatenate",
     "constant",
     "conv",
+    "conv_transpose",
     "cos",
     "cudnn_available",
     "cudnn_version",

@@ -44,7 +44,7 @@ from odin.nnet.layers.basic import (
     Reshape,
 )
 from odin.nnet.layers.containers import Merge, Sequence
-from odin.nnet.layers.convolution import Conv, GlobalPool, Pool
+from odin.nnet.layers.convolution import Conv, ConvTranspose, GlobalPool, Pool
 from odin.nnet.layers.crf import CRF
 from odin.nnet.layers.normalization import BatchNorm, LayerNorm
 from odin.nnet.layers.recurrent import GRU, LSTM, RNN, Bidirectional
@@ -62,6 +62,7 @@ __all__ = [
     "Cell",
     "ComputationGraph",
     "Conv",
+    "ConvTranspose",
     "Dense",
     "DeviceWrapper",
     "Dropout",

@@ -73,6 +73,45 @@ def test_values_and_derivatives_agree_with_pytorch(engine, dtype, order, error):
         np.testing.assert_allclose(result, wanted, error, error)
 
 
+def transposed_in_torch(x, w, strides, pad, dilation, groups):
+    rank = x.ndim - 2
+    strides, dilation = (np.broadcast_to(v, rank).tolist() for v in (strides, dilation))
+    by_input = torch.cat([part.permute(-2, -1, *range(rank)) for part in w.chunk(groups, -1)])
+    spread = getattr(torch.nn.functional, f"conv_transpose{rank}d")
+    y = spread(x.movedim(-1, 1), by_input, None, strides, 0, 0, groups, dilation)
+    widths = []
+    for n, made, stride in zip(x.shape[1:-1], y.shape[2:], strides, strict=True):
+        extra = 0 if pad == "valid" else made - n * stride
+        before = max(extra, 0) // 2 if pad == "same" else 0
+        widths = [-before, before - extra, *widths]
+    return torch.nn.functional.pad(y, widths).movedim(1, -1)
+
+
+def test_a_transposed_convolution_agrees_with_pytorch(engine):
+    inputs, arrays, outputs, expected = [], [], [], []
+    for shape, filters, *options in [*FORMS, ((2, 4, 3), (2, 3, 2), 3, "same", 1, 1)]:
+        x, w = normal(*shape, dtype="float32"), normal(*filters, dtype="float32") / 3
+        free = (None,) * (len(shape) - 1) + shape[-1:]
+        xs, given = [K.placeholder(free), K.placeholder(filters)], leaves(x, w)
+        inputs, arrays = inputs + xs, [*arrays, x, w]
+        outputs += with_derivatives(K.conv_transpose(*xs, *options), xs, 1)
+        expected += with_derivatives(transposed_in_torch(*given, *options), given, 1)
+    for result, wanted in zip(K.function(inputs, outputs)(*arrays), expected, strict=True):
+        np.testing.assert_allclose(result, wanted, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("steps", [None, 1])
+def test_a_transposed_convolution_is_never_cut_into_wrong_chunks(tmp_path, steps):
+    layer, x = N.ConvTranspose(2, 4, 2, "causal"), K.placeholder((1, steps, 3))
+    deploy.export(tmp_path / "graph", {"x": x}, {"y": layer(x)})
+    deploy.export_layer(tmp_path / "layer", layer, x.shape)
+    for name in ("graph", "layer"):
+        with pytest.raises(ValueError, match="convolution"):
+            deploy.Model(tmp_path / name).stream()
+        with pytest.raises(ValueError, match="convolution"):
+            deploy.Model(tmp_path / name).to_c(tmp_path / "m.c", {"x": (1, 1, 3)})
+
+
 def test_the_primitives_own_code_agrees_with_pytorch():
     for shape, filters, *options in FORMS:
         arrays = normal(*shape), normal(*filters)

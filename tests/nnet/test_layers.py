@@ -85,6 +85,7 @@ def test_batch_norm_cannot_train_inside_a_step():
 def windowed_layers():
     for pad, size, stride in itertools.product(["valid", "same", "causal"], [2, 3], [1, 2, 3]):
         yield N.Conv(2, size, stride, pad, dilation=size - 1, b_init=1.0)
+        yield N.ConvTranspose(2, size, stride, pad, dilation=size - 1, b_init=1.0)
         yield N.Pool(size + 1, "max", stride, pad)
         yield N.Pool(size, "avg", stride, pad)
 

@@ -19,7 +19,7 @@ from odin.graph import walk
 from odin.graph.passes.normal_form import normal_form
 from odin.graph.passes.rewrite import map_loops
 from odin.graph.passes.unroll import written_out
-from odin.graph.primitives.convolution import CONV
+from odin.graph.primitives.convolution import CONV, CONV_INPUT
 from odin.graph.primitives.leaves import NOISE
 from odin.graph.primitives.printing import DEBUG_PRINT
 from odin.graph.primitives.scan import SCAN, Results, run_loop
@@ -139,7 +139,7 @@ def _for_runs(program: ExportedProgram, shapes: Shapes) -> ExportedProgram:
     # A fixed axis 1 of `export_layer` is the length of every call, and may be no time at all.
     is_fixed = any(program.graph[0][name].shape[axis] is not None for name, axis in time)
     if streaming.problem:
-        has_memory = any(node.op in (SCAN, CONV) for node in _nodes(program))
+        has_memory = any(node.op in (SCAN, CONV, CONV_INPUT) for node in _nodes(program))
         if is_stream and (has_memory or not is_fixed):
             advice = "C runs it only without states, and on a whole sequence at a time"
             raise _refusal([f"its runs would be no stream: {streaming.problem}. {advice}"])

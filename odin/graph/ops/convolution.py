@@ -15,10 +15,10 @@ from odin.graph.ops.coerce import as_float, as_tensor, as_tuple, is_several, op,
 from odin.graph.ops.logic import isnan, where
 from odin.graph.ops.slicing import steps_within
 from odin.graph.ops.tiling import extend
-from odin.graph.primitives.convolution import CONV
+from odin.graph.primitives.convolution import CONV, CONV_INPUT
 from odin.graph.primitives.definition import resized
 from odin.graph.primitives.elementwise import require
-from odin.graph.primitives.movement import filled, narrow
+from odin.graph.primitives.movement import filled, narrow, reshape, swap
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
@@ -89,6 +89,29 @@ def windows(name: str, rank: int, size: Any, strides: Any, dilation: Any, pad: s
     return [Window(size, stride, gap, pad) for size, stride, gap in zip(*columns, strict=True)]
 
 
+def _operands(name: str, x: Any, filters: Any, groups: Any) -> tuple[Tensor, Tensor]:
+    """The input and the filters of the op `name`, with the requirement that their channels fit."""
+    x, filters = promote(x, filters, at_least="float")
+    if x.ndim < 3 or filters.ndim != x.ndim:
+        raise ValueError(
+            f"{name} takes an input (batch, *space, in) and filters (*size, in, out), with the "
+            f"same number of spatial axes; got shapes {x.shape} and {filters.shape}"
+        )
+    if not isinstance(groups, int | np.integer) or groups < 1:
+        raise ValueError(f"{name}: groups must be a positive integer, got {groups!r}")
+    groups, have, out = int(groups), x.dims[-1], filters.dims[-1]
+    message = name + ": the input {} has {} channels on its last axis, but the filters {} take {}"
+    if groups > 1:
+        message += f" in their {groups} groups"
+    want = filters.dims[-2] * groups
+    x = require(x, Requirement(have, want, True, message, (x.dims, have, filters.dims, want)))
+    message = (
+        name + f": the filters {{}} have {{}} outputs, which do not divide into {groups} groups"
+    )
+    whole = sizes.floordiv(out, groups) * groups
+    return require(x, Requirement(whole, out, True, message, (filters.dims, out))), filters
+
+
 @op
 def conv(
     x: Any, filters: Any, strides: Any = 1, pad: str = "valid", dilation: Any = 1, groups: int = 1
@@ -100,24 +123,8 @@ def conv(
     ahead of each spatial axis, so that output `t` sees no input after `t * stride`). Both kinds of
     channels are cut into `groups` runs, and each run of the output sees only its own of the input.
     """
-    x, filters = promote(x, filters, at_least="float")
-    if x.ndim < 3 or filters.ndim != x.ndim:
-        raise ValueError(
-            "conv takes an input (batch, *space, in) and filters (*size, in, out), with the same "
-            f"number of spatial axes; got shapes {x.shape} and {filters.shape}"
-        )
-    if not isinstance(groups, int | np.integer) or groups < 1:
-        raise ValueError(f"conv: groups must be a positive integer, got {groups!r}")
+    x, filters = _operands("conv", x, filters, groups)
     slides = windows("conv", x.ndim - 2, filters.shape[:-2], strides, dilation, pad)
-    groups, have, out = int(groups), x.dims[-1], filters.dims[-1]
-    message = "conv: the input {} has {} channels on its last axis, but the filters {} take {}"
-    if groups > 1:
-        message += f" in their {groups} groups"
-    want = filters.dims[-2] * groups
-    x = require(x, Requirement(have, want, True, message, (x.dims, have, filters.dims, want)))
-    message = f"conv: the filters {{}} have {{}} outputs, which do not divide into {groups} groups"
-    whole = sizes.floordiv(out, groups) * groups
-    x = require(x, Requirement(whole, out, True, message, (filters.dims, out)))
     for axis, window in enumerate(slides, 1):
         x = window.fitted("conv", x, axis)
     before, after = zip(*map(Window.padding, slides, x.dims[1:-1]), strict=True)
@@ -126,10 +133,50 @@ def conv(
         filters,
         strides=tuple(window.stride for window in slides),
         dilation=tuple(window.dilation for window in slides),
-        groups=groups,
+        groups=int(groups),
         before=before,
         after=after,
         dims=tuple(map(Window.count, slides, x.dims[1:-1])),
+    )
+
+
+@op
+def conv_transpose(
+    x: Any, filters: Any, strides: Any = 1, pad: str = "valid", dilation: Any = 1, groups: int = 1
+) -> Tensor:
+    """Spread `x`, `(batch, *space, in)`, through `filters`, `(*size, in // groups, out)`.
+
+    Input `t` adds its product with cell `k` of the filters to output `t * stride + k * dilation`.
+    With `pad="valid"` all of those outputs stay. "same" and "causal" give `length * stride`
+    outputs: "same" cuts the others from both ends, an odd one from the last, and "causal" only
+    from the last, so that output `t` sees no input after `t // stride`. `groups` is as in `conv`.
+    """
+    x, filters = _operands("conv_transpose", x, filters, groups)
+    slides = windows("conv_transpose", x.ndim - 2, filters.shape[:-2], strides, dilation, pad)
+    before, after, lengths = [], [], []
+    for axis, window in enumerate(slides, 1):
+        length = x.dims[axis] * window.stride
+        overhang = window.span - window.stride
+        if pad == "valid":
+            message = f'conv_transpose: axis {axis} is empty, which pad="valid" does not allow'
+            x = require(x, Requirement(1, x.dims[axis], False, message))
+        cut = 0 if pad == "valid" else max(overhang, 0)
+        before.append(cut // 2 if pad == "same" else 0)
+        after.append(cut - before[-1])
+        lengths.append(length + overhang if pad == "valid" else length)
+    # The primitive takes the filters of the convolution whose adjoint it is.
+    *size, each, out = filters.dims
+    made = sizes.floordiv(out, int(groups))
+    by_group = swap(reshape(filters, (*size, each, int(groups), made)), -1, -3)
+    return CONV_INPUT(
+        reshape(by_group, (*size, made, each * int(groups))),
+        x,
+        strides=tuple(window.stride for window in slides),
+        dilation=tuple(window.dilation for window in slides),
+        groups=int(groups),
+        before=tuple(before),
+        after=tuple(after),
+        dims=tuple(lengths),
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from odin.graph import sizes, walk
 from odin.graph.passes.normal_form import only_primitives
-from odin.graph.primitives.convolution import CONV
+from odin.graph.primitives.convolution import CONV, CONV_INPUT
 from odin.graph.primitives.elementwise import require
 from odin.graph.primitives.leaves import IOTA
 from odin.graph.primitives.movement import CONCAT, PAD, SLICE, reshape
@@ -84,7 +84,7 @@ def time_candidates(
         return [group for group in groups if not used.isdisjoint(group)]
 
     loops = [x for x in nodes if x.op is SCAN and recurrent(x.attrs["loop"])]
-    slid = [size for x in nodes if x.op is CONV for size in x.attrs["dims"]]
+    slid = [size for x in nodes if x.op in (CONV, CONV_INPUT) for size in x.attrs["dims"]]
     found = along(x.attrs["length"] for x in _continued(states, nodes))
     found = found or along([*(x.attrs["length"] for x in loops), *slid])
     if found:
@@ -101,6 +101,11 @@ def hides_time(states: Collection[Tensor], nodes: Sequence[Tensor]) -> bool:
     for node in (x for x in nodes if x.op is CONV):
         axes = zip(node.attrs["dims"], node.attrs["before"], node.attrs["after"], strict=True)
         if any(size in lengths and before != 0 and after == 0 for size, before, after in axes):
+            return True
+    for node in (x for x in nodes if x.op is CONV_INPUT):
+        steps = node.inputs[1].dims[-len(node.attrs["dims"]) - 1 : -1]
+        axes = zip(steps, node.attrs["before"], node.attrs["after"], strict=True)
+        if any(size in lengths and before == 0 and after != 0 for size, before, after in axes):
             return True
     return False
 

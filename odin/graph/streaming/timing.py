@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from odin.graph import sizes, walk
 from odin.graph.following import Sliding, links, quotient, window
+from odin.graph.primitives.convolution import CONV_INPUT
 from odin.graph.primitives.custom import CUSTOM
 from odin.graph.primitives.movement import BROADCAST, RESHAPE
 from odin.graph.primitives.scan import SCAN
@@ -169,6 +170,8 @@ class Timings(dict[Tensor, Timing]):
             return self._reshaped(node, axis)
         if (slid := self.window(node)) is not None:
             return self._slid(node, slid, source)
+        if node.op is CONV_INPUT and self.vary(node.attrs["dims"]):
+            raise UnstreamableError("is a transposed convolution along time: streams lack those")
         if node.op is not BROADCAST and self.vary(walk.free_sizes(node)):
             raise UnstreamableError("depends on the length of the whole sequence")
         if not timings:

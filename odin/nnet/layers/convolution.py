@@ -40,13 +40,8 @@ class _Sliding(Layer):
         return windows(type(self).__name__, rank, *options, self.pad)
 
 
-class Conv(_Sliding):
-    """`activation(K.conv(x, W) + b)`, from `(batch, *space, channels)` to `(..., filters)`.
-
-    `size`, `strides` and `dilation` are an integer or one for each spatial axis, and `pad` is
-    "valid", "same" or "causal". `W` is `(*size, channels // groups, filters)`; `b_init=None` omits
-    `b`. With as many `groups` as channels, it is depthwise.
-    """
+class _Filtering(_Sliding):
+    """A sliding layer that has filters `W`, a bias `b` and an activation."""
 
     groups = 1  # for a pickle that has none
 
@@ -65,10 +60,11 @@ class Conv(_Sliding):
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        self.filters = positive(filters, "Conv: filters")
-        self.groups = positive(groups, "Conv: groups")
+        kind = type(self).__name__
+        self.filters = positive(filters, f"{kind}: filters")
+        self.groups = positive(groups, f"{kind}: groups")
         if self.filters % self.groups:
-            raise ValueError(f"Conv: {filters} filters do not divide into {groups} groups")
+            raise ValueError(f"{kind}: {filters} filters do not divide into {groups} groups")
         self.size, self.strides, self.pad, self.dilation = size, strides, pad, dilation
         self.activation = as_activation(activation)
         self.W_init, self.b_init = W_init, b_init
@@ -79,14 +75,23 @@ class Conv(_Sliding):
         channels = shape[-1]
         if channels and channels % self.groups:
             raise ValueError(
-                f"Conv: the {channels} channels of shape {shape} do not divide into "
-                f"{self.groups} groups"
+                f"{type(self).__name__}: the {channels} channels of shape {shape} do not divide "
+                f"into {self.groups} groups"
             )
         each: Any = channels and channels // self.groups  # `parameter` refuses a free size
         size = (*(window.size for window in slides), each, self.filters)
         self.W = self.parameter("W", size, self.W_init, roles.FILTER)
         if self.b_init is not None:
             self.b = self.parameter("b", (self.filters,), self.b_init, roles.BIAS)
+
+
+class Conv(_Filtering):
+    """`activation(K.conv(x, W) + b)`, from `(batch, *space, channels)` to `(..., filters)`.
+
+    `size`, `strides` and `dilation` are an integer or one for each spatial axis, and `pad` is
+    "valid", "same" or "causal". `W` is `(*size, channels // groups, filters)`; `b_init=None` omits
+    `b`. With as many `groups` as channels, it is depthwise.
+    """
 
     def call(self, x: Tensor, mask: Any = None) -> Tensor:
         flags = None if mask is None else _flags(mask)
@@ -101,6 +106,23 @@ class Conv(_Sliding):
         y = K.conv(x, self.W, self.strides, pad, self.dilation, self.groups)
         y = self.activation(y if self.b_init is None else y + self.b)
         return clear(y, self.output_mask(mask), "Conv")
+
+
+class ConvTranspose(_Filtering):
+    """`activation(K.conv_transpose(x, W) + b)`, with `strides` outputs for each input.
+
+    Its options and the shape of `W` are those of `Conv`.
+    """
+
+    def call(self, x: Tensor, mask: Any = None) -> Tensor:
+        _check_rank(self, x.shape)
+        x = clear(x, None if mask is None else _flags(mask), "ConvTranspose")
+        y = K.conv_transpose(x, self.W, self.strides, self.pad, self.dilation, self.groups)
+        y = self.activation(y if self.b_init is None else y + self.b)
+        return clear(y, self.output_mask(mask), "ConvTranspose")
+
+    def output_mask(self, mask: Any) -> Any:
+        return None if mask is None else _spread_outputs(mask, self._windows()[0])
 
 
 class Pool(_Sliding):
@@ -224,15 +246,34 @@ def _advanced(mask: Tensor, shift: Tensor, limit: int) -> Tensor:
     return mask
 
 
+def _entries(mask: Any) -> Tensor:
+    """`mask` as a tensor. An array with no weights in it gives booleans, which can index."""
+    flags, known = _flags(mask), literal(as_tensor(mask))
+    has_no_weights = known is not None and (known == known.astype(bool)).all()
+    return flags if has_no_weights else as_tensor(mask)
+
+
+@op
+def _spread_outputs(mask: Any, window: Window) -> Tensor:
+    """A step hands its entry to `stride` outputs, and with "valid" a row ends with its window."""
+    spread = K.repeat(_entries(mask), window.stride, 1)
+    overhang = window.span - window.stride if window.pad == "valid" else 0
+    if overhang < 0:
+        return intersection(Window(1 - overhang, 1, 1, "valid").taps("a mask", spread, 1))
+    longer = extend(spread, 1, 0, overhang, (0, 0))
+    *earlier, own = Window(1 + overhang, 1, 1, "causal").taps("a mask", longer, 1)
+    for entry in reversed(earlier):
+        own = K.where(own, own, entry)
+    return own
+
+
 @op
 def _valid_outputs(mask: Any, window: Window) -> Tensor:
     """A "valid" output needs all of its window, and has its mean weight.
 
     Another has the entry of the cell that it stands for.
     """
-    flags, mask, stride = _flags(mask), as_tensor(mask), window.stride
-    if (known := literal(mask)) is not None and (known == known.astype(bool)).all():
-        mask = flags  # an array with no weights in it gives booleans, which can index
+    flags, mask, stride = _flags(mask), _entries(mask), window.stride
     if stride > 1:
         mask = _advanced(mask, _first_valid(flags) % stride, stride)
     if window.pad == "valid":

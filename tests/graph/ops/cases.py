@@ -330,6 +330,14 @@ for pad in ("valid", "same", "causal"):
         CASES["conv"].append(fixed)
         for mode in ("max", "avg"):
             same("pool", x, args=[size, mode], strides=strides, pad=pad)
+for pad in ("valid", "same", "causal"):
+    spread = Case(
+        lambda x, w, pad=pad: K.conv_transpose(x, K.reshape(w, (4, 2, 3)), 2, pad),
+        lambda x, w, pad=pad: references.conv_transpose(x, w, 2, pad),
+        (normal(2, 3, 2), normal(4, 2, 3)),
+        name=f"conv_transpose {pad}",
+    )
+    CASES["conv_transpose"].append(spread)
 same("pool", normal(1, 5, 4, 1), args=[2])
 for x in (ODD.T[:, :, None], -abs(INTS[..., None]), FLAGS[..., None]):
     same("pool", x, args=[2], strides=1, pad="same", order=0)

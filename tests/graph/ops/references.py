@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-__all__ = ["conv", "pool", "scatter_add", "top_k"]
+__all__ = ["conv", "conv_transpose", "pool", "scatter_add", "top_k"]
 
 
 def _windows(space, size, strides, pad, dilation):
@@ -26,6 +26,20 @@ def conv(x, filters, strides=1, pad="valid", dilation=1):
     y = np.zeros((len(x), *counts, filters.shape[-1]), x.dtype)
     for out, cells in windows.items():
         y[:, *out] = sum(x[:, *at] @ filters[cell] for cell, at in cells)
+    return y
+
+
+def conv_transpose(x, filters, strides=1, pad="valid", dilation=1):
+    size, space = np.array(filters.shape[:-2]), np.array(x.shape[1:-1])
+    overhang = (size - 1) * dilation + 1 - strides
+    counts = space * strides + overhang * (pad == "valid")
+    before = np.maximum(overhang, 0) // 2 * (pad == "same")
+    y = np.zeros((len(x), *counts, filters.shape[-1]), x.dtype)
+    for at in np.ndindex(*space):
+        for cell in np.ndindex(*size):
+            out = np.multiply(at, strides) + np.multiply(cell, dilation) - before
+            if ((out >= 0) & (out < counts)).all():
+                y[:, *out] += x[:, *at] @ filters[cell]
     return y
 
 
