@@ -13,3 +13,5 @@ from odin.frontends.tensorflow.ops import (  # noqa: F401
     reductions,
     shaping,
 )
+
+__all__: list[str] = []
