@@ -13,10 +13,12 @@ from odin.deploy import description, storage
 from odin.deploy.exported import ExportedProgram
 from odin.deploy.imported import ImportedProgram
 from odin.deploy.interface import Cut, ModelProgram, RunFunction, Streaming
+from odin.deploy.model_layer import as_layer
 from odin.deploy.names import NamedTensors, check_names
 from odin.deploy.targets import c
 from odin.graph.tensor import Tensor
 from odin.graph.training_marks import training_parts
+from odin.nnet.core.layer import Layer
 
 
 class _Compiled:
@@ -141,6 +143,16 @@ class Model(NamedTensors):
                 "to_onnx needs the onnx package: pip install 'odin-nn[onnx]'", name=error.name
             ) from error
         onnx.write(self._program, path, storage.plain(self.metadata))
+
+    def to_layer(self) -> Layer:
+        """Return the model as a layer of its inputs, in order, with its own copy of the weights.
+
+        The layer returns the output, or a dict if there are several. Its parameters are the float
+        weights, under their names in the source. States that a call leaves out start from zeros.
+        """
+        if not isinstance(self._program, ExportedProgram):
+            raise ValueError("this model runs in an interpreter, so it cannot be a layer.")
+        return as_layer(self._program)
 
     def describe(self, max_depth: int | None = None) -> str:
         """Return the interface and the nodes as text, up to `max_depth` nodes from an output."""

@@ -70,7 +70,8 @@ def _place(error: UnstreamableError, values: Sequence[Tensor]) -> str:
     """The part at fault, and the innermost layer that it lies in."""
     assert error.node is not None
     order = walk.toposort(values)
-    entered = [x.tags.get(LAYER) for x in walk.toposort([error.node]) if has_roles(x, INPUT)]
+    labels = (x for x in walk.toposort([error.node]) if LAYER in x.tags)
+    entered = [x.tags[LAYER] for x in labels if has_roles(x, INPUT)]
     after = walk.dependents(order, [error.node])
     left = (x.tags.get(LAYER) for x in order if x in after and has_roles(x, OUTPUT))
     return next((f"{error.part} in {layer!r}" for layer in left if layer in entered), error.part)
