@@ -18,6 +18,7 @@ from odin.utils.survey import Fact, Path, Survey
 
 HOOK_KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = {kind: vars(torch.nn.modules.module)["_global" + kind] for kind in HOOK_KINDS}
+_OWN_HOOKS = operator.itemgetter(*HOOK_KINDS)
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 _CONTAINERS = (dict, list, set, collections.deque)
 _BOOKKEEPING = ("_modules", "_buffers", "__dict__", "__weakref__", "__init__")
@@ -62,6 +63,11 @@ def hooks(cell: torch.nn.Module, kind: str) -> Iterator[tuple[str, Any]]:
     yield from (("all modules", hook) for hook in _GLOBAL_HOOKS[kind].values())
     for path, module in cell.named_modules(prefix="cell"):
         yield from ((path, hook) for hook in vars(module)[kind].values())
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of `module` runs any hook."""
+    return any(_GLOBAL_HOOKS.values()) or any(_OWN_HOOKS(vars(module)))
 
 
 class CellSnapshot:

@@ -1,5 +1,6 @@
 """The user's lines of code, for the messages of the tracer."""
 
+import contextvars
 import functools
 import linecache
 import os
@@ -14,6 +15,8 @@ import torch
 import odin
 
 _LIBRARIES = tuple(x.__path__[0] + os.sep for x in (torch, np, odin))
+# The frame of the loop whose step is being recorded. Its callers are no part of that step.
+OUTERMOST = contextvars.ContextVar[types.FrameType | None]("outermost", default=None)
 
 
 @functools.cache
@@ -28,19 +31,19 @@ def place(frame: types.FrameType | None = None) -> str:
     frames, frame = [], frame or sys._getframe(1)
     while frame is not None and frame.f_code.co_qualname != "Recorder.run":
         frames.append(frame)
-        frame = frame.f_back
+        frame = None if frame is OUTERMOST.get() else frame.f_back
     own = [x for x in frames if is_cells(x.f_code.co_filename)]
     own = own or [x for x in frames if x.f_code.co_name == "forward"] or frames[:1]
-    return ", from ".join(dict.fromkeys(_line(x.f_code, x.f_lineno) for x in (own[0], own[-1])))
+    return ", from ".join(dict.fromkeys(line(x.f_code, x.f_lineno) for x in (own[0], own[-1])))
 
 
 def first_line(function: Any) -> str:
     """The line on which a function is defined."""
     code = getattr(function, "__code__", None)
-    return _line(code, code.co_firstlineno) if code else repr(function)
+    return line(code, code.co_firstlineno) if code else repr(function)
 
 
-def _line(code: types.CodeType, number: int) -> str:
+def line(code: types.CodeType, number: int) -> str:
     """A line of code, as a traceback shows it."""
     text = linecache.getline(code.co_filename, number).strip()
     return f"{code.co_filename}:{number} `{text}`" if text else f"{code.co_filename}:{number}"

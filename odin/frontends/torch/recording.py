@@ -138,14 +138,23 @@ class Recorder(TorchDispatchMode):
 
     def run(self, call: Callable[[], Any]) -> Recording:
         """Record `call`, which returns a nest of tensors."""
-        with self, _Calls(self), _profiling(self._profile):
-            result = call()
-            self._end_function()
-            with self._paused():
-                results = self._argument(nest.flatten(result))
-            self._in_backward = True
-            for position, function in self._functions.items():
-                self._backward(position, function)
+        with self.recording():
+            return self.finish(call())
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """A block whose ops are recorded."""
+        with self, _Calls(self), profiling(self._profile):
+            yield
+
+    def finish(self, result: Any) -> Recording:
+        """End the run inside that block. `result` is a nest of tensors."""
+        self._end_function()
+        with self._paused():
+            results = self._argument(nest.flatten(result))
+        self._in_backward = True
+        for position, function in self._functions.items():
+            self._backward(position, function)
         return Recording(tuple(self.steps), tuple(self.outside), results)
 
     def has_made(self, x: torch.Tensor) -> bool:
@@ -469,7 +478,7 @@ class Recorder(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def _profiling(hook: Callable[..., None]) -> Iterator[None]:
+def profiling(hook: Callable[..., None]) -> Iterator[None]:
     """A block in which `hook` is Python's profiler. One that was running goes on afterwards."""
     previous: Any = sys.getprofile()
     sys.setprofile(hook)

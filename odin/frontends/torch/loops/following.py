@@ -1,0 +1,202 @@
+"""Follow a call to the loops that it reaches, and hand each of them to a handler.
+
+    with handling(handler):
+        result = follow(model)(x)
+
+Each function on the way runs as a private copy (`rewriting.py`), so nothing is patched, and no
+other thread sees any of it. What C code calls, and the inside of a generator, is not followed.
+"""
+
+import builtins
+import contextlib
+import contextvars
+import dis
+import functools
+import inspect
+import itertools
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch.nn.modules import container, module as modules, rnn
+from torch.utils import _contextlib
+
+from odin.frontends.torch.effects import has_hooks
+from odin.frontends.torch.loops.rewriting import Site, rewritten
+from odin.frontends.torch.places import is_cells, line
+
+slice = builtins.slice  # for rewritten code, in which the name may mean something else
+
+# The files of PyTorch that call the user's code, or its own loops.
+_PASSED_THROUGH = {x.__file__ for x in (container, modules, rnn, _contextlib)}
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_MODULE_CALL = torch.nn.Module.__call__
+_KEPT = 4096  # functions
+
+
+class AbandonedError(BaseException):
+    """Ends a trial of a step. The user's `except Exception` lets it pass."""
+
+
+class Watcher(Protocol):
+    """Sees more of the step that is being observed."""
+
+    def builtin(self, function: Any) -> Any:
+        """What to call in place of a function that is written in C."""
+
+    def item(self, holder: Any, index: Any) -> Any:
+        """`holder[index]`."""
+
+
+class _Handling(NamedTuple):
+    handler: Callable[["Loop"], Iterable[Any]]
+    unread: Callable[[str], None]
+    substitutes: Mapping[int, Any]
+    watcher: Watcher | None = None
+
+
+_PLAINLY = _Handling(lambda loop: loop.iterable, lambda place: None, {})
+_HANDLING = contextvars.ContextVar("handling", default=_PLAINLY)
+_copies: dict[int, tuple[types.CodeType, types.CodeType | None, bool]] = {}
+
+
+@contextlib.contextmanager
+def handling(
+    handler: Callable[["Loop"], Iterable[Any]],
+    unread: Callable[[str], None] = _PLAINLY.unread,
+    substitutes: Mapping[int, Any] = _PLAINLY.substitutes,
+) -> Iterator[None]:
+    """A block in which each loop of followed code runs over `handler(loop)`.
+
+    `unread` gets the place of each function that has a loop, but no source. `substitutes` holds
+    what to call in place of some functions of libraries, by their ids.
+    """
+    token = _HANDLING.set(_Handling(handler, unread, substitutes))
+    try:
+        yield
+    finally:
+        _HANDLING.reset(token)
+
+
+@contextlib.contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """A block in which all loops are plain ones, and `watcher` sees what Python asks of objects."""
+    token = _HANDLING.set(_PLAINLY._replace(watcher=watcher))
+    try:
+        yield
+    finally:
+        _HANDLING.reset(token)
+
+
+def is_watched() -> bool:
+    """Whether a step is being observed."""
+    return _HANDLING.get().watcher is not None
+
+
+class Loop:
+    """One run of a loop. `iterable` is the value of its header; for a `while` it is endless."""
+
+    def __init__(self, site: Site, iterable: Any, variables: types.FunctionType) -> None:
+        self.site, self._variables = site, variables
+        self.iterable = itertools.repeat(None) if site.is_while else iterable
+        self.is_trial = False  # whether the step that is running will be undone
+        self.error: BaseException | None = None  # what has ended such a step
+
+    @property
+    def cells(self) -> dict[str, types.CellType]:
+        """The local variables that the body mentions."""
+        names = self._variables.__code__.co_freevars
+        return dict(zip(names, self._variables.__closure__ or (), strict=True))
+
+    @property
+    def scope(self) -> dict[str, Any]:
+        """The globals of the body."""
+        return self._variables.__globals__
+
+    def __enter__(self) -> "Loop":
+        self.frame: types.FrameType | None = sys._getframe(1)
+        self.steps = _HANDLING.get().handler(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            if self.steps is not self.iterable and isinstance(self.steps, types.GeneratorType):
+                self.steps.close()
+        finally:  # so that tensors are freed when Python would free them
+            del self.frame, self.steps, self.iterable, self._variables, self.error
+
+    def abandons(self) -> bool:
+        """The body has raised. Whether that only ends a trial."""
+        error = sys.exception()
+        if self.is_trial and isinstance(error, Exception | AbandonedError):
+            self.error = error
+            return True
+        return False
+
+    def leave(self) -> None:
+        """The body is about to `break` or to `return`."""
+        if self.is_trial:
+            raise AbandonedError("it leaves the loop early. Run all steps, and mask the result")
+
+
+def item(holder: Any, index: Any) -> Any:
+    """`holder[index]`."""
+    watcher = _HANDLING.get().watcher
+    return holder[index] if watcher is None else watcher.item(holder, index)
+
+
+def follow(function: Any) -> Any:
+    """What to call in place of `function`, so that the loops that it reaches are handled."""
+    kind = type(function)
+    if kind is types.BuiltinFunctionType or kind is type:
+        now = _HANDLING.get()
+        if now.watcher is None:
+            return now.substitutes.get(id(function), function)
+        return now.watcher.builtin(function)
+    if kind is types.MethodType:
+        copy = follow(function.__func__)
+        return function if copy is function.__func__ else kind(copy, function.__self__)
+    if kind is types.FunctionType:
+        return _followed_function(function)
+    if kind is functools.partial:
+        return kind(follow(function.func), *function.args, **function.keywords)
+    call = kind.__call__
+    if call is _MODULE_CALL:
+        if function._compiled_call_impl is not None:
+            return function
+        if not has_hooks(function) and not torch._C._get_tracing_state():
+            return follow(function.forward)  # which is all that PyTorch would do
+    is_python = type(call) is types.FunctionType and not isinstance(function, type)
+    return follow(function.__call__) if is_python else function
+
+
+def _followed_function(function: types.FunctionType) -> Any:
+    code = function.__code__
+    _, copy, is_unread = _copies.get(id(code)) or _copied(code, function.__globals__)
+    if copy is None:
+        now = _HANDLING.get()
+        if is_unread:
+            now.unread(line(code, code.co_firstlineno))
+        return now.substitutes.get(id(function), function)
+    followed = types.FunctionType(
+        copy, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    followed.__kwdefaults__ = function.__kwdefaults__
+    return followed
+
+
+def _copied(code: types.CodeType, scope: dict[str, Any]) -> Any:
+    """`code` itself, so that its id stays its own; its copy; and whether a loop is out of reach."""
+    path, copy = code.co_filename, None
+    is_wanted = (is_cells(path) or path in _PASSED_THROUGH) and not code.co_flags & _SUSPENDS
+    if is_wanted:
+        copy = rewritten(code, scope, sys.modules[__name__])
+    if copy is not None and copy.co_freevars != code.co_freevars:
+        copy = None
+    has_loop = is_wanted and dis.opmap["FOR_ITER"] in code.co_code[::2]
+    if len(_copies) >= _KEPT:
+        _copies.clear()
+    entry = _copies[id(code)] = code, copy, has_loop and copy is None
+    return entry
