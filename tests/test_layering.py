@@ -34,7 +34,7 @@ INNER_LAYERS = {
         {"gpu"},
         {"*"},
     ],
-    "frontends": [{"specs"}, {"*"}],
+    "frontends": [{"specs", "pairs"}, {"*"}],
     "deploy": [{"interface", "names"}, {"exported", "imported"}, {"targets"}, {"*"}],
 }
 # Each library, and the start of the names of the modules that may import it.

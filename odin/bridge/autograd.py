@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from odin import config
 from odin.backend.function import Function, GpuFunction
+from odin.frontends.pairs import Complex
 from odin.graph import randomness, walk
 from odin.graph.autodiff import backpropagate, carries_gradient
 from odin.graph.context import holding
@@ -21,6 +22,7 @@ from odin.graph.primitives.scan import RESULT
 from odin.graph.tensor import Tensor
 from odin.native.cpu.convention import address
 from odin.native.cpu.runtime import TEAM
+from odin.utils import nest
 
 # PyTorch's OpenMP threads spin for milliseconds after each op, so kernels run on those threads.
 _TEAM = address(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None))
@@ -47,17 +49,29 @@ def device_of(tensors: Sequence[torch.Tensor]) -> str:
 class Operation:
     """Computes `outputs` from one torch tensor for each of `inputs`, differentiably.
 
-    `only_once` is the reason why there is no second derivative, if there is one.
+    Each of those is a tensor or a complex pair. `only_once` is the reason why there is no second
+    derivative, if there is one.
     """
 
     def __init__(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], only_once: str | None = None
+        self, inputs: Sequence[Any], outputs: Sequence[Any], only_once: str | None = None
     ) -> None:
-        self.inputs, self.outputs, self.only_once = list(inputs), list(outputs), only_once
+        self.inputs: list[Tensor] = nest.flatten(list(inputs))
+        self.outputs: list[Tensor] = nest.flatten(list(outputs))
+        self.only_once = only_once
+        self._has_pairs = any(isinstance(x, Complex) for x in (*inputs, *outputs))
+        self._structure = list(outputs)
         self._compiled: dict[tuple[Flags, int, str], _Halves] = {}
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         refuse_tracing("a function or layer of to_torch")
+        if not self._has_pairs:
+            return self._on_real(tensors)
+        parts = nest.flatten([(x.real, x.imag) if x.is_complex() else x for x in tensors])
+        results = nest.unflatten(self._structure, self._on_real(parts))
+        return tuple(torch.complex(*y) if isinstance(y, tuple) else y for y in results)
+
+    def _on_real(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         recording = torch.is_grad_enabled()
         wanted = tuple([recording and x.requires_grad for x in tensors])
         key = wanted, torch.get_num_threads(), device_of(tensors)

@@ -8,7 +8,7 @@ import torch
 from odin import backend as K
 from odin.bridge.autograd import Operation
 from odin.bridge.rnn_calls import RNNCall
-from odin.frontends.torch.dtypes import dtype_name
+from odin.frontends.torch.dtypes import dtype_name, placeholder
 from odin.frontends.torch.program import Custom, PlainNumber, Recording, Ref, for_batch, refs
 from odin.frontends.torch.replay import Failure, Replay
 from odin.frontends.torch.tracer import Trace
@@ -33,19 +33,19 @@ class CellLoop:
         self._failures: list[Failure] = []
         labels = [key for key, value in call._asdict().items() for _ in nest.flatten(value)]
         kinds = zip(call.shapes(trace.batch), nest.flatten(call), labels, strict=True)
-        inputs = [K.placeholder(shape, dtype_name(x), label) for shape, x, label in kinds]
+        inputs = [placeholder(shape, dtype_name(x), label) for shape, x, label in kinds]
         batch = inputs[0].dims[0]
         program: Recording = for_batch(trace.program, batch)
         others: dict[Any, Tensor] = {
-            slot: K.placeholder(tuple(x.shape), dtype_name(x))
+            slot: placeholder(tuple(x.shape), dtype_name(x))
             for slot, x in trace.recorder.outside.items()
         }
-        others |= {x: K.placeholder(x.shape, x.dtype) for x in self.number_inputs(program)}
+        others |= {x: placeholder(x.shape, x.dtype) for x in self.number_inputs(program)}
         count = len(nest.flatten(trace.structure))
 
         @rnn_decorator(sequences="x", states=["output", "state"])
         def step(x: Sequence[Tensor], state: Sequence[Tensor], output: Any = None) -> Any:
-            leaves = [K.reshape(leaf, (batch, *leaf.dims[1:])) for leaf in (*x, *state)]
+            leaves = nest.map_leaves(lambda y: K.reshape(y, (batch, *y.dims[1:])), (*x, *state))
             replay = Replay(dict(enumerate(leaves)) | others)
             replay.run(program.steps)
             self._failures = replay.failures
@@ -53,14 +53,18 @@ class CellLoop:
             results = tuple(map(replay.tensor, program.results))
             return [(*failed, *results[:count]), results[count:]]
 
+        def inputs_at(positions: Any) -> tuple[Any, ...]:
+            return tuple(inputs[i] for i in nest.flatten(positions))
+
         given = nest.unflatten(call, inputs)
-        starts = given.reset_to is not None and nest.flatten_like(given.state, given.reset_to)
+        at = nest.unflatten(call, range(len(inputs)))  # a complex input is a nest itself
+        starts = at.reset_to is not None and inputs_at(nest.flatten_like(at.state, at.reset_to))
         histories = step(
-            tuple(nest.flatten(given.x)),
-            tuple(nest.flatten(given.state)),
+            inputs_at(at.x),
+            inputs_at(at.state),
             mask=given.mask,
             reset=given.reset,
-            reset_to=[None, tuple(starts)] if starts else None,
+            reset_to=[None, starts] if starts else None,
             backwards=backwards,
             name=name,
         )

@@ -44,7 +44,8 @@ def python_loop(cell, x, state, mask=None, reset=None, backwards=False, reset_to
 def gradients(results, wrt):
     """Of a sum of `results` with fixed random weights."""
     generator = torch.Generator().manual_seed(1)
-    floats = [y for y in nest.flatten(results) if y.is_floating_point()]
+    reals = [torch.view_as_real(y.clone()) if y.is_complex() else y for y in nest.flatten(results)]
+    floats = [y for y in reals if y.is_floating_point()]
     loss = sum((y * torch.randn(y.shape, generator=generator)).sum() for y in floats)
     if not (torch.is_tensor(loss) and loss.requires_grad):
         return [None] * len(wrt)
@@ -55,7 +56,9 @@ def assert_close(ours, theirs):
     """To rounding, at the scale of each tensor. A gradient of None must be None."""
     for a, b in zip(ours, theirs, strict=True):
         assert (a is None) == (b is None)
-        if a is not None:
+        if a is not None and b.is_complex():
+            assert_close([a.real, a.imag], [b.real, b.imag])
+        elif a is not None:
             scale = b.detach().double().nan_to_num(0, 0, 0).abs().max().item() if b.numel() else 0
             error = 1e-10 if b.dtype == torch.float64 else 5e-5
             torch.testing.assert_close(a, b, rtol=0, atol=error * max(scale, 0.01), equal_nan=True)

@@ -7,10 +7,9 @@ from unittest import mock
 
 import torch
 
-from odin import backend as K
 from odin.bridge.autograd import Operation
-from odin.frontends.torch.aten import OPS
-from odin.frontends.torch.dtypes import DTYPE_NAMES
+from odin.frontends.torch.aten import COMPLEX, OPS
+from odin.frontends.torch.dtypes import DTYPE_NAMES, placeholder
 from odin.frontends.torch.program import Step
 from odin.frontends.torch.recording import Recorder
 from odin.frontends.torch.replay import Replay
@@ -29,6 +28,7 @@ with warnings.catch_warnings(), mock.patch("torch.backends.disable_global_flags"
 common_utils.extract_test_fn = core.extract_test_fn = lambda: None
 
 FLOATS = [0.0, 1.0, -1.0, 0.5, -0.5, 2.0, 3.0, -3.0, 6.0, 0.1, 1e-10, 30.0, -30.0, 1e8, -1e8]
+PARTS = [0.0, 1.0, -1.0, 0.5, -3.0, 1e-10, 30.0, -30.0]  # of complex numbers
 NOT_FINITE = [math.nan, math.inf, -math.inf]
 # Not the least integer, whose division by -1 ends PyTorch's process.
 INTEGERS = [0, 1, -1, 2, -3, 7, 2**31 - 1, 1 - 2**31, 2**53 + 1, 2**63 - 1, 1 - 2**63]
@@ -41,6 +41,8 @@ class RefusedError(Exception):
 
 
 def edge_values(dtype, finite):
+    if dtype.is_complex:
+        return torch.tensor([complex(a, b) for a in PARTS for b in PARTS], dtype=dtype)
     if dtype.is_floating_point:
         return torch.tensor(FLOATS + ([] if finite else NOT_FINITE), dtype=dtype)
     if dtype is torch.bool:
@@ -68,7 +70,7 @@ def grid(count, dtype, finite):
 
 def samples(op, dtype):
     """For each sample: a function of its tensors, and these."""
-    tracks = dtype.is_floating_point and op.supports_autograd
+    tracks = (dtype.is_floating_point or dtype.is_complex) and op.supports_autograd
     for sample in op.sample_inputs("cpu", dtype, requires_grad=tracks):
         given = [sample.input, list(sample.args), sample.kwargs]
         tensors = [x for x in nest.flatten(given) if torch.is_tensor(x)]
@@ -107,8 +109,8 @@ def translated(function, tensors):
         program = recorder.run(lambda: results_of(function, inputs))
     names = {step.name for step in recorder.steps if isinstance(step, Step)}
     if recorder.problems or recorder.outside or recorder.draws:
-        raise RefusedError(lacks_rule=recorder.draws or not names <= OPS.keys())
-    placeholders = [K.placeholder(tuple(x.shape), DTYPE_NAMES[x.dtype]) for x in tensors]
+        raise RefusedError(lacks_rule=recorder.draws or not names <= {*OPS, *COMPLEX})
+    placeholders = [placeholder(tuple(x.shape), DTYPE_NAMES[x.dtype]) for x in tensors]
     replay = Replay(dict(enumerate(placeholders)))
     try:
         replay.run(recorder.steps)

@@ -272,6 +272,7 @@ CASES = {
         b.diagonal(0, 1, 2),
         x.diag_embed(),
     ],
+    "complex parts": lambda x, y: [x.angle(), torch.complex(x, y).conj().imag],
     "pooling": lambda x, y: [
         F.max_pool2d(z := image(x), 2),
         F.max_pool2d(z, 3, 2, 1),

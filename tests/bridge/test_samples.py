@@ -11,16 +11,22 @@ import random
 import pytest
 import torch
 
-from odin.frontends.torch.aten import ELEMENTWISE, OPS
+from odin.frontends.torch.aten import COMPLEX, ELEMENTWISE, OPS
 from odin.frontends.torch.tracer import plain_ops
 
 COUNT = int(os.environ.get("ODIN_TEST_SAMPLES", "1"))
 # No sample of PyTorch's gives these a result that can be compared. See test_ops.py and tests/cuda.
 WITHOUT_SAMPLES = """rand rand_like randn randn_like uniform normal normal_ exponential bernoulli
     bernoulli_ multinomial native_dropout empty_like new_empty _weight_norm_interface _is_all_true
-    _thnn_fused_lstm_cell _thnn_fused_gru_cell _fused_rms_norm alias"""
+    _thnn_fused_lstm_cell _thnn_fused_gru_cell _fused_rms_norm alias _neg_view"""
+FROM_REAL = ("complex", "polar", "view_as_complex")  # the samples in real dtypes reach these
 SEVERAL_RULES = ("__getitem__", "nn.functional.pad")  # which only some of their samples reach
+WIDEST = torch.float64, torch.complex128
 OPEN_TIES = ("topk", "sort", "msort", "argsort")  # PyTorch does not say in which order they come
+
+
+def as_real(x):
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 
 def evaluate(function, tensors):
@@ -29,7 +35,7 @@ def evaluate(function, tensors):
 
     results = results_of(function, [x.clone() for x in tensors])
     wrt, generator = [x for x in tensors if x.requires_grad], torch.Generator().manual_seed(1)
-    floats = [y for y in results if y.is_floating_point()]
+    floats = [y for y in map(as_real, results) if y.is_floating_point()]
     loss = sum((y * torch.randn(y.shape, generator=generator)).sum() for y in floats)
     if not (torch.is_tensor(loss) and loss.requires_grad):
         return results, [torch.zeros_like(x) for x in wrt]
@@ -45,9 +51,10 @@ def assert_agree(ours, theirs, where=True, by_element=False, exact_kind=True):
     """To rounding. Without `exact_kind`, an infinity and a NaN count as the same."""
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     same = ours == theirs
-    if theirs.is_floating_point() and theirs.numel():
-        error = 1e-7 if theirs.dtype is torch.float64 else 2e-4
-        scale = 1 if by_element else max(1, theirs.detach().nan_to_num(0, 0, 0).abs().max().item())
+    if as_real(theirs).is_floating_point() and theirs.numel():
+        error = 1e-7 if as_real(theirs).dtype is torch.float64 else 2e-4
+        largest = as_real(theirs.detach()).nan_to_num(0, 0, 0).abs().max().item()
+        scale = 1 if by_element else max(1, largest)
         same = torch.isclose(ours, theirs, error, error * scale, equal_nan=True)
         if not exact_kind:
             same |= ~ours.isfinite() & ~theirs.isfinite()
@@ -109,12 +116,12 @@ def check(op, function, tensors, dtype):
     tensors = samples.own_copies(function, tensors)
     names, run = samples.translated(function, tensors)
     compare(op.name, function, run, tensors, at_edges=False)
-    if dtype is torch.float32:  # edge values would show mostly its rounding
+    if dtype in (torch.float32, torch.complex64):  # edge values would show mostly its rounding
         return names
     for finite in (True, False) if dtype.is_floating_point else (True,):
         edges = [samples.at_edges(x, finite) if x.dtype is dtype else x for x in tensors]
         compare(op.name, function, run, edges, at_edges=True)
-    by_element = names <= {*ELEMENTWISE, "scalar_tensor", "constant"}
+    by_element = names <= {*ELEMENTWISE, "scalar_tensor", "constant"} and not dtype.is_complex
     if by_element and names and 0 < len(tensors) <= 3 and all(x.dtype is dtype for x in tensors):
         compare_on_grid(function, tensors)
     return names
@@ -139,7 +146,7 @@ def check_op(op, dtype, covered):
             continue
         compared += names <= covered
         covered |= names
-        if compared >= COUNT and not (op.name in SEVERAL_RULES and dtype is torch.float64):
+        if compared >= COUNT and not (op.name in SEVERAL_RULES and dtype in WIDEST):
             break
     return True
 
@@ -161,3 +168,21 @@ def test_every_rule_agrees_with_pytorch_or_refuses(_unfused):
                 wrong.append(f"{op.full_name} in {dtype}: {error!r:.150}")
     assert not wrong, "\n".join(wrong)
     assert OPS.keys() - covered <= set(WITHOUT_SAMPLES.split())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_complex_rule_agrees_with_pytorch_or_refuses(_unfused):
+    from tests.bridge import samples
+
+    covered, wrong = set(), []
+    dtypes = [torch.complex128, torch.complex64] if COUNT > 1 else [torch.complex128]
+    for number, op in enumerate(op for op in samples.op_db if "empty" not in op.name):
+        for dtype in [x for x in dtypes if x in op.supported_dtypes("cpu")]:
+            torch.manual_seed(number)
+            random.seed(number)
+            try:
+                check_op(op, dtype, covered)
+            except (Exception, pytest.fail.Exception) as error:
+                wrong.append(f"{op.full_name} in {dtype}: {error!r:.150}")
+    assert not wrong, "\n".join(wrong)
+    assert COMPLEX.keys() - covered <= {*WITHOUT_SAMPLES.split(), *FROM_REAL}

@@ -66,7 +66,7 @@ class Recording(NamedTuple):
     results: tuple[Ref, ...]
 
 
-def refs(value: Any, kind: type = Ref) -> list[Any]:
+def refs(value: Any, kind: Any = Ref) -> list[Any]:
     """Each `Ref` in nested tuples, or each value of another `kind`."""
     if isinstance(value, kind):
         return [value]

@@ -21,7 +21,7 @@ from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from odin.frontends.torch.aten import ELEMENTWISE, OPS, TAKE_TENSORS
+from odin.frontends.torch.aten import COMPLEX, ELEMENTWISE, OPS, TAKE_TENSORS
 from odin.frontends.torch.dtypes import DTYPE_NAMES
 from odin.frontends.torch.places import is_cells, place
 from odin.frontends.torch.program import Custom, PlainNumber, Recording, Ref, Step, refs
@@ -76,6 +76,8 @@ def argument_key(x: Any, item_key: Callable[[Any], Any]) -> Any:
         return kind, x
     if isinstance(x, float):
         return x.hex()  # so that NaN equals itself, and -0.0 differs from 0.0
+    if isinstance(x, complex):
+        return x.real.hex(), x.imag.hex()
     if isinstance(x, tuple | list):
         return kind, *map(item_key, x)
     if isinstance(x, dict):
@@ -127,6 +129,7 @@ class Recorder(TorchDispatchMode):
         self._written: dict[int, int] = {}  # by memory: the number of steps at its last write
         self._made_by: dict[int, list[int]] = {}  # by memory: the `calls` that have returned it
         self._tracked: set[int] = set()
+        self._resolved: set[int] = set()  # copies of conjugate views, which autograd does not see
         self._numbers = itertools.count()
         self._in_call: str | None = None  # the torch function that is running
         self._is_paused = False
@@ -215,7 +218,7 @@ class Recorder(TorchDispatchMode):
         if not isinstance(x, torch.Tensor):
             return math.nan if isinstance(x, float) and math.isnan(x) else x  # one NaN compares
         slot = self._slot(x)
-        tracked = x.requires_grad and torch.is_grad_enabled()
+        tracked = (x.requires_grad or slot in self._resolved) and torch.is_grad_enabled()
         if x.dtype not in DTYPE_NAMES:
             self.refuse(f"it computes in {x.dtype}. Use {', '.join(DTYPE_NAMES.values())}")
         if where := self._overwritten.get(self._base[slot]):
@@ -351,6 +354,8 @@ class Recorder(TorchDispatchMode):
             varies = varies and name != "_is_all_true"  # a check of arguments, which the loop makes
             made = [x for x in nest.flatten(result) if isinstance(x, torch.Tensor)]
             slots = [self._new(x, varies, tracked, like) for x in made]
+            if name == "clone" and (args[0].is_conj() or args[0].is_neg()):
+                self._resolved.update(slots)
             masks = [i for i in args[1] if i is not None] if name == "index" else []
             if (is_picked and name in ELEMENTWISE) or any(i.dtype is torch.bool for i in masks):
                 self._picked.update(slots)
@@ -366,7 +371,7 @@ class Recorder(TorchDispatchMode):
     def _check_op(self, op: Any, name: str, options: dict[str, Any]) -> None:
         if name.startswith(("quantized", "_quantized")):
             self.refuse(QUANTIZED)
-        elif name not in OPS:
+        elif name not in OPS and name not in COMPLEX:
             self.refuse(f"the bridge has no rule for the op {op}. Write it with other ops")
         if options.pop("generator", None):
             self.refuse(

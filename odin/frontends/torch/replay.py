@@ -7,24 +7,27 @@ from typing import Any, NamedTuple
 import torch
 
 from odin import backend as K, config
-from odin.frontends.torch.aten import ELEMENTWISE, FAILURES, OPS, TAKE_DTYPE, TAKE_TENSORS
+from odin.frontends import pairs
+from odin.frontends.pairs import PARTS, Complex
+from odin.frontends.torch.aten import COMPLEX, ELEMENTWISE, FAILURES, OPS, TAKE_DTYPE, TAKE_TENSORS
+from odin.frontends.torch.aten.rules import require
 from odin.frontends.torch.dtypes import DTYPE_NAMES
 from odin.frontends.torch.program import Custom, PlainNumber, Ref, Step, refs
 from odin.graph.autodiff import backpropagate
 from odin.graph.dtypes import FLOATS, INTEGERS
-from odin.graph.ops.coerce import as_tensor
 from odin.graph.passes.simplify import simplify
 from odin.graph.primitives.leaves import argument, size_tensor
 from odin.graph.sizes import Size, product
 from odin.graph.tensor import Tensor
 from odin.utils import nest
 
-View = Callable[[Tensor], Tensor]
+View = Callable[[Any], Any]
 _HALF = 1 << 32
 _PICKED = (
     "the shape of x[mask] depends on values, so it serves only in y[mask] = f(x[mask]), element "
     "by element. Use torch.where"
 )
+_COMPLEX_PICKED = "complex tensors with x[mask]. Use torch.where"
 
 
 class _Picked(NamedTuple):
@@ -82,9 +85,9 @@ class Replay:
             return tuple(map(self.get, x))
         return size_tensor(x) if isinstance(x, Size) else x
 
-    def tensor(self, x: Ref) -> Tensor:
-        """A result of the cell or of a backward."""
-        if not isinstance(value := self.get(x), Tensor):
+    def tensor(self, x: Ref) -> Any:
+        """A result of the cell or of a backward: a tensor, or a complex pair."""
+        if not isinstance(value := self.get(x), Tensor | Complex):
             why = _PICKED if isinstance(value, _Picked) else value.reason
             raise NotImplementedError(f"the bridge cannot run this code: {why}.")
         return value
@@ -92,7 +95,8 @@ class Replay:
     def _read(self, slot: int) -> Any:
         if slot in self._views:
             base, view = self._views[slot]
-            return _each(view, self._read(base))
+            whole = self._read(base)
+            return view(whole) if isinstance(whole, Complex) else _each(view, whole)
         return self._values[slot]
 
     def _write(self, slot: int, value: Any) -> None:
@@ -108,21 +112,24 @@ class Replay:
             return
         dtypes = [dtype for _, dtype in step.results]
         default = DTYPE_NAMES[torch.get_default_dtype()]
-        floatx = dtypes[0] if dtypes[0] in FLOATS else default
+        floatx = dtypes[0] if dtypes[0] in FLOATS else PARTS.get(dtypes[0], default)
         args, options = self._arguments(step, floatx)
         dtype = options.pop("dtype", None)
         failures: list[Failure] = []
+        is_complex = dtypes[0] in PARTS or bool(refs((args, *options.values()), Complex | complex))
+        rule = _complex_rule(step.name, args) if is_complex else OPS[step.name]
 
         def apply(*args: Any) -> list[Tensor]:
-            if dtype and isinstance(args[0], Tensor) and step.name not in TAKE_DTYPE:
-                args = (K.cast(args[0], dtype), *args[1:])
+            if dtype and isinstance(args[0], Tensor | Complex) and step.name not in TAKE_DTYPE:
+                args = (_as_operand(args[0], dtype), *args[1:])
             extra = {"dtype": dtypes[0]} if step.name in TAKE_DTYPE else {}
             with config.override(floatx=floatx):
-                results = nest.flatten(OPS[step.name](*args, **options, **extra))
-                if step.name in FAILURES and (found := FAILURES[step.name](*args, **options)):
+                results = _listed(rule(*args, **options, **extra))
+                check = None if is_complex else FAILURES.get(step.name)
+                if check and (found := check(*args, **options)):
                     where, error, what = found
                     failures.append(Failure(where, error, f"{what}, at {step.place}"))
-            return [as_tensor(y, kind) for y, kind in zip(results, dtypes, strict=False)]
+            return [pairs.cast(y, kind) for y, kind in zip(results, dtypes, strict=False)]
 
         lacking = [y for x in refs(step.args) if isinstance(y := self._read(x.slot), _LeftOut)]
         results = [] if lacking or not dtypes[0] else _with_picked(step.name, apply, args)
@@ -132,8 +139,8 @@ class Replay:
             self.failures += failures
         for i, (slot, _) in enumerate(step.results):
             result = results[i] if i < len(results) else lacking[0]
-            if step.kind == "view" and isinstance(result, Tensor):
-                view = functools.partial(_part, OPS[step.name], args[1:], i)
+            if step.kind == "view" and isinstance(result, Tensor | Complex):
+                view = functools.partial(_part, rule, args[1:], i)
                 self._views[slot] = step.args[0].slot, view
             elif step.kind == "write":
                 self._write(slot, result)
@@ -149,9 +156,10 @@ class Replay:
             return args, options
         # A `PlainNumber` widens nothing, even as an input.
         operands = [_unpicked(self._read(x.slot)) for x in refs(step.args)]
+        operands = [x.real if isinstance(x, Complex) else x for x in operands]
         common = _common_float([x for x in operands if isinstance(x, Tensor)]) or floatx
         # An op that gives floats converts its integers before it does anything else.
-        kinds = FLOATS + INTEGERS if step.results[0][1] in FLOATS else FLOATS
+        kinds = FLOATS + INTEGERS if step.results[0][1] in (*FLOATS, *PARTS) else FLOATS
 
         def converted(x: Any) -> Any:
             return _each(lambda y: K.cast(y, common) if y.dtype in kinds else y, x)
@@ -162,10 +170,11 @@ class Replay:
         later = Replay(self._values, self._views)
         ys = [self.tensor(Ref(slot, False)) for slot in step.outputs]
 
-        def backward(dys: list[Tensor]) -> tuple[Any, ...]:
+        def backward(dys: list[Tensor]) -> Any:
             later._values |= zip(step.cotangents, dys, strict=True)
             later.run(step.steps)
-            return tuple(x and later.tensor(x) for x in step.gradients)
+            gradients = tuple(x and later.tensor(x) for x in step.gradients)
+            return gradients[0] if len(gradients) == 1 else gradients
 
         results = K.custom_gradient(lambda *xs: (ys, backward))(*map(self.tensor, step.inputs))
         for slot, result in zip(step.outputs, results, strict=True):
@@ -176,6 +185,23 @@ class Replay:
 @K.custom_gradient
 def _straight_through(old: Tensor, new: Tensor) -> Any:
     return new, lambda gradient: (gradient, None)
+
+
+def _complex_rule(name: str, args: tuple[Any, ...]) -> Callable[..., Any]:
+    require(name in COMPLEX, "complex tensors in this op")
+    require(not refs(args, _Picked), _COMPLEX_PICKED)
+    return COMPLEX[name]
+
+
+def _as_operand(x: Any, dtype: str) -> Any:
+    """`x` for an op that is to compute in `dtype`."""
+    return _each(lambda part: K.cast(part, dtype), x) if dtype in FLOATS else pairs.cast(x, dtype)
+
+
+def _listed(results: Any) -> list[Any]:
+    """What a rule gave, as a list of its results."""
+    is_several = isinstance(results, list | tuple) and not isinstance(results, Complex)
+    return list(results) if is_several else [results]
 
 
 def _common_float(tensors: Sequence[Tensor]) -> str | None:
@@ -189,7 +215,7 @@ def _unpicked(x: Any) -> Any:
 
 
 def _part(rule: Callable[..., Any], args: Sequence[Any], index: int, x: Tensor) -> Any:
-    return nest.flatten(rule(x, *args))[index]
+    return _listed(rule(x, *args))[index]
 
 
 def _detached(x: Tensor) -> Tensor:
@@ -199,7 +225,7 @@ def _detached(x: Tensor) -> Tensor:
 def _each(function: View, x: Any) -> Any:
     if isinstance(x, _Picked):
         return x._replace(value=function(x.value))
-    return function(x) if isinstance(x, Tensor) else x
+    return nest.map_leaves(function, x) if isinstance(x, Tensor | Complex) else x
 
 
 def _with_picked(name: str, apply: Callable[..., list[Tensor]], args: Any) -> Sequence[Any]:
@@ -209,6 +235,10 @@ def _with_picked(name: str, apply: Callable[..., list[Tensor]], args: Any) -> Se
     picked = [x for x in args if isinstance(x, _Picked)]
     if not masks and not picked:
         return apply(*args)
+    if isinstance(args[0], Complex) and name == "index_put":
+        real = functools.partial(_with_picked, name, apply)
+        return [pairs.linear(lambda x, y: real((x, indices, y, *args[3:]))[0], args[0], args[2])]
+    require(not refs(args, Complex), _COMPLEX_PICKED)
     mask, *others = masks + [x.mask for x in picked]
     plain = tuple(map(_unpicked, args))
     operands = [x for x in args[1 if masks else 0 :] if isinstance(x, Tensor)]
@@ -229,20 +259,24 @@ def _with_picked(name: str, apply: Callable[..., list[Tensor]], args: Any) -> Se
     raise NotImplementedError(_PICKED)
 
 
-def _put_back(base: Tensor, view: View, value: Tensor) -> Tensor:
+def _put_back(base: Any, view: View, value: Any) -> Any:
     """`base` with `value` in the part that `view` shows. A view's gradient is its inverse."""
-    dtype = base.dtype if base.dtype in FLOATS else "float64"
-    whole = argument(base.dims, dtype)
-    part = view(whole)
+    olds, news = nest.flatten(base), nest.flatten(value)  # two each, if they are complex
+    dtype = olds[0].dtype if olds[0].dtype in FLOATS else "float64"
+    wholes = [argument(x.dims, dtype) for x in olds]
+    shown = nest.flatten(view(nest.unflatten(base, wholes)))
 
-    def spread(x: Tensor) -> Any:
-        return backpropagate([(part, K.broadcast_to(K.cast(x, dtype), part.dims))], [whole])[0]
+    def spread(xs: Sequence[Tensor]) -> list[Any]:
+        seeds = [K.broadcast_to(K.cast(x, dtype), shown[0].dims) for x in xs]
+        return backpropagate(list(zip(shown, seeds, strict=True)), wholes)
 
     if base.dtype == "int64":  # a float64 holds only half of it
-        high, low = (K.cast(spread(x), "int64") for x in (value // _HALF, value % _HALF))
-        moved = high * _HALF + low
+        high, low = (K.cast(spread([x])[0], "int64") for x in (value // _HALF, value % _HALF))
+        moved = [high * _HALF + low]
     else:
-        moved = K.cast(spread(value), base.dtype)
-    if product(part.dims) == product(base.dims):
-        return moved
-    return K.where(spread(K.ones(())) > 0, moved, base)
+        moved = [K.cast(x, olds[0].dtype) for x in spread(news)]
+    if len(shown) * product(shown[0].dims) != len(olds) * product(base.dims):
+        hits = spread([K.ones(())] * len(shown))
+        triples = zip(hits, moved, olds, strict=True)
+        moved = [K.where(K.not_equal(hit, 0), new, old) for hit, new, old in triples]
+    return nest.unflatten(base, moved)

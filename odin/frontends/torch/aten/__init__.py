@@ -3,9 +3,11 @@
 A rule in `OPS` takes the op's arguments, and its result is cast to the dtype that PyTorch gave. It
 also serves the op's in-place form. It may leave out results at the end that only a backward would
 read. An op that raises for some values also has a rule in `FAILURES`, which may give a `Check`.
+An op that takes or gives a complex tensor goes by its rule in `COMPLEX` instead.
 """
 
 from odin.frontends.torch.aten import (
+    complex_ops,
     creation,
     cuda,
     elementwise,
@@ -15,8 +17,9 @@ from odin.frontends.torch.aten import (
     reductions,
 )
 
-__all__ = ["ELEMENTWISE", "FAILURES", "OPS", "TAKE_DTYPE", "TAKE_TENSORS"]
+__all__ = ["COMPLEX", "ELEMENTWISE", "FAILURES", "OPS", "TAKE_DTYPE", "TAKE_TENSORS"]
 
+COMPLEX = complex_ops.RULES
 ELEMENTWISE = elementwise.RULES
 TAKE_DTYPE = creation.TAKE_DTYPE
 # In these ops a tensor does just what a number does, in the gradient too.

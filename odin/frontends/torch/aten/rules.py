@@ -23,9 +23,14 @@ def table(rules: dict[str, Rule], same_names: str = "") -> dict[str, Rule]:
     return named | {name: getattr(K, name) for name in same_names.split()}
 
 
+def is_one(factor: Any) -> bool:
+    """Whether `factor` is the number 1, and no tensor."""
+    return isinstance(factor, int | float) and factor == 1
+
+
 def scaled(x: Any, factor: Any) -> Any:
     """`x * factor`, with no product for a factor of 1."""
-    return x if isinstance(factor, int | float) and factor == 1 else x * factor
+    return x if is_one(factor) else x * factor
 
 
 def affine(x: Tensor, weight: Any, bias: Any, trailing: int = 0) -> Tensor:
