@@ -34,7 +34,7 @@ INNER_LAYERS = {
         {"gpu"},
         {"*"},
     ],
-    "frontends": [{"specs", "pairs"}, {"*"}],
+    "frontends": [{"specs", "pairs"}, {"core"}, {"*"}],
     "deploy": [{"interface", "names"}, {"exported", "imported"}, {"targets"}, {"*"}],
 }
 # Each library, and the start of the names of the modules that may import it.
@@ -44,7 +44,7 @@ ENGINE_USERS = {
     "pytensor": ("odin.backend.engines.theano",),
     "jax": ("odin.backend.engines.jax",),
     "torch": ("odin.bridge", "odin.frontends.torch"),
-    "onnx": ("odin.deploy.targets.onnx",),
+    "onnx": ("odin.deploy.targets.onnx", "odin.frontends.onnx"),
     "cupy": ("odin.native.cuda", "odin.backend", "odin.bridge.autograd"),
     "nvmath": ("odin.native.cuda.graphs",),
 }

@@ -45,6 +45,7 @@ CASES = {
         "broadcast add broadcast where",
     ),
     "constant_condition": (K.where(K.zeros((2, 3), "bool"), X, Y), ""),
+    "same_choice_twice": (K.where(FLAGS, X, K.stop_gradient(X)), ""),
     "same_condition_twice": (K.where(FLAGS, K.where(FLAGS, X, ROW), Y), "broadcast where"),
     "mask_before_concatenation": (
         K.where(FLAGS, K.concatenate([X, Y], 1), 0),

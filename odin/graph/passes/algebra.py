@@ -148,6 +148,12 @@ def _constant_condition(node: Tensor) -> Tensor | None:
 
 
 @rule(e.WHERE)
+def _same_choice_twice(node: Tensor) -> Tensor | None:
+    _, chosen, other = node.inputs
+    return chosen if chosen is other else None
+
+
+@rule(e.WHERE)
 def _same_condition_twice(node: Tensor) -> Tensor | None:
     condition, chosen, other = node.inputs
     is_repeated = chosen.op is e.WHERE and chosen.inputs[0] is condition
@@ -184,6 +190,7 @@ RULES = (
     _neutral_operand,
     _sum_under_one_mask,
     _constant_condition,
+    _same_choice_twice,
     _same_condition_twice,
     _mask_before_concatenation,
 )

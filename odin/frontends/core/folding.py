@@ -1,0 +1,202 @@
+"""What a tensor is known to hold while a model is imported: constants, or sizes that may be free.
+
+Other libraries compute shapes, axes and conditions with ordinary ops. An importer translates those
+like any others, and asks here where a rule needs the value. Only that much is computed.
+"""
+
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from odin.frontends.core.size_arithmetic import SizeArithmetic
+from odin.graph import sizes, walk
+from odin.graph.context import holding
+from odin.graph.dtypes import FLOATS
+from odin.graph.ops.coerce import as_tensor, stacked
+from odin.graph.primitives.convolution import CONVOLUTIONS
+from odin.graph.primitives.elementwise import cast
+from odin.graph.primitives.leaves import ARGUMENT, CONSTANT, SIZE, argument, size_tensor
+from odin.graph.primitives.linalg import CHOLESKY, LU, SOLVE
+from odin.graph.primitives.movement import reshape
+from odin.graph.sizes import Dim, Dims, Symbol
+from odin.graph.tensor import Tensor
+from odin.graph.variable import Variable
+from odin.utils.tensorfile import FormatError
+
+MOST_ELEMENTS = 2**26
+"""The limit on one value that a model makes from constants alone, and on all that is computed."""
+_MOST_SIZES = 64  # in one array of sizes
+_COSTLY = (*CONVOLUTIONS, CHOLESKY, LU, SOLVE)  # as products do, they outgrow their elements
+
+
+class _Source(enum.IntEnum):
+    """The least known thing that a value depends on."""
+
+    CONSTANTS = 0  # sizes too
+    WEIGHTS = 1
+    INPUTS = 2
+
+
+class _Folding:
+    """What has been found out in one import."""
+
+    def __init__(self) -> None:
+        self.sources: dict[Tensor, _Source] = {}
+        self.values: dict[Tensor, np.ndarray | None] = {}
+        self.arithmetic = SizeArithmetic()
+        self.computed = 0
+
+    def source(self, x: Tensor) -> _Source:
+        for node in walk.toposort([x], self.sources):
+            if node not in self.sources:
+                own = _Source.INPUTS if node.op.compute is None else _Source.CONSTANTS
+                own = _Source.WEIGHTS if isinstance(node, Variable) else own
+                self.sources[node] = max([own, *(self.sources[y] for y in node.inputs)])
+        return self.sources[x]
+
+    def value(self, x: Tensor) -> np.ndarray | None:
+        if self.source(x) is _Source.INPUTS:
+            return None
+        for node in walk.toposort([x], self.values):
+            if node not in self.values:
+                self.values[node] = self._compute(node)
+        return self.values[x]
+
+    def _compute(self, node: Tensor) -> np.ndarray | None:
+        if isinstance(node, Variable):
+            return np.asarray(node.storage)
+        if node.op is CONSTANT:
+            return np.asarray(node.attrs["value"])
+        if node.op is SIZE:
+            return np.array(node.attrs["size"], object)
+        operands: list[Any] = [self.values[x] for x in node.inputs]
+        count = _elements(node)
+        if count is None or walk.free_sizes(node) or any(x is None for x in operands):
+            return None
+        if node.op.product or node.op in _COSTLY:
+            return None
+        if any(x.dtype == object for x in operands):
+            return self.arithmetic.compute(node, operands) if count <= _MOST_SIZES else None
+        self.computed += max([count, *(x.size for x in operands)])
+        if self.computed > MOST_ELEMENTS:
+            raise _beyond_limit(f"its shapes and conditions need {self.computed:,} elements")
+        assert node.op.compute is not None
+        with np.errstate(all="ignore"):
+            return np.asarray(node.op.compute(*operands, **node.attrs))
+
+
+_current: ContextVar[_Folding] = ContextVar("folding")
+
+
+@contextmanager
+def folding() -> Iterator[None]:
+    """The block in which one model is translated. The functions below work only inside it."""
+    with holding(_current, _Folding()):
+        yield
+
+
+def _elements(x: Tensor) -> int | None:
+    count = sizes.product(x.dims)
+    return count if isinstance(count, int) and None not in x.shape else None
+
+
+def _beyond_limit(what: str) -> FormatError:
+    return FormatError(
+        f"the model is beyond the limit of {MOST_ELEMENTS:,} elements computed from constants: "
+        f"{what}. Store such an array in the model, or make it an input"
+    )
+
+
+def step_counter() -> tuple[Tensor, Symbol]:
+    """An argument that counts the steps of a loop, and the symbol that stands for its value."""
+    counter = argument((), "int64")
+    symbol = Symbol(counter)
+    _current.get().sources[counter] = _Source.CONSTANTS
+    _current.get().values[counter] = np.array(sizes.of_atom(symbol), object)
+    return counter, symbol
+
+
+def counts_steps(size: Dim) -> bool:
+    """Whether `size` depends on a `step_counter`, so that no axis can have it."""
+    return any(symbol.source.op is ARGUMENT for symbol in sizes.symbols(size))
+
+
+def known_by_step(x: Tensor) -> np.ndarray | None:
+    """As `known`, but the sizes may depend on a `step_counter`."""
+    return _current.get().value(x)
+
+
+def known(x: Tensor) -> np.ndarray | None:
+    """What `x` holds, unless that depends on the values of inputs. Do not change the array.
+
+    If it holds a free size, its dtype is `object`, and a truth value is the size 0 or 1.
+    """
+    value = known_by_step(x)
+    if value is not None and value.dtype == object and any(map(counts_steps, value.flat)):
+        return None
+    return value
+
+
+def known_array(x: Tensor, what: str) -> np.ndarray:
+    """The numbers in `x`, or else NotImplementedError, which says that `what` must be constant."""
+    value = known(x)
+    if value is None or value.dtype == object:
+        raise NotImplementedError(f"{what} must be constant")
+    return value
+
+
+def known_sizes(x: Tensor, what: str) -> Dims:
+    """The integers or free sizes in `x`, in order, or else NotImplementedError about `what`."""
+    value = known(x)
+    if value is None:
+        raise NotImplementedError(f"{what} must follow from constants and shapes")
+    return tuple(value.ravel().tolist())
+
+
+def from_sizes(values: Sequence[Dim], dtype: str = "int64") -> Tensor:
+    """The vector that holds `values`."""
+    if all(isinstance(size, int) for size in values):
+        return as_tensor(np.array(values, dtype), dtype)
+    return cast(stacked([size_tensor(size) for size in values], 0), dtype)
+
+
+def shape_of(x: Tensor, dtype: str = "int64") -> Tensor:
+    """The vector of the sizes of `x`."""
+    for size in x.dims:
+        _current.get().arithmetic.note_axis(size)
+    return from_sizes(x.dims, dtype)
+
+
+def folded(x: Tensor) -> Tensor:
+    """The result `x` of an op, as plain constants and sizes if it is small and known.
+
+    So one size of a shape does not depend on the others. What comes from weights stays as it is.
+
+    Raises:
+        FormatError: if `x` is made from constants, and has grown beyond `MOST_ELEMENTS`.
+    """
+    source = _current.get().source(x)
+    if source is _Source.INPUTS or x.op is CONSTANT or isinstance(x, Variable):
+        return x
+    count = math.prod(size for size in x.dims if isinstance(size, int))
+    if count > MOST_ELEMENTS and count > _largest_stored(x):
+        raise _beyond_limit(f"it makes one of shape {x.shape}")
+    is_small = count <= (1 if x.dtype in FLOATS else _MOST_SIZES)
+    value = known(x) if is_small and source is _Source.CONSTANTS else None
+    if value is None:
+        return x
+    if value.dtype != object:
+        return as_tensor(value, x.dtype)
+    if not x.dims:
+        return cast(size_tensor(value.item()), x.dtype)
+    return reshape(from_sizes(value.ravel().tolist(), x.dtype), x.dims)
+
+
+def _largest_stored(x: Tensor) -> int:
+    stored = (y for y in walk.toposort([x]) if y.op is CONSTANT or isinstance(y, Variable))
+    return max((sizes.estimate(y.dims) for y in stored), default=0)
