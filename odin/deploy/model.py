@@ -242,6 +242,41 @@ def export(
     storage.save(path, program, {} if metadata is None else metadata)
 
 
+def from_onnx(
+    source: Any,
+    *,
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    states: Mapping[str, str] | None = None,
+    time: Mapping[str, int] | None = None,
+) -> Model:
+    """Turn an ONNX model into a `Model`, with the names of its inputs, outputs and weights.
+
+    Args:
+        source: the path of a file, or a ``ModelProto``.
+        shapes: for an input, the shape to use in place of the file's. None frees an axis.
+        constants: for an input, the value that it always has. The `Model` lacks that input.
+        states, time: as in `export`. A file from `to_onnx` lists its own states.
+
+    Raises:
+        NotImplementedError: with every op that cannot be translated, and its node.
+        FormatError: if the file is damaged, inconsistent or beyond a limit.
+    """
+    try:
+        from odin.frontends.onnx.interface import import_model
+    except ModuleNotFoundError as error:
+        if error.name != "onnx":
+            raise
+        raise ModuleNotFoundError(
+            "from_onnx needs the onnx package: pip install 'odin-nn[onnx]'", name=error.name
+        ) from error
+    found = import_model(source, shapes or {}, constants or {})
+    states = found.states if states is None else states
+    model = Model._from_program(ExportedProgram(found.inputs, found.outputs, states, time=time))
+    model.metadata = found.metadata
+    return model
+
+
 def from_tensorflow(source: Any, input_signature: Any = None) -> Model:
     """Turn a TensorFlow model into a `Model` that runs on NumPy and SciPy alone, for inference.
 
