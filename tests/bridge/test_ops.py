@@ -273,6 +273,26 @@ CASES = {
         x.diag_embed(),
     ],
     "complex parts": lambda x, y: [x.angle(), torch.complex(x, y).conj().imag],
+    "whole images": lambda x, y: [
+        F.conv_transpose2d(z := image(x), torch.ones(2, 3, 2, 3).double().cumsum(1), None, 2, 1, 1),
+        F.max_pool3d(z, (1, 2, 2), dilation=(1, 1, 2), ceil_mode=True),
+        F.avg_pool3d(z, 2, 2, 1, ceil_mode=True),
+        *[pool(z, 3) for pool in (F.adaptive_avg_pool2d, F.adaptive_max_pool2d)],
+        *[pool(z, 3) for pool in (F.adaptive_avg_pool3d, F.adaptive_max_pool3d)],
+        *[F.pad(z, (1,) * 6, mode) for mode in ("reflect", "replicate")],
+        F.pixel_shuffle(z.transpose(1, 2), 2),
+        z.unfold(3, 3, 2),
+    ],
+    "interpolation": lambda x, y: [
+        F.interpolate(z, scale_factor=1.5, mode=mode)
+        for z, smooth in [
+            (x[:, None], "linear"),
+            (image(x), "bicubic"),
+            (image(y), "bilinear"),
+            (image(x)[:, None], "trilinear"),
+        ]
+        for mode in ("nearest", "nearest-exact", smooth)
+    ],
     "pooling": lambda x, y: [
         F.max_pool2d(z := image(x), 2),
         F.max_pool2d(z, 3, 2, 1),
@@ -423,6 +443,7 @@ NOISES = {
         x * torch.distributions.Categorical(logits=x.cumsum(1)).sample()[:, None]
     ),
 }
+LOOPS = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # which dispatch shows only by their parts
 CUDA_ONLY = {"_thnn_fused_lstm_cell", "_thnn_fused_gru_cell", "_fused_rms_norm"}
 
 
@@ -470,4 +491,4 @@ def test_every_op_in_the_table_has_a_case():
             cell((x, y), None)
         for draw in NOISES.values():
             draw(torch.full((3, 12), 0.25))
-    assert OPS.keys() - {step.name for step in recorder.steps} == CUDA_ONLY
+    assert OPS.keys() - {step.name for step in recorder.steps} == CUDA_ONLY | LOOPS

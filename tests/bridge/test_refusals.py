@@ -167,8 +167,8 @@ STEPS = {
     "an op in a backward": (lambda m, x, h: Strange.apply(h), "digamma"),
     "a mask as an index": (lambda m, x, h: h * x[x > 0].sum(), "torch.where"),
     "an option": (
-        lambda m, x, h: nn.functional.avg_pool2d(h[:, None, None], 1, ceil_mode=True)[:, 0, 0],
-        "ceil_mode",
+        lambda m, x, h: torch.diag_embed(h, offset=1)[:, 0, 1:],
+        "an offset",
     ),
     "indices": (
         lambda m, x, h: h * nn.functional.max_pool1d(x[:, None], 1, return_indices=True)[1][:, 0],

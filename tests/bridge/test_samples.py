@@ -18,7 +18,8 @@ COUNT = int(os.environ.get("ODIN_TEST_SAMPLES", "1"))
 # No sample of PyTorch's gives these a result that can be compared. See test_ops.py and tests/cuda.
 WITHOUT_SAMPLES = """rand rand_like randn randn_like uniform normal normal_ exponential bernoulli
     bernoulli_ multinomial native_dropout empty_like new_empty _weight_norm_interface _is_all_true
-    _thnn_fused_lstm_cell _thnn_fused_gru_cell _fused_rms_norm alias _neg_view"""
+    _thnn_fused_lstm_cell _thnn_fused_gru_cell _fused_rms_norm alias _neg_view
+    lstm gru rnn_tanh rnn_relu"""
 FROM_REAL = ("complex", "polar", "view_as_complex")  # the samples in real dtypes reach these
 SEVERAL_RULES = ("__getitem__", "nn.functional.pad")  # which only some of their samples reach
 WIDEST = torch.float64, torch.complex128

@@ -14,7 +14,9 @@ from odin.frontends.torch.aten import (
     layout,
     linalg,
     products,
+    recurrent,
     reductions,
+    spatial,
 )
 
 __all__ = ["COMPLEX", "ELEMENTWISE", "FAILURES", "OPS", "TAKE_DTYPE", "TAKE_TENSORS"]
@@ -26,9 +28,6 @@ TAKE_DTYPE = creation.TAKE_DTYPE
 _NAMES = """add sub rsub mul div pow remainder lerp addcmul addcdiv eq ne lt le gt ge leaky_relu
     threshold masked_fill fill scalar_tensor bernoulli_ normal_ uniform"""
 TAKE_TENSORS = frozenset(_NAMES.split())
-OPS = {
-    name: rule
-    for kind in (elementwise, reductions, products, linalg, layout, creation, cuda)
-    for name, rule in kind.RULES.items()
-}
+_KINDS = (elementwise, reductions, products, spatial, recurrent, linalg, layout, creation, cuda)
+OPS = {name: rule for kind in _KINDS for name, rule in kind.RULES.items()}
 FAILURES = elementwise.FAILURES | reductions.FAILURES | linalg.FAILURES | creation.FAILURES

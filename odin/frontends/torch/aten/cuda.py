@@ -24,7 +24,8 @@ def _gru_cell(a: Tensor, b: Tensor, h: Tensor, a_bias: Any = None, b_bias: Any =
     return new + K.sigmoid(az + bz) * (h - new)
 
 
-def _dropout(x: Tensor, p: float, train: bool | None) -> Tensor:
+def dropout(x: Tensor, p: float, train: bool | None) -> Tensor:
+    """`x` with zeros at a share `p` of its places, and the same mean."""
     return x if train is False else x * bernoulli(x, 1 - p) * (0 if p == 1 else 1 / (1 - p))
 
 
@@ -38,5 +39,5 @@ RULES: dict[str, Rule] = {
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
     "_fused_rms_norm": _rms_norm,
-    "native_dropout": _dropout,
+    "native_dropout": dropout,
 }

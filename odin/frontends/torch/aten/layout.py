@@ -9,8 +9,9 @@ import numpy as np
 from odin import backend as K
 from odin.frontends.torch.aten.rules import Rule, require, scaled, table
 from odin.graph import sizes
-from odin.graph.ops.coerce import as_size, as_tensor
+from odin.graph.ops.coerce import as_dims, as_size, as_tensor
 from odin.graph.primitives.leaves import IOTA, size_tensor
+from odin.graph.primitives.movement import narrow
 from odin.graph.tensor import Tensor
 
 
@@ -29,7 +30,7 @@ def _split(x: Tensor, lengths: Any, dim: int = 0) -> list[Tensor]:
     count = sizes.floordiv(x.dims[dim], as_size(lengths))
     count += count * as_size(lengths) != x.dims[dim]
     if not isinstance(count, int):
-        raise NotImplementedError("the number of parts depends on the batch size")
+        raise NotImplementedError("the number of parts depends on a free size")
     return K.split(x, [lengths * i for i in range(1, count)], dim)
 
 
@@ -49,8 +50,11 @@ def _pad(mode: str) -> Rule:
     def rule(x: Tensor, widths: Sequence[int], value: Any = 0) -> Tensor:
         pairs = [(0, 0)] * x.ndim + list(zip(widths[::2], widths[1::2], strict=True))[::-1]
         pairs = pairs[-x.ndim :]
-        x = x[tuple(slice(max(-a, 0), b if b < 0 else None) for a, b in pairs)]
-        return K.pad(x, np.maximum(pairs, 0).tolist(), mode, constant_values=value)
+        for axis, (before, after) in enumerate(map(as_dims, pairs)):
+            start, cut = sizes.maximum(-before, 0), sizes.maximum(-after, 0)
+            x = narrow(x, axis, start, x.dims[axis] - start - cut)
+        added = [[sizes.maximum(n, 0) for n in as_dims(pair)] for pair in pairs]
+        return K.pad(x, added, mode, constant_values=value)
 
     return rule
 
@@ -142,8 +146,8 @@ RULES = table(
         "repeat": K.tile,
         "roll": lambda x, shifts, dims=(): K.roll(x, shifts if dims else shifts[0], dims or None),
         "constant_pad_nd": _pad("constant"),
-        "reflection_pad1d reflection_pad2d": _pad("reflect"),
-        "replication_pad1d replication_pad2d": _pad("edge"),
+        "reflection_pad1d reflection_pad2d reflection_pad3d": _pad("reflect"),
+        "replication_pad1d replication_pad2d replication_pad3d": _pad("edge"),
         "copy fill": lambda x, value, blocking=False: K.broadcast_to(
             as_tensor(value, x.dtype), x.dims
         ),
