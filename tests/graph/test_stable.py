@@ -96,3 +96,12 @@ def test_a_layers_softmax_and_a_masked_step():
     for loss in (masked, layered):
         value, gradient = K.eval([loss, K.gradients(loss, x)])
         assert value == 104 and gradient.tolist() == [[[-1, 1], [0, 0]]]
+
+
+def test_a_written_out_log_softmax_keeps_the_digits_of_a_likely_class(mode):
+    x = K.variable(np.array([[0, 18], [3, 3]], "float32"))
+    shifted = x - K.max(x, 1, keepdims=True)
+    y = shifted - K.log(K.sum(K.exp(shifted), 1, keepdims=True))
+    values, slopes = K.eval([y, K.gradients(K.sum(y[:, 0]), x)])
+    np.testing.assert_allclose(values, [[-18, -np.exp(-18)], [-np.log(2)] * 2], 1e-6)
+    np.testing.assert_allclose(slopes, [[1, -1], [0.5, -0.5]], 1e-6)

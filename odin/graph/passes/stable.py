@@ -19,15 +19,18 @@ from odin.graph.primitives.elementwise import (
     LOG1P,
     NEGATIVE,
     SIGMOID,
+    STOP_GRADIENT,
     SUBTRACT,
     WHERE,
+    cast,
+    is_zero,
     select,
 )
 from odin.graph.primitives.indexing import GATHER
 from odin.graph.primitives.leaves import CONSTANT, SIZE
 from odin.graph.primitives.movement import CONCAT, RESHAPE, broadcast, reshape, unbroadcast
 from odin.graph.primitives.printing import DEBUG_PRINT
-from odin.graph.primitives.reductions import SUM
+from odin.graph.primitives.reductions import MAX, SUM
 from odin.graph.tensor import Tensor
 
 
@@ -117,6 +120,10 @@ class _Forms:
         exponents = [t for y in x.inputs if (t := self.argument(y, EXP)) is not None]
         if len(exponents) < len(x.inputs):
             return None
+        if x.op is SUM and _peaks_at_zero(exponents[0], x.attrs["axes"]):
+            # The sum is a little over 1, and would round away the log of a likely class.
+            top = cast(is_zero(exponents[0]), x.dtype)
+            return LOG1P(SUM(x.inputs[0] - top, **x.attrs) + (SUM(top, **x.attrs) - 1))
         if x.op is SUM:
             return logsumexp(exponents[0], x.attrs["axes"], keepdims=True)
         return logsumexp(CONCAT(*(reshape(t, (*t.dims, 1)) for t in exponents), axis=x.ndim), -1)
@@ -185,6 +192,20 @@ def _moved(x: Tensor, chain: Sequence[Tensor]) -> Tensor:
     """`x`, indexed as the input of the last of `chain` is to give the first."""
     for node in reversed(chain):
         x = node.op(x, *node.inputs[1:], **node.attrs)
+    return x
+
+
+def _peaks_at_zero(t: Tensor, axes: tuple[int, ...]) -> bool:
+    """Whether `t` is `x - max(x, axes)`."""
+    if t.op is not SUBTRACT:
+        return False
+    x, peak = (_without_copies(unbroadcast(y)) for y in t.inputs)
+    return peak.op is MAX and peak.attrs["axes"] == axes and _without_copies(peak.inputs[0]) is x
+
+
+def _without_copies(x: Tensor) -> Tensor:
+    while x.op in (IDENTITY, STOP_GRADIENT):
+        (x,) = x.inputs
     return x
 
 

@@ -17,6 +17,7 @@ from odin.frontends.onnx.ops.table import RULES
 
 _DEFINED = """
     AffineGrid Attention BlackmanWindow CastLike CausalConvWithState CenterCropPad GeGLU Gelu
+    GroupedMatMul LogCumSumExp
     HammingWindow HannWindow HardSwish LinearAttention MeanVarianceNormalization
     NegativeLogLikelihoodLoss RMSNormalization RotaryEmbedding SoftmaxCrossEntropyLoss SwiGLU Swish
 """

@@ -176,6 +176,8 @@ def _average_pool(x: Tensor, *, count_include_pad: int = 0, **options: Any) -> T
         total = _total(x, axis, window, pads, extra)
         if extra == 0 and (count_include_pad or pads == (0, 0)):
             return total / window.size
+        is_disputed = count_include_pad and extra != 0 and window.dilation > 1
+        refuse_unless(not is_disputed, "runtimes disagree on a dilated window that sticks out")
         cells = K.ones(resized((1,) * x.ndim, axis, x.dims[axis]), x.dtype)
         cells = extend(cells, axis, *pads, (1, 1) if count_include_pad else (0, 0))
         return total / _total(cells, axis, window, (0, 0), extra)

@@ -122,10 +122,19 @@ def _over_classes(function: Callable[[Tensor, int], Any]) -> Rule:
     return apply
 
 
-def _nan_without_peak(x: Tensor, axis: int) -> Any:
-    """`x`, or NaN where its largest element is infinite. There `K.softmax` would give numbers."""
-    peak = K.max(K.stop_gradient(x), axis, keepdims=True)
-    return x + (peak - peak)
+def _shifted(x: Tensor, axis: int) -> Any:
+    return x - K.stop_gradient(K.max(x, axis, keepdims=True))
+
+
+def _softmax(x: Tensor, axis: int) -> Any:
+    """Where all elements are -inf, ONNX has NaN, and `K.softmax` zeros."""
+    weights = K.exp(_shifted(x, axis))
+    return weights / _total(weights, (axis,))
+
+
+def _log_softmax(x: Tensor, axis: int) -> Any:
+    shifted = _shifted(x, axis)
+    return shifted - K.log(_total(K.exp(shifted), (axis,)))
 
 
 def _hardmax(x: Tensor, axis: int) -> Any:
@@ -138,8 +147,8 @@ RULES.update(
     ArgMin=_position(K.argmin),
     CumSum=_running(K.cumsum, 0),
     CumProd=_running(K.cumprod, 1),
-    Softmax=_over_classes(lambda x, axis: K.softmax(_nan_without_peak(x, axis), axis)),
-    LogSoftmax=_over_classes(lambda x, axis: K.log_softmax(_nan_without_peak(x, axis), axis)),
+    Softmax=_over_classes(_softmax),
+    LogSoftmax=_over_classes(_log_softmax),
     Hardmax=_over_classes(_hardmax),
     MatMul=K.matmul,
     Einsum=lambda *xs, equation: K.einsum(equation, *xs),
@@ -167,9 +176,9 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
-    expect(a.ndim == b.ndim == 2, "it takes matrices")
+    expect(b.ndim == 2, "its B must be a matrix")
     refuse_unless(a.dtype in FLOATS or alpha == beta == 1, "it scales integers by floats")
-    y = (a.T if transA else a) @ (b.T if transB else b)
+    y = (a.mT if transA and a.ndim > 1 else a) @ (b.T if transB else b)
     y = y if alpha == 1 else alpha * y
     if c is None or beta == 0:
         return y

@@ -8,6 +8,7 @@ from odin.frontends.core.folding import known, known_sizes
 from odin.frontends.onnx.ops.table import RULES, chosen, dims_in, expect, integers, rule
 from odin.graph import sizes
 from odin.graph.ops.coerce import as_axes, as_axis, broadcast_dims
+from odin.graph.ops.tiling import extend
 from odin.graph.primitives.elementwise import require
 from odin.graph.primitives.movement import narrow, reshape
 from odin.graph.requirements import Requirement
@@ -88,24 +89,24 @@ def _split(
 def _pad(
     x: Tensor, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant"
 ) -> Any:
-    """A negative width cuts the axis, before anything is added."""
+    """A negative width cuts the axis. Other modes than "constant" copy only from what is left."""
     chosen(dict.fromkeys(("constant", "reflect", "edge", "wrap")), mode, "mode")
     padded = as_axes(None if axes is None else integers(axes, "its axes"), x.ndim)
-    given = dims_in(pads, "its pads")
-    expect(len(given) == 2 * len(padded), "it needs two widths for each axis")
-    widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.ndim
-    for axis, before, after in zip(padded, given, given[len(padded) :], strict=False):
-        start, end = sizes.maximum(-before, 0), sizes.maximum(-after, 0)
-        x = narrow(x, axis, start, x.dims[axis] - start - end)
-        widths[axis] = (sizes.maximum(before, 0), sizes.maximum(after, 0))
-    if not x.ndim:
-        return x
-    if mode != "constant" or value is None:
-        return K.pad(x, widths, mode)
+    widths = dims_in(pads, "its pads")
+    expect(len(widths) == 2 * len(padded), "it needs two widths for each axis")
     if isinstance(value, Tensor):
         fill = known(value)
-        value = 0 if fill is not None and not fill.any() else reshape(value, ())
-    return K.pad(x, widths, constant_values=value)
+        value = None if fill is not None and not fill.any() else reshape(value, ())
+    value = 0 if value is None else value
+    for axis, before, after in zip(padded, widths, widths[len(padded) :], strict=False):
+        added = sizes.maximum(before, 0), sizes.maximum(after, 0)
+        start, size = sizes.maximum(-before, 0), before + x.dims[axis] + after
+        if mode == "constant":
+            x = narrow(extend(x, axis, *added, (value, value)), axis, start, size)
+        else:
+            pairs = [added if other == axis else (0, 0) for other in range(x.ndim)]
+            x = K.pad(narrow(x, axis, start, size - sum(added)), pairs, mode)
+    return x
 
 
 @rule("DepthToSpace")
