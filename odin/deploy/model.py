@@ -128,11 +128,12 @@ class Model(NamedTensors):
         """
         c.write(self._program, path, {} if shapes is None else shapes)
 
-    def to_onnx(self, path: str | os.PathLike[str]) -> None:
+    def to_onnx(self, path: str | os.PathLike[str], *, rnn_ops: bool = True) -> None:
         """Write the model as an ONNX file of standard ops, with its names, free axes and metadata.
 
         States are inputs and outputs. A model that has some, or names its `time`, gets all those
         of its stream. One ValueError lists all that ONNX cannot express, and no file is written.
+        Without `rnn_ops` it uses none of ONNX's `LSTM`, `GRU` and `RNN`.
         """
         try:
             from odin.deploy.targets import onnx
@@ -142,7 +143,7 @@ class Model(NamedTensors):
             raise ModuleNotFoundError(
                 "to_onnx needs the onnx package: pip install 'odin-nn[onnx]'", name=error.name
             ) from error
-        onnx.write(self._program, path, storage.plain(self.metadata))
+        onnx.write(self._program, path, storage.plain(self.metadata), rnn_ops)
 
     def to_layer(self) -> Layer:
         """Return the model as a layer of its inputs, in order, with its own copy of the weights.

@@ -32,6 +32,7 @@ class Target:
         no_kernels: the reason why no loop may be a kernel, if there is one.
         convolves: whether it runs a convolution whole.
         keeps: whether it runs a composite op by its name, and not by its definition.
+        own_loops: gives the results of each loop, if it has a better form for some.
         flags: one for each check on values. Their counts follow the graph's own outputs.
     """
 
@@ -39,6 +40,7 @@ class Target:
     convolves: Callable[[Tensor], bool] = lambda node: False
     keeps: Callable[[Tensor], bool] = lambda node: False
     gpu: "Mappings | None" = None
+    own_loops: Callable[[Tensor, list[Tensor]], Results[Tensor]] | None = None
     flags: list[Flag] = field(default_factory=list)
 
     def refusal(self, loop: Loop) -> str | None:
@@ -61,6 +63,10 @@ def _recompute(graph: list[Tensor], target: Target) -> list[Tensor]:
     if not _has_loops(graph):
         return graph
     return recomputed(prune(graph), for_kernels=target.no_kernels is None and not target.gpu)
+
+
+def _own_loops(graph: list[Tensor], target: Target) -> list[Tensor]:
+    return prune(map_loops(prune(graph), target.own_loops)) if target.own_loops else graph
 
 
 def _hoist(graph: list[Tensor], target: Target) -> list[Tensor]:
@@ -89,6 +95,7 @@ PASSES: dict[str, Callable[[list[Tensor], Target], list[Tensor]]] = {
     "simplify": lambda graph, _: prune(simplify(graph)),
     "checks": _checks,
     "recompute": _recompute,
+    "own_loops": _own_loops,
     "hoist": _hoist,
 }
 

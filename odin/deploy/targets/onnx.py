@@ -1,9 +1,12 @@
 """Write a model as an ONNX file. Only this module imports `onnx`."""
 
+import functools
 import itertools
 import json
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,7 +19,9 @@ from odin.backend.shapes import size_inputs
 from odin.deploy.exported import ExportedProgram
 from odin.deploy.imported import ImportedProgram
 from odin.deploy.interface import ModelProgram
+from odin.deploy.targets.onnx_loops import without_loop
 from odin.deploy.targets.onnx_rules import (
+    ABSENT,
     ONNX,
     OPSET,
     RULES,
@@ -27,12 +32,14 @@ from odin.deploy.targets.onnx_rules import (
     onnx,
     vector,
 )
+from odin.deploy.targets.weights import Weights
 from odin.frontends.tensorflow.graph import with_bodies
 from odin.graph import sizes, walk
+from odin.graph.passes.unroll import written_out
 from odin.graph.passes.workarounds import rewrite_node
 from odin.graph.primitives.elementwise import cast
 from odin.graph.primitives.leaves import CONSTANT, argument, size_tensor
-from odin.graph.primitives.movement import BROADCAST, CONCAT, reshape
+from odin.graph.primitives.movement import BROADCAST, CONCAT, RESHAPE, reshape
 from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
@@ -46,7 +53,9 @@ _FORMAT = Format("an ONNX model", rb'(?!.{8}\{")\x08[\x01-\x7f][\x12\x1a\x22\x28
 Names = dict[Tensor, Any]  # each value's name in the file; a loop has a list of them
 
 
-def write(program: ModelProgram, path: str | os.PathLike[str], metadata: Mapping[str, Any]) -> None:
+def write(
+    program: ModelProgram, path: str | os.PathLike[str], metadata: Mapping[str, Any], rnn_ops: bool
+) -> None:
     """Write `program`, or else raise ValueError with all that prevents it, and write nothing."""
     if isinstance(program, ImportedProgram):
         ops = ", ".join(sorted({node.op for node in with_bodies(program.graph.nodes)}))
@@ -61,17 +70,19 @@ def write(program: ModelProgram, path: str | os.PathLike[str], metadata: Mapping
     nodes = list(walk.with_bodies(walk.toposort(outputs.values())))
     if problems := _problems(inputs, outputs, nodes):
         raise _refusal(problems)
-    target = Target("ONNX runs the loops", convolves, keeps=has_own_op)
+    weights = Weights()
+    own_loops = functools.partial(without_loop, weights) if rnn_ops else written_out
+    target = Target("ONNX runs the loops", convolves, keeps=has_own_op, own_loops=own_loops)
     results = run_passes([*outputs.values()], target, config.get("dump"))
     failures = [
         (count > 0, flag.message.replace("{}", str(flag.size)))
         for count, flag in zip(results[len(outputs) :], target.flags, strict=True)
     ]
     requirements, given = walk.requirements(nodes), [*inputs.values()]
-    failures += _broken(requirements)
+    failures += _broken(requirements, results)
     failures += [(given[i] < 0, "a size cannot be negative") for i in size_inputs(given, nodes)]
 
-    writer, axes = _Writer(inputs, outputs), _axis_names(inputs, requirements)
+    writer, axes = _Writer(inputs, outputs, weights), _axis_names(inputs, requirements)
     graph = helper.make_graph(
         writer.finish(dict(zip(outputs, results, strict=False)), failures),
         "odin",
@@ -110,15 +121,30 @@ def _problems(
     return problems
 
 
-def _broken(requirements: Sequence[Requirement]) -> list[tuple[Tensor, str]]:
-    """By how much each requirement fails. ONNX would broadcast or clamp, without a word."""
-    distinct: dict[Any, tuple[Tensor, str]] = {}
+def _broken(
+    requirements: Sequence[Requirement], results: Sequence[Tensor]
+) -> list[tuple[Tensor, str]]:
+    """By how much each requirement fails. ONNX would broadcast or clamp, without a word.
+
+    Only its `Reshape` is strict, so what one of those in `results` requires needs no check.
+    """
+    reshapes = (x for x in walk.toposort(results) if x.op is RESHAPE and 0 not in x.dims)
+    checked = {_condition(r) for x in reshapes for r in x.requirements if r.exact}
+    failures = []
     for r in requirements:
-        over = r.left - r.right
-        excess = abs(vector(over)) if r.exact else K.maximum(vector(over), 0)
-        key = frozenset([over, -over]) if r.exact else over
-        distinct.setdefault(key, (excess, r.message.replace("{}", "?")))
-    return [*distinct.values()]
+        if (condition := _condition(r)) not in checked:
+            checked.add(condition)
+            over = vector(r.left - r.right)
+            excess = abs(over) if r.exact else K.maximum(over, 0)
+            failures.append((excess, r.message.replace("{}", "?")))
+    return failures
+
+
+def _condition(requirement: Requirement) -> Hashable:
+    """The same for requirements that differ by a factor, or by the order of an equation's sides."""
+    over = requirement.left - requirement.right
+    over = sizes.floordiv(over, math.gcd(*sizes.terms_of(over).values()) or 1)
+    return frozenset([over, -over]) if requirement.exact else over
 
 
 def _axis_names(
@@ -145,15 +171,29 @@ def _code(value: Any) -> Any:
     return helper.np_dtype_to_tensor_dtype(value) if isinstance(value, np.dtype) else value
 
 
+@dataclass
+class _Ends:
+    """The nodes whose inputs a file does not need. Its matrices are stored as they are used."""
+
+    names: Names
+    weights: Weights
+
+    def __contains__(self, node: Any) -> bool:
+        return node in self.names or self.weights.is_matrix(node)
+
+
 class _Writer:
     """Makes nodes. Each is made once, in the outermost loop that has all of its inputs."""
 
-    def __init__(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
-        self.inputs: Names = {x: name for name, x in inputs.items()}
+    def __init__(
+        self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], weights: Weights
+    ) -> None:
+        self.inputs: Names = {ABSENT: ""} | {x: name for name, x in inputs.items()}
+        self.weights = weights
         self.taken, self.numbers = {*inputs, *outputs}, itertools.count()
         self.scopes: list[list[Any]] = [[]]  # the nodes of the graph, and of each open loop
         self.depths: dict[str, int] = {}
-        self.made: dict[Any, str] = {}
+        self.made: dict[Any, Any] = {}
         self.arrays: list[Any] = []
 
     def finish(
@@ -183,7 +223,7 @@ class _Writer:
 
     def value(self, x: Tensor, names: Names) -> Any:
         """The name of `x`, after making what it needs."""
-        for node in walk.toposort([x], names):
+        for node in walk.toposort([x], _Ends(names, self.weights)):
             # Most broadcasts are implicit in their readers, which ask for those that are not.
             if node not in names and (node is x or node.op is not BROADCAST):
                 names[node] = self.translate(node, names)
@@ -192,8 +232,8 @@ class _Writer:
     def translate(self, node: Tensor, names: Names) -> Any:
         if isinstance(node, Variable):
             return self.array(node, node.get_value(), node.name)
-        if node.op is CONSTANT:
-            array = node.attrs["value"]
+        if node.op is CONSTANT or self.weights.is_matrix(node):
+            array = self.weights.value(node)
             return self.array((array.dtype, array.shape, array.tobytes()), array)
         if node.op is SCAN:
             return self.loop(node, names)
@@ -206,20 +246,20 @@ class _Writer:
             return self.value(replaced, names)
         if node.op is not ONNX:
             return self.value(RULES[node.op.name](node, *node.inputs), names)
-        op, inputs = node.attrs["op"], [self.value(x, names) for x in node.inputs]
-        attributes = {key: _code(value) for key, value in node.attrs["attributes"].items()}
+        op, inputs = node.attrs["name"], [self.value(x, names) for x in node.inputs]
+        attributes = {key: _code(value) for key, value in node.attrs["options"]}
+        position, count = node.attrs["result"]
         if (key := (op, *inputs, *attributes.items())) not in self.made:
             depth = max(self.depths.get(name, 0) for name in inputs)
-            results = [self.fresh(op, depth) for _ in range(2 if op == "TopK" else 1)]
-            self.scopes[depth].append(helper.make_node(op, inputs, results, **attributes))
-            self.made[key] = results[-1]
-        return self.made[key]
+            self.made[key] = [self.fresh(op, depth) for _ in range(count)]
+            self.scopes[depth].append(helper.make_node(op, inputs, self.made[key], **attributes))
+        return self.made[key][position]
 
     def array(self, key: Any, value: np.ndarray, name: str | None = None) -> str:
         if key not in self.made:
             self.made[key] = self.fresh(name or "constant", 0)
             self.arrays.append(numpy_helper.from_array(value, self.made[key]))
-        return self.made[key]
+        return str(self.made[key])
 
     def loop(self, scan: Tensor, names: Names) -> list[str]:
         """A `Loop`, whose body reads sequences and invariants from outside. It has no totals."""

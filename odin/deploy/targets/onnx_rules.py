@@ -44,9 +44,18 @@ Rule = Callable[..., Tensor]
 ONNX = Primitive("onnx", lambda rule, *inputs, dims, dtype, **_: (dims, dtype), listed=False)
 
 
-def onnx(op: str, like: Tensor, *inputs: Tensor, **attributes: Any) -> Tensor:
-    """The last result of the ONNX node `op`, which has the shape and the dtype of `like`."""
-    return ONNX(*inputs, dims=like.dims, dtype=like.dtype, op=op, attributes=attributes)
+def onnx(
+    op: str, like: Tensor, *inputs: Tensor, result: tuple[int, int] = (0, 1), **attributes: Any
+) -> Tensor:
+    """A result of the ONNX node `op`, which has the shape and the dtype of `like`.
+
+    `result` is its position, and how many the node has.
+    """
+    options = tuple(attributes.items())
+    return ONNX(*inputs, dims=like.dims, dtype=like.dtype, name=op, result=result, options=options)
+
+
+ABSENT = onnx("", argument((), "bool"))  # an optional input that is left out
 
 
 def vector(*dims: Dim) -> Tensor:
@@ -195,7 +204,8 @@ def _argmax(node: Tensor, x: Tensor) -> Tensor:
 
 def _argsort(node: Tensor, x: Tensor) -> Tensor:
     def ascending(keys: Tensor) -> Tensor:
-        return onnx("TopK", node, keys, vector(x.dims[node.attrs["axis"]]), largest=0, **node.attrs)
+        count = vector(x.dims[node.attrs["axis"]])
+        return onnx("TopK", node, keys, count, result=(1, 2), largest=0, **node.attrs)
 
     def picked(values: Tensor, order: Tensor) -> Tensor:
         return onnx("GatherElements", values, values, order, **node.attrs)
@@ -218,6 +228,13 @@ def _add_rows(node: Tensor, terms: Tensor, rows: Tensor) -> Tensor:
     terms = cast(terms, accumulator(node.dtype, node.attrs["most_terms"]))
     zeros, rows = filled(0, node.dims, terms.dtype), K.broadcast_to(rows[:, None], terms.dims)
     return cast(onnx("ScatterElements", zeros, zeros, rows, terms, reduction="add"), node.dtype)
+
+
+def _product(node: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Matrices that all rows share stay an array of the file, where a quantizer looks for them."""
+    shared = unbroadcast(b)
+    is_whole = shared.dims[-2:] == b.dims[-2:] and all(b.shape[-2:]) and a.shape[-2:-1] != (0,)
+    return onnx("MatMul", node, a, shared if is_whole else b)
 
 
 def convolves(node: Tensor) -> bool:
@@ -259,7 +276,6 @@ WORKAROUNDS = (
 _SAME_NAME = "abs add ceil cos equal exp floor less log round sign sin sqrt tanh"
 _RENAMED = {"subtract": "Sub", "multiply": "Mul", "negative": "Neg", "power": "Pow"}
 _RENAMED |= {"maximum": "Max", "minimum": "Min", "less_equal": "LessOrEqual", "quotient": "Div"}
-_RENAMED |= dict.fromkeys(("dot", "matmul"), "MatMul")
 # The writer has leaves and loops. Passes take out the others, and turn each check into a flag.
 _COMPOSITES = {"mish": "Mish"}
 
@@ -303,6 +319,8 @@ RULES: dict[str, Rule] = {
     "argsort": _argsort,
     "gather": lambda node, table, rows: onnx("Gather", node, table, rows),
     "add_rows": _add_rows,
+    "dot": _product,
+    "matmul": _product,
     "contract": lambda node, a, b: DOT(merged(a, a.ndim - 1).T, merged(b, b.ndim - 1)),
     "conv": _conv,
 }

@@ -38,7 +38,7 @@ def written_out(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
         or loop.limit is not None
         or loop.nonlinear is not None
         or not is_short
-        or length * len(walk.body(loop)) > _MOST_NODES
+        or (length > 1 and length * len(walk.body(loop)) > _MOST_NODES)
     ):
         return run_loop(loop, inputs, length)
     states, sequences, invariants = loop.named_inputs(inputs)
