@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 from odin import backend as K
+from odin.frontends.core.channels_first import taps
 from odin.frontends.core.report import refuse_unless
 from odin.frontends.core.weights import as_statistic
-from odin.frontends.onnx.ops.convolution import taps
 from odin.frontends.onnx.ops.reductions import lp_norm
 from odin.frontends.onnx.ops.table import expect, own_dtype, rule
 from odin.graph import sizes
