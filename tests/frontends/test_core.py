@@ -30,6 +30,9 @@ ARITHMETIC = [
     lambda s: K.where((s < 3) | K.equal(s, 5), abs(s - 4), K.sign(s - 2)),
     lambda s: K.concatenate([K.prod(s, keepdims=True), K.min(s - 2, keepdims=True)]),
     lambda s: K.cast(K.cast(s - 2, "bool") ^ ~(s <= 1), "int32"),
+    lambda s: K.cast(K.ceil(K.cast(s - 4, "float32") / -3), "int64"),
+    lambda s: K.cast(1.5 * K.cast(s, "float32") - 3.25, "int32"),
+    lambda s: (K.cast(s, "float32") / 2 < 1.5) ^ (K.floor(K.cast(s, "float64") / 3) <= 1),
     lambda s: K.take(K.pad(s, 1), [3, 0, 1]),
 ]
 
@@ -42,6 +45,12 @@ def test_arithmetic_on_free_sizes_is_that_on_numbers(compute):
     for a, b in np.ndindex(7, 7):
         values = [sizes.evaluate(n, dict(zip(symbols, (a, b), strict=True))) for n in found]
         assert values == compute(K.constant([a, 7, b])).eval().tolist()
+
+
+def test_a_size_is_not_followed_through_floats_that_round():
+    size = K.cast(F.shape_of(K.placeholder((None,))), "float32")
+    for rounded in (size * 0.1, size / 3 * 3, size / size, size * np.inf):
+        assert F.known(K.cast(rounded, "int64")) is None
 
 
 def test_a_folded_size_does_not_depend_on_the_other_sizes_of_its_shape():
@@ -122,6 +131,25 @@ def test_a_loop_that_tests_after_its_step_takes_at_least_one():
     for length, steps in {0: 1, 1: 1, 3: 3, 9: 4}.items():
         last, (times,) = run(np.zeros(length))
         assert (*last, times.tolist()) == (3 + 2 * steps, 3 * 2**steps, list(range(steps)))
+
+
+@pytest.mark.parametrize("rate", [1, 2, 3])
+@pytest.mark.parametrize("test", [K.less, K.less_equal])
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_a_loop_takes_the_steps_of_pythons_while(rate, test, dtype):
+    xs = K.placeholder((None,))
+    n = K.cast(F.shape_of(xs)[0], dtype)
+
+    def step(_, carried):
+        (i,) = carried
+        return StepResult([i + rate], [i], test(K.cast(i + rate, dtype), n))
+
+    start = constant(np.array(2))
+    _, (counts,) = loop(step, [start], test(K.cast(start, dtype), n), None, "loop")
+    run = K.function([xs], counts)
+    for length in range(9):
+        wanted = [i for i in range(2, 20, rate) if test(i, length)]
+        assert run(np.zeros(length)).tolist() == wanted
 
 
 def test_values_may_end_a_loop_that_keeps_nothing():

@@ -112,6 +112,11 @@ def _beyond_limit(what: str) -> FormatError:
     )
 
 
+def arithmetic() -> SizeArithmetic:
+    """The functions of sizes, with all that the import has learnt about them."""
+    return _current.get().arithmetic
+
+
 def step_counter() -> tuple[Tensor, Symbol]:
     """An argument that counts the steps of a loop, and the symbol that stands for its value."""
     counter = argument((), "int64")
@@ -128,7 +133,8 @@ def counts_steps(size: Dim) -> bool:
 
 def known_by_step(x: Tensor) -> np.ndarray | None:
     """As `known`, but the sizes may depend on a `step_counter`."""
-    return _current.get().value(x)
+    value = _current.get().value(x)
+    return None if value is not None and value.dtype == object and x.dtype in FLOATS else value
 
 
 def known(x: Tensor) -> np.ndarray | None:
@@ -168,7 +174,7 @@ def from_sizes(values: Sequence[Dim], dtype: str = "int64") -> Tensor:
 def shape_of(x: Tensor, dtype: str = "int64") -> Tensor:
     """The vector of the sizes of `x`."""
     for size in x.dims:
-        _current.get().arithmetic.note_axis(size)
+        arithmetic().note_nonnegative(size)
     return from_sizes(x.dims, dtype)
 
 

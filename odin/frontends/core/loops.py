@@ -11,7 +11,14 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from odin import backend as K
-from odin.frontends.core.folding import counts_steps, folded, known, known_by_step, step_counter
+from odin.frontends.core.folding import (
+    arithmetic,
+    counts_steps,
+    folded,
+    known,
+    known_by_step,
+    step_counter,
+)
 from odin.frontends.core.lists import TensorList, Value
 from odin.frontends.core.report import refuse_unless
 from odin.graph import sizes, walk
@@ -19,6 +26,7 @@ from odin.graph.context import holding
 from odin.graph.dtypes import INTEGERS
 from odin.graph.loops.closure import MadeBefore, close
 from odin.graph.ops.gathering import place
+from odin.graph.ops.slicing import steps_within
 from odin.graph.primitives import elementwise as e
 from odin.graph.primitives.leaves import IOTA, NOISE, argument, size_tensor
 from odin.graph.primitives.movement import narrow, reshape, transpose
@@ -51,11 +59,19 @@ class _Trial:
     """
 
     def __init__(
-        self, step: Step, initial: Sequence[Value], rates: dict[int, Dim], length: Dim | None
+        self,
+        step: Step,
+        initial: Sequence[Value],
+        most: Dim | None,
+        rates: dict[int, Dim],
+        length: Dim | None,
     ) -> None:
-        self.initial, self.rates, self.length = initial, rates, length
+        self.initial, self.most, self.rates, self.length = initial, most, rates, length
         self.outer = MadeBefore(next_serial())
         self.counter, self.symbol = step_counter()
+        self.time = sizes.of_atom(self.symbol)
+        if most is not None:
+            arithmetic().note_nonnegative(most - 1 - self.time)
         self.sequences: dict[Tensor, Tensor] = {}
         self.carried = [self._carried(i, x) for i, x in enumerate(initial)]
         with holding(_open, (*_open.get(), self)):
@@ -92,15 +108,22 @@ class _Trial:
         return found
 
     def _bound(self, flag: Tensor) -> Dim | None:
-        if flag.op not in (e.LESS, e.LESS_EQUAL) or not _is_integer(flag.inputs[0]):
+        if _position(flag) == 0:  # as `t + 1 < 1` is folded to
+            return 1
+        if flag.op not in (e.LESS, e.LESS_EQUAL):
             return None
-        low, high = map(_position, flag.inputs)
-        if low is None or high is None:
+        low, high = flag.inputs
+        gap = K.ceil(high - low) if flag.op is e.LESS else K.floor(high - low) + 1
+        left = _position(K.cast(gap, "int64"))
+        if left is None:
             return None
-        bound = high - low + sizes.of_atom(self.symbol) + (1 if flag.op is e.LESS else 2)
-        return None if counts_steps(bound) else bound
+        first = sizes.substitute(left, {self.symbol: 0})
+        rate = first - sizes.substitute(left, {self.symbol: 1})
+        if not isinstance(rate, int) or rate < 1 or left != first - rate * self.time:
+            return None
+        return None if counts_steps(first) else steps_within(first + rate, rate)
 
-    def steps(self, most: Dim | None, running: Tensor) -> Dim | None:
+    def steps(self, running: Tensor) -> Dim | None:
         """The number of steps, if it follows from sizes."""
         starts: Any = _position(running)
         if starts == 0:
@@ -108,20 +131,22 @@ class _Trial:
         bounds: list[Any] = self.bounds(self.result.goes_on)
         if starts is None or counts_steps(starts) or any(n is None for n in bounds):
             return None
-        goes_on = _position(self.result.goes_on)
-        # A loop whose first test is like the later ones may take no step. Others take at least one.
-        tests_first = goes_on is not None and sizes.substitute(goes_on, {self.symbol: -1}) == starts
-        counts = [sizes.maximum(n, 0 if tests_first else 1) for n in bounds if not _is_endless(n)]
-        counts += [] if most is None else [most]
-        if not counts:
+        algebra, limit = arithmetic(), [] if self.most is None else [self.most]
+        bounds = [n for n in dict.fromkeys(bounds) if not _is_endless(n)]
+        bounds = [n for n in bounds if not any(algebra.is_nonnegative(n - m) for m in limit)]
+        if not bounds + limit:
             return None
-        return functools.reduce(sizes.minimum, counts) * (1 if tests_first else starts)
+        # A loop whose first test is like the later ones may take no step. Others take at least one.
+        tests = [sizes.product(algebra.less(0, n) for n in ns) for ns in (bounds, bounds + limit)]
+        counts = [algebra.maximum(n, 0 if starts in tests else 1) for n in bounds]
+        count = functools.reduce(algebra.minimum, counts + limit)
+        return count if starts in tests else count * starts
 
     def element(self, x: Tensor, position: Dim, axis: int) -> Tensor | None:
         """The entry of `axis` at `position`, if the steps walk along that axis and stay on it."""
         if self.length is None or x not in self.outer:
             return None
-        t, size = sizes.of_atom(self.symbol), x.dims[axis]
+        t, size = self.time, x.dims[axis]
         is_backward = counts_steps(position - t)
         start = size - 1 - position - t if is_backward else position - t
         stays = sizes.is_nonnegative(start) and sizes.is_nonnegative(size - start - self.length)
@@ -186,7 +211,7 @@ def loop(
     of steps follows from sizes can have outputs, or append to lists. `step` is called a few times.
     """
     refuse_unless(len(_open.get()) < _MOST_NESTED, f"over {_MOST_NESTED} loops are in each other")
-    most = None if most is None or _is_endless(most) else sizes.maximum(most, 0)
+    most = None if most is None or _is_endless(most) else arithmetic().maximum(most, 0)
     rates: dict[int, Dim] = {}
     for i, x in enumerate(initial):
         if isinstance(x, TensorList):
@@ -194,7 +219,7 @@ def loop(
         elif _is_integer(x) and known(x) is not None:
             rates[i] = 1 if sizes.product(x.dims) == 1 else 0
     revised: set[int] = set()
-    trial = _Trial(step, initial, rates, most)
+    trial = _Trial(step, initial, most, rates, most)
     while True:
         found = {i: trial.rate(i) for i in range(len(initial))}
         wrong = {i for i, rate in trial.rates.items() if found[i] != rate}
@@ -203,13 +228,13 @@ def loop(
         revised |= better.keys()
         if not wrong and not better:
             break
-        trial = _Trial(step, initial, rates | better, trial.steps(most, running))
-    length = trial.steps(most, running)
+        trial = _Trial(step, initial, most, rates | better, trial.steps(running))
+    length = trial.steps(running)
     if length != trial.length:
-        trial = _Trial(step, initial, rates, length)
+        trial = _Trial(step, initial, most, rates, length)
     _check_types(trial)
     if length is None:
-        return _open_ended(trial, running, most, name), []
+        return _open_ended(trial, running, name), []
     return _counted(trial, length, name)
 
 
@@ -266,7 +291,7 @@ def _counted(trial: _Trial, length: Dim, name: str) -> tuple[list[Value], list[T
     return last, stacks[len(appended) :]
 
 
-def _open_ended(trial: _Trial, running: Tensor, most: Dim | None, name: str) -> list[Value]:
+def _open_ended(trial: _Trial, running: Tensor, name: str) -> list[Value]:
     lists = [i for i, x in enumerate(trial.carried) if isinstance(x, TensorList)]
     refuse_unless(
         not trial.result.outputs and all(i in trial.rates for i in lists),
@@ -289,7 +314,7 @@ def _open_ended(trial: _Trial, running: Tensor, most: Dim | None, name: str) -> 
 
     body.__name__ = name
     start = [reshape(running, ()), size_tensor(0), *(first for first, _, _ in states.values())]
-    limit = 2**40 if most is None else most
+    limit = 2**40 if trial.most is None else trial.most
     _, count, *finals = K.while_loop(lambda values: values[0], body, start, limit)
     last = [_after(x, trial.rates.get(i, 0), count) for i, x in enumerate(trial.initial)]
     for i, final in zip(states, finals, strict=True):

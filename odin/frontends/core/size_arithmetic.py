@@ -1,7 +1,13 @@
-"""The primitives on arrays of sizes, some of which are free. A truth value is the size 0 or 1."""
+"""The primitives on arrays of sizes, some of which are free.
 
+A truth value is the size 0 or 1. Exporters also pass sizes through floats, as in `ceil(n / 2)`.
+Such a float is a size with fractions for coefficients, and is followed only where nothing rounds.
+"""
+
+import math
 import operator
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -16,10 +22,11 @@ from odin.graph.sizes import Dim, Size, SizeFunction
 from odin.graph.tensor import Tensor
 
 _MOST_FACTORS = 256  # of one size, written out. Squaring doubles them.
+_FINEST = 256  # floats are taken to be exact if they are whole multiples of one over this
 
 
 class SizeArithmetic:
-    """Computes on object arrays of sizes, and knows that no axis it was shown is negative."""
+    """Computes on object arrays of sizes, and keeps a list of those that cannot be negative."""
 
     def __init__(self) -> None:
         self.least: dict[Dim, int] = {}  # for a size without its constant term
@@ -29,6 +36,7 @@ class SizeArithmetic:
             e.MULTIPLY: operator.mul,
             e.NEGATIVE: operator.neg,
             e.NOT: lambda a: -1 - a,
+            e.CAST: lambda a: a,
             e.FLOOR_DIVIDE: sizes.floordiv,
             e.MOD: lambda a, b: a - sizes.floordiv(a, b) * b if b != 0 else 0,
             e.MAXIMUM: self.maximum,
@@ -41,14 +49,23 @@ class SizeArithmetic:
             e.WHERE: lambda flag, a, b: b + flag * (a - b),
         }
         self.logic: dict[Any, Callable[..., Dim]] = {
-            e.AND: operator.mul,
+            e.AND: lambda a, b: a if a == b else a * b,
             e.OR: lambda a, b: a + b - a * b,
             e.XOR: lambda a, b: a + b - 2 * a * b,
             e.NOT: lambda a: 1 - a,
             e.CAST: lambda a: self.differ(a, 0),
         }
+        self.on_floats: dict[Any, Callable[..., Any]] = {
+            **{op: self.rules[op] for op in (e.ADD, e.SUBTRACT, e.MULTIPLY, e.NEGATIVE)},
+            e.DIVIDE: lambda a, b: a * (1 / Fraction(b)),
+            e.FLOOR: _floor,
+            e.CEIL: lambda a: -_floor(-a),
+            e.LESS: lambda a, b: self.less(_floor(a - b), 0),
+            e.LESS_EQUAL: lambda a, b: self.less(-1, _floor(b - a)),
+            e.CAST: self.truncated,
+        }
 
-    def note_axis(self, size: Dim) -> None:
+    def note_nonnegative(self, size: Dim) -> None:
         """Remember that `size`, such as the `n - 2` after a convolution, is not negative."""
         offset = _constant_term(size)
         self.least[size - offset] = max(self.least.get(size - offset, -offset), -offset)
@@ -75,36 +92,74 @@ class SizeArithmetic:
     def differ(self, a: Dim, b: Dim) -> Dim:
         return self.less(a, b) + self.less(b, a)
 
+    def truncated(self, a: Dim) -> Dim:
+        if _denominator(a) == 1 or sizes.is_nonnegative(a):
+            return _floor(a)
+        return self.maximum(_floor(a), 0) - self.maximum(_floor(-a), 0)
+
     def compute(self, node: Tensor, operands: Sequence[np.ndarray]) -> np.ndarray | None:
         """The value of `node`, or None if that is no array of sizes."""
-        if node.dtype in FLOATS:
+        if not all(x.dtype == object or np.isfinite(x).all() for x in operands):
             return None
-        first = operands[0]
-        rule = self.logic.get(node.op) if node.dtype == "bool" else None
-        rule = rule or self.rules.get(node.op)
-        if rule is not None:
-            result = np.frompyfunc(rule, len(operands), 1)(*map(_as_sizes, operands))
-        elif node.op in (e.CAST, e.IDENTITY, e.STOP_GRADIENT):
-            result = first
-        elif node.op in (SUM, PROD, MAX) and len(node.attrs["axes"]) == 1 and first.size:
-            combine = {SUM: operator.add, PROD: operator.mul, MAX: self.maximum}[node.op]
-            result = np.frompyfunc(combine, 2, 1).reduce(first, node.attrs["axes"], keepdims=True)
+        exact = [_as_sizes(x) for x in operands]
+        is_float = node.inputs[-1].dtype in FLOATS
+        if node.op in (e.IDENTITY, e.STOP_GRADIENT) or (node.op is e.CAST and node.dtype in FLOATS):
+            result = exact[0]
         elif node.op.view or node.op in (CONCAT, PAD):
             assert node.op.compute is not None
-            result = node.op.compute(*map(_as_sizes, operands), **node.attrs)
+            result = node.op.compute(*exact, **node.attrs)
         elif node.op is GATHER and operands[1].dtype != object:
             assert node.op.compute is not None
             result = node.op.compute(*operands, **node.attrs)
+        elif node.op in (SUM, PROD, MAX) and len(node.attrs["axes"]) == 1 and not is_float:
+            combine = {SUM: operator.add, PROD: operator.mul, MAX: self.maximum}[node.op]
+            result = np.frompyfunc(combine, 2, 1).reduce(
+                exact[0], node.attrs["axes"], keepdims=True
+            )
+        elif rule := self._float_rule(node, exact) if is_float else self._rule(node):
+            result = np.frompyfunc(rule, len(exact), 1)(*exact)
         else:
             return None
         result = np.asarray(result, object)
         if not any(isinstance(size, Size) for size in result.flat):
-            return result.astype(np.int64).astype(node.dtype)
+            return result.astype("float64" if node.dtype in FLOATS else "int64").astype(node.dtype)
         return result if max(map(_factors, result.flat)) <= _MOST_FACTORS else None
+
+    def _rule(self, node: Tensor) -> Callable[..., Dim] | None:
+        if node.dtype == "bool" and node.op in self.logic:
+            return self.logic[node.op]
+        return self.rules.get(node.op)
+
+    def _float_rule(self, node: Tensor, operands: list[np.ndarray]) -> Callable[..., Any] | None:
+        """A quotient such as `n / 3` is rounded, but never across a whole number."""
+        rounds = node.op in (e.FLOOR, e.CEIL) or (node.op is e.CAST and node.dtype != "bool")
+        is_exact = all(_FINEST % _denominator(size) == 0 for x in operands for size in x.flat)
+        divisors = operands[1].flat if node.op is e.DIVIDE else ()
+        if any(isinstance(size, Size) or size == 0 for size in divisors):
+            return None
+        return (
+            self.on_floats.get(node.op) if rounds or (is_exact and node.op is not e.CAST) else None
+        )
 
 
 def _as_sizes(array: np.ndarray) -> np.ndarray:
-    return array if array.dtype == object else array.astype(np.int64).astype(object)
+    if array.dtype == object:
+        return array
+    return np.asarray(
+        np.frompyfunc(Fraction if array.dtype.kind == "f" else int, 1, 1)(array), object
+    )
+
+
+def _denominator(size: Dim) -> int:
+    return math.lcm(*(factor.denominator for factor in sizes.terms_of(size).values()))
+
+
+def _floor(size: Any) -> Dim:
+    """A size whose coefficients may be fractions, rounded down."""
+    if not isinstance(size, Size):
+        return math.floor(Fraction(size))
+    below = _denominator(size)
+    return sizes.floordiv(Size({key: int(c * below) for key, c in size.terms.items()}), below)
 
 
 def _constant_term(size: Dim) -> int:

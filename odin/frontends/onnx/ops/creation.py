@@ -1,22 +1,18 @@
 """Ops that make a tensor from attributes and sizes."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from odin import backend as K
-from odin.frontends.core.folding import from_sizes, known_array, known_sizes, shape_of
+from odin.frontends.core.folding import from_sizes, known, known_array, known_sizes, shape_of
 from odin.frontends.core.weights import constant
 from odin.frontends.onnx.ops.table import expect, own_dtype, rule
 from odin.graph import sizes
 from odin.graph.dtypes import INTEGERS
 from odin.graph.ops.coerce import as_axis
-from odin.graph.primitives.elementwise import CAST
-from odin.graph.sizes import Dim
+from odin.graph.primitives.movement import reshape
 from odin.graph.tensor import Tensor
-
-_FLOAT = 1  # ONNX's code for float32
 
 
 @rule("Constant")
@@ -49,26 +45,19 @@ def _size(x: Tensor) -> Any:
     return K.squeeze(from_sizes([sizes.product(x.dims)]), 0)
 
 
-def _whole_number(x: Tensor) -> Dim | None:
-    """The integer or the free size that a bound of a range holds, also as a float."""
-    if x.op is CAST and x.inputs[0].dtype in INTEGERS:
-        x = x.inputs[0]
-    if x.dtype in INTEGERS:
-        return known_sizes(x, "its bounds")[0]
-    value = known_array(x, "its bounds").item()
-    return int(value) if value.is_integer() and abs(value) <= 2**24 else None
-
-
 @rule("Range")
-def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = _FLOAT) -> Any:
-    step = known_array(delta, "its step")
+def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Any:
+    step = known_array(delta, "its step").item()
     expect(step != 0, "its step is 0")
-    begin, end, stride = (_whole_number(x) for x in (start, limit, delta))
-    if None not in (begin, end, stride):
-        return K.arange(begin, end, stride, start.dtype)
-    first, last = (known_array(x, "its bounds") for x in (start, limit))
-    count = max(math.ceil((last - first).item() / step.item()), 0)
-    return constant(first.reshape(())) + K.arange(count, dtype=start.dtype) * step.item()
+    start, span = reshape(start, ()), reshape(limit - start, ())
+    if start.dtype in INTEGERS:
+        offsets = K.arange(0, known_sizes(span, "its length")[0], step)
+    else:
+        (count,) = known_sizes(K.cast(K.ceil(span / step), "int64"), "its length")
+        offsets = K.cast(K.arange(count), start.dtype) * step
+    first = known(start)
+    offsets = K.cast(offsets, start.dtype)
+    return offsets if first is not None and first.item() == 0 else start + offsets
 
 
 @rule("EyeLike")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from odin import backend as K
-from odin.frontends.core.folding import counts_steps, known, known_by_step
+from odin.frontends.core.folding import arithmetic, counts_steps, known, known_by_step
 from odin.frontends.core.loops import take
 from odin.frontends.core.report import refuse_unless
 from odin.frontends.onnx.ops.table import chosen, dims_in, expect, integers, rule
@@ -39,7 +39,9 @@ def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = Non
 def _moving_width(start: Any, end: Any) -> Dim | None:
     """The width of a window that moves with the steps of a loop, as in `x[t : t + 3]`."""
     first = known_by_step(start) if isinstance(start, Tensor) else None
-    if first is None or not (counts_steps(first.item()) and sizes.is_nonnegative(first.item())):
+    if first is None or not counts_steps(first.item()):
+        return None
+    if not arithmetic().is_nonnegative(first.item()):
         return None
     width = known(end - start)
     return None if width is None else width.item()

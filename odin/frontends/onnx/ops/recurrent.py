@@ -84,6 +84,8 @@ def _layer(
         step = make_step(i, W[i].T, R[i].T, biases, own)
         states = [K.zeros((batch, units), X.dtype) if x is None else x[i] for x in initial]
         ys, finals = run_cell(step, X, states, name=name, reverse=reverse, mask=mask)
+        if lengths is not None:  # ONNX leaves an empty row's states open. ONNX Runtime gives zeros.
+            finals = [K.where(lengths[:, None] > 0, x, 0) for x in finals]
         runs.append([ys, *finals])
     all_ys, *all_finals = zip(*runs, strict=True)
     Y = K.stack(all_ys, 1)

@@ -79,12 +79,12 @@ def _join(items: TensorList, *, axis: int, new_axis: int = 0) -> Tensor:
 @rule("SplitToSequence")
 def _split(x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1) -> Any:
     axis = as_axis(axis, x.ndim)
-    if split is None and not keepdims:
-        return TensorList((K.transpose(x, [axis, *range(axis), *range(axis + 1, x.ndim)]),))
     lengths = (1,) if split is None else known_sizes(split, "its lengths")
     if split is not None and split.ndim:
         return TensorList(tuple(K.expand_dims(y, 0) for y in cut_into(x, axis, list(lengths))))
     (size,) = lengths
+    if size == 1 and not keepdims:
+        return TensorList((K.transpose(x, [axis, *range(axis), *range(axis + 1, x.ndim)]),))
     expect(not isinstance(size, int) or size > 0, f"its parts have size {size}")
     count = sizes.floordiv(x.dims[axis], size)
     rest = x.dims[axis] - count * size
