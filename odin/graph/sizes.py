@@ -60,6 +60,8 @@ class Size:
         return _normal(terms)
 
     def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, Size):
+            return _normal({monomial: factor * other for monomial, factor in self.terms.items()})
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in terms_of(other).items():

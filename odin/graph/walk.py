@@ -1,5 +1,6 @@
 """Walk and copy graphs. Only the nesting of loops recurses, never the length of a chain."""
 
+import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,16 +20,19 @@ def toposort(outputs: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[Te
     """
     order: list[Tensor] = []
     seen: set[Tensor] = set()
-    stack = [(node, False) for node in reversed(list(outputs))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if node not in stop:
-                stack.extend([(x, False) for x in reversed(node.inputs) if x not in seen])
+    path: list[Tensor] = []
+    unvisited = [iter(outputs)]  # the outputs, and the inputs of each node of `path`
+    while unvisited:
+        for node in unvisited[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                unvisited.append(iter(() if node in stop else node.inputs))
+                break
+        else:
+            unvisited.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 
@@ -71,7 +75,7 @@ class Dependents:
 
     def __contains__(self, node: Any) -> bool:
         for x in () if node in self._known else toposort([node], self._known):
-            self._known.setdefault(x, any(self._known.get(y) for y in x.inputs))
+            self._known.setdefault(x, any(map(self._known.get, x.inputs)))
         return self._known[node]
 
 
@@ -114,7 +118,7 @@ def placeholders(outputs: Iterable[Tensor]) -> list[Tensor]:
 
 def remake(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     """`node` on other inputs; `node` itself if they are the same."""
-    if all(new is old for new, old in zip(inputs, node.inputs, strict=True)):
+    if len(inputs) == len(node.inputs) and all(map(operator.is_, inputs, node.inputs)):
         return node
     copy = node.op(*inputs, **node.attrs)
     copy.origin = node.origin
