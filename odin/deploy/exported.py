@@ -18,6 +18,7 @@ from odin.graph.ops.creation import placeholder
 from odin.graph.passes.normal_form import only_primitives
 from odin.graph.primitives.deferred import COMPOSITE
 from odin.graph.primitives.leaves import PLACEHOLDER
+from odin.graph.primitives.movement import BROADCAST
 from odin.graph.primitives.scan import SCAN, SEVERAL
 from odin.graph.serialize.validation import field
 from odin.graph.streaming.axes import Linked, equations, hides_time, named_axes, time_candidates
@@ -127,12 +128,30 @@ class ExportedProgram:
             equal += zip(self._inputs[name].dims, self._outputs[output].dims, strict=True)
         known: dict[Any, int] = {}
         sizes.solve(equal, known)
+        sizes.solve([*equal, *((size, 1) for size in self._spread_state_axes)], known)
 
         def solved(x: Tensor) -> tuple[int | None, ...]:
             dims = (sizes.substitute(size, known) for size in x.dims)
             return tuple(size if isinstance(size, int) else None for size in dims)
 
         return {name: given.get(name) or solved(x) for name, x in self._inputs.items()}
+
+    @functools.cached_property
+    def _spread_state_axes(self) -> list[sizes.Dim]:
+        """The free axes of states over which an input's axis of size 1 is broadcast.
+
+        Any size would do there. A batch of one row means a state of one row.
+        """
+        states = [self._inputs[name] for name in self.states]
+        free = {size for x in states for size in x.dims if not isinstance(size, int)}
+        fed = walk.dependents(self._nodes, set(self._inputs.values()).difference(states))
+        spreads = (x for x in self._nodes if x.op is BROADCAST and x in fed)
+        pairs = (
+            pair
+            for x in spreads
+            for pair in zip(x.inputs[0].dims[::-1], x.dims[::-1], strict=False)
+        )
+        return [size for source, size in pairs if source == 1 and size in free]
 
     def graph_for(self, shapes: Shapes) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """A copy of the `graph`, whose inputs have these `shapes`."""

@@ -3,8 +3,9 @@
 import operator
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,14 +16,16 @@ from odin.deploy.imported import ImportedProgram
 from odin.deploy.interface import ModelProgram
 from odin.deploy.names import check_names
 from odin.frontends.tensorflow.graph import with_bodies
-from odin.graph import walk
+from odin.graph import sizes, walk
 from odin.graph.passes.normal_form import normal_form
 from odin.graph.passes.rewrite import map_loops
 from odin.graph.passes.unroll import written_out
-from odin.graph.primitives.convolution import CONV, CONV_INPUT
+from odin.graph.primitives.convolution import CONV, CONV_INPUT, CONVOLUTIONS, parts
 from odin.graph.primitives.leaves import NOISE
 from odin.graph.primitives.printing import DEBUG_PRINT
+from odin.graph.primitives.products import letter_sizes
 from odin.graph.primitives.scan import SCAN, Results, run_loop
+from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 from odin.native.cpu import standalone
 from odin.native.cpu.standalone import Port
@@ -36,9 +39,19 @@ _ADVICE = {
 }
 
 
+class Cost(NamedTuple):
+    """What a model takes in C. The struct holds its `states` and the scratch memory."""
+
+    weight_bytes: int
+    states: list[str]
+    state_bytes: int
+    scratch_bytes: int
+    multiply_adds: int
+
+
 def write(
     program: ModelProgram, path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int]]
-) -> None:
+) -> Cost:
     """Write `NAME.c` and `NAME.h`, or else raise and write nothing."""
     target = Path(path)
     if target.suffix not in (".c", "") or not re.fullmatch(r"[A-Za-z]\w*", target.stem, re.ASCII):
@@ -53,7 +66,7 @@ def write(
     given = _checked_shapes(program, shapes)
     if not _open_sizes(program, given):
         program = _for_runs(program, program.input_shapes(given))
-    single = _single_kernel(program, given)
+    single, multiply_adds = _single_kernel(program, given)
 
     inputs, outputs = list(program.inputs), list(program.outputs)
     feeding = program.states.values()
@@ -63,13 +76,15 @@ def write(
         [Port(x, inputs.index(x), outputs.index(y)) for x, y in program.states.items()],
     )
     weights = single.weights([x.get_value() for x in single.variables])
-    header, source = standalone.files(target.stem, single.kernel, weights, ports)
+    files = standalone.files(target.stem, single.kernel, weights, ports)
     with (
         atomic_write(target.with_suffix(".h"), _FORMAT) as h,
         atomic_write(target.with_suffix(".c"), _FORMAT) as c,
     ):
-        h.write(header.encode())
-        c.write(source.encode())
+        h.write(files.header.encode())
+        c.write(files.source.encode())
+    memory = files.state_bytes, files.scratch_bytes
+    return Cost(files.weight_bytes, list(program.states), *memory, multiply_adds)
 
 
 def _refusal(problems: Sequence[str]) -> ValueError:
@@ -77,8 +92,8 @@ def _refusal(problems: Sequence[str]) -> ValueError:
     return ValueError(f"this model cannot be written as C, so no file was made:{lines}")
 
 
-def _single_kernel(program: ExportedProgram, given: Shapes) -> SingleKernel:
-    """The model at the `given` shapes. One error lists all that stands in the way."""
+def _single_kernel(program: ExportedProgram, given: Shapes) -> tuple[SingleKernel, int]:
+    """The model at the `given` shapes, and its multiply-adds. One error lists all obstacles."""
     inputs, outputs = program.graph
     problems = _open_sizes(program, given)
     if not problems:
@@ -94,7 +109,23 @@ def _single_kernel(program: ExportedProgram, given: Shapes) -> SingleKernel:
         problems.append(_ADVICE.get(node.op, f"{node.op.name}: the C generator does not cover it"))
     if problems:
         raise _refusal(problems)
-    return single
+    return single, _multiply_adds(results, inputs.values())
+
+
+def _multiply_adds(results: Sequence[Tensor], sources: Iterable[Tensor]) -> int:
+    """Those of the products and convolutions that depend on `sources`, if no loop stops early."""
+    order = walk.toposort(results)
+    total: Dim = 0
+    for node in walk.dependents(order, sources).intersection(order):
+        if node.op is SCAN:
+            loop = node.attrs["loop"]
+            total += node.attrs["length"] * _multiply_adds(loop.results, loop.arguments)
+        elif node.op in CONVOLUTIONS:
+            _, filters, output = parts(node)
+            total += sizes.product(output.dims[:-1]) * sizes.product(filters.dims)
+        elif node.op.product:
+            total += sizes.product(letter_sizes(node).values())
+    return sizes.estimate([total])
 
 
 def _checked_shapes(program: ExportedProgram, shapes: Mapping[str, Sequence[int]]) -> Shapes:

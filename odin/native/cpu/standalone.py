@@ -4,8 +4,8 @@ As in any kernel, no text of the user's becomes code: arrays are named by their 
 """
 
 import math
-import re
 import textwrap
+import urllib.parse
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from odin.native.cpu.convention import C_TYPES, c_text, struct
 from odin.native.cpu.loop_kernel import LoopKernel
 from odin.native.loop.storage import LINE
 from odin.native.lower.fixing import fixed
+from odin.native.lower.sharing import shared
 
 _PANEL = 128  # columns; a multiple of the width of any tile
 _PUBLIC_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
@@ -87,12 +88,22 @@ class Port(NamedTuple):
     fed_by: int = -1
 
 
+class Files(NamedTuple):
+    """The text of the two files, and the bytes of memory that their code needs."""
+
+    header: str
+    source: str
+    weight_bytes: int
+    state_bytes: int
+    scratch_bytes: int
+
+
 def files(
     name: str,
     kernel: LoopKernel,
     weights: Mapping[Tensor, np.ndarray],
     ports: tuple[Sequence[Port], Sequence[Port], Sequence[Port]],
-) -> tuple[str, str]:
+) -> Files:
     """The header and the source for a loop of one step, whose last output tells of a failure.
 
     `ports` are the inputs, the outputs and the states.
@@ -119,6 +130,8 @@ def files(
 
     layout = _ArrayLayout(kernel, weights, given)
     body = fixed(kernel.plan.body, layout.integers, layout.names)
+    body, workspace = shared(body, layout.integers["workspace_bytes"])
+    scratch = layout.result_bytes + workspace + LINE
     members = {member: kind for member, (kind, _) in layout.pointers.items()}
     model = [struct("call", members), *c_printer.function("APART void compute", members, body, [])]
     fields = {"name": name, "parameters": ", ".join(parameters)}
@@ -126,9 +139,9 @@ def files(
         **fields,
         sizes="\n".join(sizes),
         states="".join(states) or "    /* This model has no states: each run stands alone. */\n",
-        scratch=layout.bytes + LINE,
+        scratch=scratch,
     )
-    return header, _SOURCE.format(
+    source = _SOURCE.format(
         **fields,
         arithmetic=_arithmetic(kernel),
         weights="\n".join(layout.definitions),
@@ -137,21 +150,23 @@ def files(
         pointers="".join(f"        .{x} = {at},\n" for x, (_, at) in layout.pointers.items()),
         copies="".join(copies),
     )
+    state_bytes = sum(_bytes(loop.sequences[port.position]) for port in ports[2])
+    return Files(header, source, layout.weight_bytes, state_bytes, scratch)
 
 
 class _ArrayLayout:
     """Where each array of the kernel is, and so the value of each integer of its plan.
 
     `pointers` has the type and the value of each member of the call's struct. Results go to the
-    scratch memory, so that a failed run changes nothing else.
+    start of the scratch memory, so that a failed run changes nothing else.
     """
 
     def __init__(
         self, kernel: LoopKernel, weights: Mapping[Tensor, np.ndarray], given: Mapping[Tensor, str]
     ) -> None:
         self.integers = {"task": 0, **kernel.integers(int, 1, 1, 1)}  # type: ignore[arg-type]
-        self.bytes = self.integers["workspace_bytes"]
-        self.pointers = {"host": ("struct host *", "0"), "workspace": ("b8 *", "scratch")}
+        self.result_bytes = self.weight_bytes = 0
+        self.pointers = {"host": ("struct host *", "0")}
         self.definitions: list[str] = []
         self.names: dict[str, str] = {}
         outputs, arrays = kernel.loop.outputs, kernel.plan.interface.arrays
@@ -162,26 +177,33 @@ class _ArrayLayout:
             kind, shape = C_TYPES[x.dtype], x.shape if is_weight else (1, *x.shape)
             if i >= first_result:
                 own = "failed" if i == len(tensors) - 1 else f"new{i - first_result}"
-                self.pointers[own] = f"{kind} *", f"(void *)(scratch + {self.bytes})"
-                self.bytes += -(-_count(x.shape) * np.dtype(x.dtype).itemsize // LINE) * LINE
+                self.pointers[own] = f"{kind} *", f"(void *)(scratch + {self.result_bytes})"
+                self.result_bytes += -(-_bytes(x) // LINE) * LINE
             elif is_weight:
                 own = f"weights{len(self.definitions)}"
-                self.definitions.append(_definition(own, weights[x], packed=i >= first_packed))
+                values = _in_panels(weights[x]) if i >= first_packed else weights[x].ravel()
+                self.definitions.append(_definition(own, values, x.shape))
+                self.weight_bytes += values.nbytes
             else:
                 own = given[x].replace("s->state", "old")  # inner loops have a `state0` too
                 self.pointers[own] = f"const {kind} *", given[x]
             self.names[array.buffer.name] = own
             for stride, axis in array.strides.items():
                 self.integers[stride] = 0 if axis is None else _count(shape[axis + 1 :])
+        self.pointers["workspace"] = "b8 *", f"scratch + {self.result_bytes}"
 
 
 def _count(shape: Sequence[int | None]) -> int:
     return math.prod(size or 0 for size in shape)
 
 
+def _bytes(x: Tensor) -> int:
+    return _count(x.shape) * np.dtype(x.dtype).itemsize
+
+
 def _harmless(label: str) -> str:
-    """`label` with nothing that could end a comment, or a line."""
-    return re.sub(r"[^A-Za-z0-9_.:-]", "_", label[:60])
+    """`label`, escaped as in a URL: nothing can end a comment or a line, and no two are alike."""
+    return urllib.parse.quote(label, safe="/:[]", errors="surrogatepass")
 
 
 def _arithmetic(kernel: LoopKernel) -> str:
@@ -194,13 +216,16 @@ def _arithmetic(kernel: LoopKernel) -> str:
     return "\n".join(parts)
 
 
-def _definition(name: str, array: np.ndarray, packed: bool) -> str:
+def _in_panels(matrix: np.ndarray) -> np.ndarray:
+    """The elements of a matrix, as `c/fixed_products.h` reads them."""
+    matrix = np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % (LINE // matrix.itemsize))])
+    return np.concatenate(np.hsplit(matrix, range(_PANEL, matrix.shape[1], _PANEL)), axis=None)
+
+
+def _definition(name: str, values: np.ndarray, shape: Sequence[int | None]) -> str:
     """A constant array. Each number has the fewest digits that give back its bits."""
-    remark, dtype = f"/* {array.shape} */", array.dtype.name
-    if packed:
-        array = np.pad(array, [(0, 0), (0, -array.shape[1] % (LINE // array.itemsize))])
-        array = np.concatenate(np.hsplit(array, range(_PANEL, array.shape[1], _PANEL)), axis=None)
-    values = array.ravel() if array.size else np.zeros(1, dtype)
+    remark, dtype = f"/* {shape} */", values.dtype.name
+    values = values if values.size else np.zeros(1, dtype)
     suffix = "f" if dtype == "float32" else ""
     numbers = (
         str(x) + suffix if suffix and math.isfinite(x) else c_printer.literal(x, dtype)
