@@ -27,6 +27,7 @@ from benchmarks import (
     startup,
     streaming,
     trainer,
+    voice,
 )
 from benchmarks.processes import BEST_FOR_PEERS
 from odin import config
@@ -44,6 +45,7 @@ GROUPS = {
     "streaming": streaming.measure,
     "detector": detector.measure,
     "c": exported_c.measure,
+    "voice": voice.measure,
     "onnx": exported_onnx.measure,
     "first": costs.first_gradient,
     "scaling": costs.scaling,

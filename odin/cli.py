@@ -1,15 +1,18 @@
 """The `odin` command."""
 
 import argparse
+import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import importlib.util
 import json
 import os
 import platform
+import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import odin
@@ -30,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}"
-        print("odin: error:", *message.splitlines(), file=sys.stderr)
+        lines = re.sub(r"\n(?!- )", " ", message)  # only the items of a list keep their own
+        print("odin: error:", lines, file=sys.stderr)
         return 1
     return 0
 
@@ -57,52 +61,60 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("file", metavar="FILE")
     inspect.set_defaults(run=_inspect)
 
-    convert = commands.add_parser("convert", help="write an exported model as ONNX or as C")
-    convert.add_argument("model", metavar="MODEL")
-    convert.add_argument("output", metavar="OUT", help="NAME.onnx, or NAME.c (with NAME.h)")
+    convert = commands.add_parser("convert", help="write a trained model as C, ONNX or ODIN's file")
     convert.add_argument(
-        "--shape",
-        action="append",
-        default=[],
-        type=_named_shape,
-        metavar="INPUT=SIZES",
-        help="for C, the shape of an input that has free axes, as in x=1,1,8; once for each",
+        "model", metavar="MODEL", help="ODIN's file, an .onnx or .keras file, or a SavedModel"
     )
+    convert.add_argument(
+        "output", metavar="OUT", help="NAME.c (with NAME.h), NAME.onnx or NAME.safetensors"
+    )
+    for option, form, parse, meaning in [
+        ("--shape", "INPUT=SIZES", _sizes, "the shape of an input with free axes, as in x=1,1,8"),
+        ("--state", "INPUT=OUTPUT", str, "an input that the output feeds in the next run"),
+        ("--constant", "INPUT=VALUE", json.loads, "an input's one value, in JSON, as in sr=16000"),
+        ("--time", "INPUT=AXIS", int, "the free axis along which each run continues the last"),
+    ]:
+        pair = functools.partial(_pair, form, parse)
+        convert.add_argument(
+            option, action="append", default=[], type=pair, metavar=form, help=meaning
+        )
+    convert.add_argument("--no-time", action="store_true", help="carry only the listed states")
     convert.set_defaults(run=_convert)
     return parser
 
 
-def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, shape = text.rpartition("=")
-    sizes = [size.strip() for size in shape.split(",") if shape]
-    if not name or not all(size.isdecimal() for size in sizes):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a name and sizes, as in x=1,1,8")
-    return name, tuple(map(int, sizes))
+def _pair(form: str, parse: Callable[[str], Any], text: str) -> tuple[str, Any]:
+    name, _, value = text.rpartition("=")
+    with contextlib.suppress(ValueError):
+        if name:
+            return name, parse(value)
+    raise argparse.ArgumentTypeError(f"{text!r} is not of the form {form}; see --help")
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    shape = tuple(map(int, text.split(","))) if text else ()
+    if min(shape, default=0) < 0:
+        raise ValueError(text)
+    return shape
 
 
 def _convert(arguments: argparse.Namespace) -> None:
-    from odin.deploy import Model
+    from odin.deploy.converting import Options, convert
 
-    output, shapes = arguments.output, dict(arguments.shape)
-    if not output.endswith((".onnx", ".c")):
-        raise ValueError(f"{output} must end in .onnx or .c, which chooses the format")
-    if len(shapes) < len(arguments.shape):
-        raise ValueError("--shape names an input twice; give each one shape")
-    if shapes and output.endswith(".onnx"):
-        raise ValueError("--shape is only for C; ONNX keeps the free axes, so leave it out")
-    if os.path.realpath(output) == os.path.realpath(arguments.model):
-        raise ValueError(f"{output} is the model itself, which would be lost; choose another name")
-    with config.override(fusion=False):  # it is not run, so it needs no kernels
-        model = Model(arguments.model)
+    def by_input(option: str) -> dict[str, Any]:
+        pairs = getattr(arguments, option)
+        if len(dict(pairs)) < len(pairs):
+            raise ValueError(f"--{option} names an input twice; give it once for each")
+        return dict(pairs)
+
+    if arguments.time and arguments.no_time:
+        raise ValueError("--time and --no-time contradict each other; give one of them")
+    time = by_input("time") if arguments.time or arguments.no_time else None
+    options = Options(by_input("shape"), by_input("constant"), by_input("state"), time)
     try:
-        if output.endswith(".c"):
-            model.to_c(output, shapes=shapes)
-        else:
-            model.to_onnx(output)
-    except (TypeError, IndexError, ImportError) as error:  # an unknown input, or a missing extra
+        print(convert(arguments.model, arguments.output, options))
+    except (TypeError, IndexError, NotImplementedError) as error:  # an unknown input, or op
         raise ValueError(str(error)) from None
-    header = f" and {output.removesuffix('.c')}.h" if output.endswith(".c") else ""
-    print(f"wrote {output}{header}")
 
 
 def _check(arguments: argparse.Namespace) -> None:

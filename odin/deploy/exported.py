@@ -11,10 +11,11 @@ import numpy as np
 
 from odin.backend.small_calls import SingleKernelFunction
 from odin.deploy.interface import Cut, DescribedNode, RunFunction, Streaming
+from odin.deploy.names import check_names
 from odin.frontends.specs import Spec
 from odin.graph import serialize, sizes, walk
 from odin.graph.arrays import as_array
-from odin.graph.ops.creation import placeholder
+from odin.graph.ops.creation import constant, placeholder
 from odin.graph.passes.normal_form import only_primitives
 from odin.graph.primitives.deferred import COMPOSITE
 from odin.graph.primitives.leaves import PLACEHOLDER
@@ -159,6 +160,33 @@ class ExportedProgram:
         replacements = {x: new[name] for name, x in self._inputs.items()}
         outputs = substitute([*self._outputs.values()], replacements)
         return new, dict(zip(self.outputs, outputs, strict=True))
+
+    def changed(
+        self,
+        constants: Mapping[str, Any],
+        states: Mapping[str, str],
+        time: Mapping[str, int] | None,
+    ) -> "ExportedProgram":
+        """A copy that has `constants` in place of some inputs, more `states`, and that `time`."""
+        check_names(constants, [name for name in self.inputs if name not in self.states], "input")
+        if time is not None and self.streaming is not None:
+            raise ValueError("this model is from export_layer, so its time is axis 1 already")
+        values = {}
+        for name, value in constants.items():
+            x = self._inputs[name]
+            array = as_array(value, x.dtype, f"the constant {name!r}")
+            array = array if array.ndim else array.reshape((1,) * x.ndim)
+            if not _may_be_equal(array.shape, x.shape):
+                raise ValueError(
+                    f"the constant {name!r} must have shape {x.shape}, got {np.shape(value)}"
+                )
+            values[x] = constant(array, x.dtype)
+        inputs = {name: x for name, x in self._inputs.items() if name not in constants}
+        outputs = dict(
+            zip(self.outputs, substitute([*self._outputs.values()], values), strict=True)
+        )
+        time = self.time if time is None else time
+        return ExportedProgram(inputs, outputs, {**self.states, **states}, self.streaming, time)
 
     def cut(self) -> Cut:
         if self.streaming is not None:  # `export_layer` has cut it
@@ -308,14 +336,16 @@ def _check_states(inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], s
                 f"{list(inputs)} to one of the outputs {list(outputs)}"
             )
         old, new = inputs[name], outputs[output]
-        sizes_agree = old.ndim == new.ndim and all(
-            None in pair or pair[0] == pair[1] for pair in zip(old.shape, new.shape, strict=True)
-        )
-        if old.dtype != new.dtype or not sizes_agree:
+        if old.dtype != new.dtype or not _may_be_equal(old.shape, new.shape):
             raise ValueError(
                 f"state {name!r} is {old.dtype} {old.shape}, but the output {output!r} that feeds "
                 f"it is {new.dtype} {new.shape}. For a loop, export the state from `.final`"
             )
+
+
+def _may_be_equal(a: tuple[int | None, ...], b: tuple[int | None, ...]) -> bool:
+    pairs = zip(a, b, strict=False)
+    return len(a) == len(b) and all(None in (m, n) or m == n for m, n in pairs)
 
 
 def _by_distinct_names(pairs: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:

@@ -1,0 +1,75 @@
+"""`odin convert`: read a model of any source, and write it in the format that a name asks for."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from odin import config
+from odin.deploy.exported import ExportedProgram
+from odin.deploy.model import Model, from_onnx, from_tensorflow
+from odin.deploy.targets import c
+
+
+class Options(NamedTuple):
+    """Each is as in `from_onnx`. `states` are added to those that the source lists."""
+
+    shapes: Mapping[str, Any]
+    constants: Mapping[str, Any]
+    states: Mapping[str, str]
+    time: Mapping[str, int] | None
+
+
+def convert(source: str, output: str, options: Options) -> str:
+    """Write `output`, and say what was written."""
+    is_c, is_from_onnx = output.endswith(".c"), Path(source).suffix.lower() == ".onnx"
+    if not output.endswith((".onnx", ".c", ".safetensors")):
+        raise ValueError(f"{output} must end in .onnx or .c, or in .safetensors for a model file")
+    if os.path.realpath(output) == os.path.realpath(source):
+        raise ValueError(f"{output} is the model itself, which would be lost; choose another name")
+    # A run of an ONNX file stands alone, unless the user names a time axis for it to go on along.
+    fixes_shapes = is_from_onnx and not options.time
+    if options.shapes and not (is_c or fixes_shapes):
+        raise ValueError("--shape is only for C; other formats keep the free axes, so leave it out")
+
+    with config.override(fusion=False):  # it is not run, so it needs no kernels
+        if is_from_onnx:
+            shapes = options.shapes if fixes_shapes else None
+            model = from_onnx(source, shapes=shapes, constants=options.constants)
+            model = _changed(model, options._replace(constants={}))
+        elif os.path.isdir(source) or Path(source).suffix == ".keras":
+            model = _changed(from_tensorflow(source), options)
+        else:
+            model = _changed(Model(source), options)
+    if is_c:
+        return _report(output, c.write(model._program, output, options.shapes))
+    write = model.to_onnx if output.endswith(".onnx") else model.save
+    write(output)
+    return f"wrote {output}"
+
+
+def _changed(model: Model, options: Options) -> Model:
+    if not (options.constants or options.states) and options.time is None:
+        return model
+
+    def refusal(problems: list[str]) -> ValueError:
+        return ValueError(f"this model takes no --state, --constant or --time: {problems[0]}")
+
+    program = model._program
+    if not isinstance(program, ExportedProgram):
+        raise refusal(["it runs in an interpreter"])
+    changed = Model._from_program(program.changed(options.constants, options.states, options.time))
+    changed.metadata = model.metadata
+    return changed
+
+
+def _report(output: str, cost: c.Cost) -> str:
+    states = ", ".join(map(repr, cost.states)) or "none, so each run stands alone"
+    lines = [
+        f"wrote {output} and {output.removesuffix('.c')}.h",
+        f"  weights  {cost.weight_bytes:>13,} bytes",
+        f"  state    {cost.state_bytes:>13,} bytes: {states}",
+        f"  scratch  {cost.scratch_bytes:>13,} bytes",
+        f"  a run    {cost.multiply_adds:>13,} multiply-adds",
+    ]
+    return "\n".join(lines)
