@@ -20,6 +20,7 @@ from benchmarks import (
     fuse,
     gallery,
     gpu,
+    imported_keras,
     long,
     loops,
     models,
@@ -53,6 +54,7 @@ GROUPS = {
     "fuse": fuse.measure,
     "bridge": bridge.measure,
     "trainer": trainer.measure,
+    "imported_keras": imported_keras.measure,
     "startup": startup.measure,
 }
 LIBRARIES = ["numpy", "torch", "tensorflow", "keras", "pytensor", "jax", "onnxruntime"]

@@ -1,13 +1,15 @@
-"""An imported graph behind the interface that `Model` runs."""
+"""A graph from TensorFlow behind the interface that `Model` runs."""
 
+import functools
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from odin.deploy.interface import Cut, DescribedNode, RunFunction, Streaming
+from odin.deploy.exported import ExportedProgram
+from odin.deploy.interface import Cut, DescribedNode, ModelProgram, RunFunction, Streaming
 from odin.frontends.specs import Spec
 from odin.frontends.tensorflow.calling import as_input, compile_model, run_on_arrays, tensor_specs
 from odin.frontends.tensorflow.graph import (
@@ -19,6 +21,8 @@ from odin.frontends.tensorflow.graph import (
     with_bodies,
 )
 from odin.frontends.tensorflow.interpreter import compile_graph
+from odin.frontends.tensorflow.translation import translate
+from odin.frontends.tensorflow.weights import Weight, guessed_weights
 from odin.graph.serialize.validation import field
 
 
@@ -52,19 +56,46 @@ class ImportedTensor:
 
 
 class ImportedProgram:
-    """`inputs` and `outputs` give the graph's inputs and outputs, in order, their public names."""
+    """TensorFlow's graph, which files hold, and its translation, which runs if there is one.
+
+    `inputs` and `outputs` give the graph's inputs and outputs, in order, their public names.
+    `weights` has the constants that were variables, if those are known.
+    """
 
     streaming: Streaming | None = None
+    weights: Mapping[str, Weight] = {}
 
-    def __init__(self, graph: Graph, inputs: dict[str, Spec], outputs: list[str]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: dict[str, Spec],
+        outputs: list[str],
+        weights: Mapping[str, Weight],
+    ) -> None:
         specs = tensor_specs(graph, inputs)
-        self.graph, self.inputs = graph, inputs
+        self.graph, self.inputs, self.weights = graph, inputs, weights
         self.states: dict[str, str] = {}
         inner = {name: ImportedTensor(self, name, spec) for name, spec in specs.items()}
         results = {key: inner[name] for key, name in zip(outputs, graph.outputs, strict=True)}
         fed = {key: inner[name] for key, name in zip(inputs, graph.inputs, strict=True)}
         self.outputs = {key: tensor.spec for key, tensor in results.items()}
         self.tensors = inner | results | fed
+        if not isinstance(self.translation, str):
+            self.outputs = self.translation.outputs  # which have shapes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "translation"}
+
+    @functools.cached_property
+    def translation(self) -> ExportedProgram | str:
+        """The same model in ODIN's own graph, or else the ops in the way, in words."""
+        weights = self.weights or guessed_weights(self.graph)
+        try:
+            inputs, outputs = translate(self.graph, self.inputs, weights)
+        except NotImplementedError as error:
+            return str(error)
+        named_inputs = dict(zip(self.inputs, inputs, strict=True))
+        return ExportedProgram(named_inputs, dict(zip(self.outputs, outputs, strict=True)), {})
 
     @classmethod
     def decode(cls, document: dict[str, Any], arrays: dict[str, np.ndarray]) -> "ImportedProgram":
@@ -79,7 +110,11 @@ class ImportedProgram:
         distinct = len(set(outputs)) == len(outputs) == len(graph.outputs)
         if len(inputs) != len(graph.inputs) or not distinct:
             raise ValueError("the model's inputs and outputs do not match those of its graph")
-        return cls(graph, inputs, outputs)
+        weights = {}
+        for key, entry in field({"weights": {}} | document, "weights", dict, "the model").items():
+            name = field(entry, "name", str, f"weight {key!r}")
+            weights[key] = Weight(name, field(entry, "trainable", bool, f"weight {key!r}"))
+        return cls(graph, inputs, outputs, weights)
 
     def encode(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         arrays: dict[str, np.ndarray] = {}
@@ -90,26 +125,45 @@ class ImportedProgram:
             },
             "outputs": list(self.outputs),
             "tensorflow": encode(self.graph, arrays),
+            "weights": {key: weight._asdict() for key, weight in self.weights.items()},
         }
         return document, arrays
 
     def compile(self, backend: str) -> tuple[RunFunction, RunFunction]:
-        if backend != "numpy":
-            raise ValueError(
-                f"a model imported from TensorFlow runs only with backend='numpy', not {backend!r}."
-            )
-        run = compile_model(self.graph, self.inputs, self.outputs.values())
-        return run, run
+        interpret = compile_model(self.graph, self.inputs, self.outputs.values())
+        if isinstance(self.translation, str):
+            if backend != "numpy":
+                raise ValueError(
+                    f"this model runs only with backend='numpy', not {backend!r}, since its "
+                    f"{self.translation}"
+                )
+            return interpret, interpret
+
+        def or_interpreted(function: RunFunction) -> RunFunction:
+            def run(arrays: Sequence[Any]) -> Sequence[np.ndarray]:
+                try:
+                    return function(arrays)
+                except (ValueError, IndexError):  # for these TensorFlow has a result, or an error
+                    pass
+                return interpret(arrays)
+
+            return run
+
+        for_calls, for_streams = self.translation.compile(backend)
+        return or_interpreted(for_calls), or_interpreted(for_streams)
 
     def zero_states(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
         return {}
 
     def cut(self) -> Cut:
+        if not isinstance(self.translation, str):
+            cut = self.translation.cut()
+            return cut._replace(program=self) if cut.program is self.translation else cut
         loops = (n for n in with_bodies(self.graph.nodes) if n.op.endswith(("While", "RNNV3")))
         if (loop := next(loops, None)) is None:
             return Cut(self)
         problem = (
-            f"the state of the loop {loop.name!r} would restart at each call, as an imported model "
+            f"the state of the loop {loop.name!r} would restart at each call, as the interpreter "
             "carries no states. Import it with its states as inputs and outputs, and pass them on "
             "from one call of the model to the next"
         )
@@ -127,3 +181,12 @@ def _text(node: Node) -> str:
     inside = (_text(inner) for body in node.bodies for inner in body.nodes)
     head = f"{results}{node.op}({', '.join(node.inputs)})"
     return "\n".join([head, *(textwrap.indent(text, "  ") for text in inside)])
+
+
+def translated(program: ModelProgram, refusal: Callable[[list[str]], Exception]) -> ExportedProgram:
+    """`program` in ODIN's own graph. If it has none, this raises the `refusal` of the reasons."""
+    found = program.translation if isinstance(program, ImportedProgram) else program
+    if isinstance(found, str):
+        raise refusal([found])
+    assert isinstance(found, ExportedProgram)
+    return found

@@ -151,8 +151,6 @@ class Model(NamedTensors):
         The layer returns the output, or a dict if there are several. Its parameters are the float
         weights, under their names in the source. States that a call leaves out start from zeros.
         """
-        if not isinstance(self._program, ExportedProgram):
-            raise ValueError("this model runs in an interpreter, so it cannot be a layer.")
         return as_layer(self._program)
 
     def describe(self, max_depth: int | None = None) -> str:
@@ -279,7 +277,9 @@ def from_onnx(
 
 
 def from_tensorflow(source: Any, input_signature: Any = None) -> Model:
-    """Turn a TensorFlow model into a `Model` that runs on NumPy and SciPy alone, for inference.
+    """Turn a TensorFlow model into a `Model` that runs without TensorFlow.
+
+    It holds an ordinary graph if all ops and dtypes translate, and else runs in an interpreter.
 
     Args:
         source: a ``tf.function``, a Keras model, a SavedModel folder, or a frozen ``GraphDef``

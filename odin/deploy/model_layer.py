@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from odin import backend as K
-from odin.deploy.exported import ExportedProgram
+from odin.deploy.imported import translated
+from odin.deploy.interface import ModelProgram
 from odin.deploy.names import check_names
 from odin.graph import roles, serialize, sizes, walk
 from odin.graph.dtypes import FLOATS, INTEGERS
@@ -143,8 +144,13 @@ class ModelLayer(Layer):
 configs.BUILT_IN[ModelLayer.__name__] = ModelLayer
 
 
-def as_layer(program: ExportedProgram) -> ModelLayer:
+def _refusal(problems: Sequence[str]) -> ValueError:
+    return ValueError(f"this model cannot be a layer, since its {problems[0]}")
+
+
+def as_layer(program: ModelProgram) -> ModelLayer:
     """The layer of `program`. If no variable has a role, all the float ones are parameters."""
+    program = translated(program, _refusal)
     inputs, outputs = program.graph
     variables = [x for x in walk.toposort(outputs.values()) if isinstance(x, Variable)]
     has_roles = any(x.roles for x in variables)

@@ -12,10 +12,9 @@ import numpy as np
 from odin.backend.compile.single_kernel import SingleKernel
 from odin.backend.shapes import resolve, size_inputs
 from odin.deploy.exported import ExportedProgram, Shapes
-from odin.deploy.imported import ImportedProgram
+from odin.deploy.imported import translated
 from odin.deploy.interface import ModelProgram
 from odin.deploy.names import check_names
-from odin.frontends.tensorflow.graph import with_bodies
 from odin.graph import sizes, walk
 from odin.graph.passes.normal_form import normal_form
 from odin.graph.passes.rewrite import map_loops
@@ -59,10 +58,7 @@ def write(
             f"the file's name gives the C functions theirs, so {target.name!r} will not do. Use "
             "letters, digits and _, with a letter first, as in 'my_model.c'."
         )
-    if isinstance(program, ImportedProgram):
-        ops = ", ".join(sorted({node.op for node in with_bodies(program.graph.nodes)}))
-        raise _refusal([f"imported TensorFlow ops ({ops}): write the model with K ops"])
-    assert isinstance(program, ExportedProgram)
+    program = translated(program, _refusal)
     given = _checked_shapes(program, shapes)
     if not _open_sizes(program, given):
         program = _for_runs(program, program.input_shapes(given))

@@ -17,7 +17,7 @@ from odin import backend as K, config
 from odin.backend.compile.passes import Target, run_passes
 from odin.backend.shapes import size_inputs
 from odin.deploy.exported import ExportedProgram
-from odin.deploy.imported import ImportedProgram
+from odin.deploy.imported import translated
 from odin.deploy.interface import ModelProgram
 from odin.deploy.targets.onnx_loops import without_loop
 from odin.deploy.targets.onnx_rules import (
@@ -33,7 +33,6 @@ from odin.deploy.targets.onnx_rules import (
     vector,
 )
 from odin.deploy.targets.weights import Weights
-from odin.frontends.tensorflow.graph import with_bodies
 from odin.graph import sizes, walk
 from odin.graph.passes.unroll import written_out
 from odin.graph.passes.workarounds import rewrite_node
@@ -57,10 +56,7 @@ def write(
     program: ModelProgram, path: str | os.PathLike[str], metadata: Mapping[str, Any], rnn_ops: bool
 ) -> None:
     """Write `program`, or else raise ValueError with all that prevents it, and write nothing."""
-    if isinstance(program, ImportedProgram):
-        ops = ", ".join(sorted({node.op for node in with_bodies(program.graph.nodes)}))
-        raise _refusal([f"imported TensorFlow ops ({ops}): write the model with K ops"])
-    assert isinstance(program, ExportedProgram)
+    program = translated(program, _refusal)
     states = program.states
     if states or program.time:  # it is meant as a stream
         program, streaming, _ = program.cut()

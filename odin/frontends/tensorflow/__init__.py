@@ -1,7 +1,7 @@
-"""The TensorFlow importer: a small interpreter over a table of NumPy and SciPy functions.
+"""The TensorFlow importer. It stores TensorFlow's own graph, and translates that into ODIN's.
 
-TensorFlow graphs have data-dependent shapes and more dtypes than ODIN's graph, so they are not
-translated into it. Only `sources`, `convert` and `probe` need TensorFlow, and only while importing.
+An interpreter on NumPy and SciPy runs what ODIN's graph lacks, such as strings, and shapes that
+depend on values. Only `sources`, `convert` and `probe` need TensorFlow, and only while importing.
 """
 
 __all__: list[str] = []

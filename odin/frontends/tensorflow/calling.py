@@ -7,17 +7,22 @@ import numpy as np
 
 from odin.frontends.specs import Spec
 from odin.frontends.tensorflow import halves
-from odin.frontends.tensorflow.graph import DTYPES, Graph, has_shape
+from odin.frontends.tensorflow.graph import DTYPES, Graph
 from odin.frontends.tensorflow.interpreter import Runner, compile_graph
+from odin.frontends.tensorflow.weights import Weight
 from odin.graph.arrays import as_array
 
 
 class ImportedGraph(NamedTuple):
-    """A graph, with the public names of its inputs and outputs, in its order."""
+    """A graph, with the public names of its inputs and outputs, in its order.
+
+    `weights` has the `Const` nodes that were variables, by their names.
+    """
 
     graph: Graph
     inputs: dict[str, Spec]
     outputs: list[str]
+    weights: Mapping[str, Weight] = {}
 
 
 def tensor_specs(graph: Graph, inputs: Mapping[str, Spec]) -> dict[str, Spec]:
@@ -75,6 +80,11 @@ def as_input(name: str, value: Any, spec: Spec) -> np.ndarray:
     if spec.dtype in halves.LARGEST:
         with np.errstate(all="ignore"):
             array = halves.rounded(array, spec.dtype)
-    if not has_shape(array, spec.shape):
+    if spec.shape is not None and not _has_shape(array, spec.shape):
         raise ValueError(f"{what} has shape {array.shape}, but the model takes {spec.shape}.")
     return array
+
+
+def _has_shape(array: np.ndarray, shape: Sequence[int | None]) -> bool:
+    pairs = zip(shape, array.shape, strict=False)
+    return len(shape) == array.ndim and all(want in (None, have) for want, have in pairs)

@@ -8,11 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from odin.frontends.tensorflow import ops  # noqa: F401  (fills the table)
-from odin.frontends.tensorflow.graph import DTYPES, Graph, Node, needed, tensor_name
+from odin.frontends.tensorflow.graph import DTYPES, Graph, Node, needed, origins, tensor_name
 from odin.frontends.tensorflow.registry import BUILTIN, REGISTERED, handled_attributes
 
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
-_COPIES = {"Identity", "ReadVariableOp"}
 # Attributes that say how to compute a result, or what its shape is, but never change it.
 _HINTS = {
     *("a_is_sparse", "b_is_sparse", "grad_a", "grad_b", "grad_x", "grad_y", "sparse_gradient"),
@@ -59,11 +58,9 @@ def op_def(name: str) -> Any:
 
 def _writes(nodes: list[Node]) -> Iterable[tuple[Node, str]]:
     """Each node that changes a variable, with the name of the tensor that is the variable."""
-    origin: dict[str, str] = {}
+    origin = origins(nodes)
     for node in nodes:
-        if node.op in _COPIES:
-            origin[node.name] = origin.get(node.inputs[0], node.inputs[0])
-        elif node.inputs and _is_write(node):
+        if node.inputs and _is_write(node):
             yield node, origin.get(node.inputs[0], node.inputs[0])
         elif writes := [w for body in node.bodies for w, _ in _writes(body.nodes)]:
             # Which variable a loop or a branch changes is not traced, so any may be the one.

@@ -17,6 +17,8 @@ DTYPES = {
     )
 }
 
+COPIES = ("Identity", "ReadVariableOp")
+
 
 @dataclass
 class Node:
@@ -63,12 +65,13 @@ def with_bodies(nodes: list[Node]) -> Iterator[Node]:
             yield from with_bodies(body.nodes)
 
 
-def has_shape(array: np.ndarray, shape: Sequence[int | None] | None) -> bool:
-    """Whether `array` fits `shape`, where None stands for any size, or for any shape."""
-    return shape is None or (
-        len(shape) == array.ndim
-        and all(want in (None, have) for want, have in zip(shape, array.shape, strict=True))
-    )
+def origins(nodes: list[Node], also: Sequence[str] = ()) -> dict[str, str]:
+    """For each tensor that is a copy, or is made by one of the ops `also`, the one under it."""
+    found: dict[str, str] = {}
+    for node in nodes:
+        if node.op in (*COPIES, *also) and node.inputs:
+            found[node.name] = found.get(node.inputs[0], node.inputs[0])
+    return found
 
 
 def needed(

@@ -1,8 +1,12 @@
-"""The table of ops, and the rules that turn a node's attributes into keyword arguments.
+"""The tables of ops, and how a node's attributes become keyword arguments.
 
-A built-in op is a function of the node's inputs. Its keyword-only parameters are the attributes
-that it handles, and their annotations are the values that it handles. It need not mind its
-result's dtype: the interpreter casts each result to the dtype that TensorFlow declared.
+A built-in **op** is a function of the node's inputs, as arrays, which the interpreter calls. Its
+keyword-only parameters are the attributes that it handles, and their annotations are the values
+that it handles. Its **rule** is the same function on tensors, which translates it. Neither need
+mind its result's dtype, since each result is cast to the dtype that TensorFlow declared.
+
+A rule may take fewer inputs than its op: it refuses some at once, and its graph may raise for some
+at the call. For all others it gives what TensorFlow gives.
 """
 
 import functools
@@ -31,23 +35,33 @@ class Builtin(NamedTuple):
 
 
 BUILTIN: dict[str, Builtin] = {}
+RULES: dict[str, Builtin] = {}
 REGISTERED: dict[str, Kernel] = {}
 
 
-def op(*names: str, factory: bool = False) -> Callable[[F], F]:
-    """Enter a built-in op. A `factory` takes the attributes alone and returns the kernel."""
+def _entering(*tables: dict[str, Builtin]) -> Callable[..., Callable[[F], F]]:
+    def decorator(*names: str, factory: bool = False) -> Callable[[F], F]:
+        """A `factory` takes the attributes alone, and returns the function of the inputs."""
 
-    def enter(function: F) -> F:
-        BUILTIN.update(dict.fromkeys(names, Builtin(function, factory)))
-        return function
+        def enter(function: F) -> F:
+            for entries in tables:
+                entries.update(dict.fromkeys(names, Builtin(function, factory)))
+            return function
 
-    return enter
+        return enter
+
+    return decorator
 
 
-def table(functions: Mapping[str, Kernel]) -> None:
-    """Enter ops that have no attributes. A key may hold several names, split by spaces."""
+op: Any = _entering(BUILTIN)
+rule: Any = _entering(RULES)
+op_and_rule: Any = _entering(BUILTIN, RULES)
+
+
+def table(enter: Any, functions: Mapping[str, Any]) -> None:
+    """`enter` each of `functions`. A key may hold several names, split by spaces."""
     for names, function in functions.items():
-        op(*names.split())(function)
+        enter(*names.split())(function)
 
 
 def register_op(name: str) -> Callable[[F], F]:

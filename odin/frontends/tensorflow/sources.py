@@ -16,6 +16,7 @@ from odin.frontends.tensorflow.calling import ImportedGraph
 from odin.frontends.tensorflow.convert import convert, op_def
 from odin.frontends.tensorflow.graph import Graph
 from odin.frontends.tensorflow.interpreter import compile_graph
+from odin.frontends.tensorflow.weights import Weight
 
 _SOURCES = "a tf.function, a Keras model, a SavedModel folder, or a frozen GraphDef or its file"
 
@@ -143,20 +144,24 @@ def _from_concrete(function: Any, specs: list[Any] | None) -> ImportedGraph:
         names = [tensor.op.name for tensor in placeholders]
     inputs = [tf.TensorSpec(t.shape, t.dtype, n) for t, n in zip(placeholders, names, strict=True)]
     variables = {id(variable.handle): variable for variable in function.variables}
-    constants = {
-        tensor.op.name: _value(variables.get(id(captured), captured))
-        for tensor, captured in zip(function.inputs[count:], function.captured_inputs, strict=True)
-    }
+    constants, weights = {}, {}
+    for tensor, captured in zip(function.inputs[count:], function.captured_inputs, strict=True):
+        variable = variables.get(id(captured))
+        constants[tensor.op.name] = _value(captured if variable is None else variable)
+        if variable is not None:
+            weights[tensor.op.name] = Weight(variable.name.removesuffix(":0"), variable.trainable)
     for node in function.graph.get_operations():
         if node.type in ("Variable", "VariableV2"):
             constants[node.name] = _value(_read_reference_variable(node))
+            weights[node.name] = Weight(node.name, True)
     graph = convert(
         function.graph.as_graph_def(),
         [tensor.op.name for tensor in placeholders],
         [tensor.name for tensor in function.outputs],
         constants,
     )
-    return _program(graph, inputs, _output_names(function.structured_outputs), specs)
+    imported = _program(graph, inputs, _output_names(function.structured_outputs), specs)
+    return imported._replace(weights=weights)
 
 
 def _read_reference_variable(node: Any) -> Any:

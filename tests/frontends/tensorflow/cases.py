@@ -78,6 +78,16 @@ raw("Complex", real=real(2, dtype="f8"), imag=real(3, 2, dtype="f8"), Tout=tf.co
 raw("Relu Relu6 Elu Selu Softplus Softsign", features=EDGES)
 raw("LeakyRelu", features=EDGES, alpha=0.3)
 raw("Softmax LogSoftmax", logits=real(2, 3, 4) * 50)
+# Beside a NaN, TensorFlow's result depends on the processor.
+for row in ([-np.inf, -np.inf], [np.inf, 1], [np.nan, 1], [-np.inf, 1]):
+    raw("Softmax LogSoftmax", lambda y: [y[:, 0]], logits=floats(row))
+raw("Sinh Cosh Asinh Acosh", x=floats(-3e38, -1e20, -1e-20, 1e-5, 1.001, 80, 3e9, 3e38))
+case("Erfc", lambda x: tf.math.log(tf.math.erfc(x)), floats(-3, 1.9, 2.1, 3, 5, 9))
+case("Pow", lambda x: [x**0.5, x**2, x**-1], EDGES[1:])
+raw(
+    "FloorDiv Mod FloorMod TruncateDiv RealDiv", x=floats([-2.5], [0], [7]), y=floats(0, -2, np.nan)
+)
+raw("Div FloorDiv Mod FloorMod", x=ints([-(2**31)], [2**31 - 1]), y=ints(-7, 3, 2**31 - 1))
 raw("Add AddV2 Sub Mul Div RealDiv FloorDiv Mod FloorMod TruncateDiv", x=real(3, 4) * 5, y=real(4))
 raw("Div FloorDiv Mod FloorMod TruncateDiv TruncateMod Mul", x=SIGNED, y=DIVISORS)
 raw("FloorDiv", x=floats(1, 6), y=floats(0.1, 0.2))
@@ -144,7 +154,10 @@ raw("ReverseSequence", input=X, seq_lengths=ints(0, 4, 2), seq_dim=2, batch_dim=
 raw("ReverseSequence", input=X, seq_lengths=ints(0, 1, 2, 2), seq_dim=0, batch_dim=2)
 raw("ReverseV2", tensor=X, axis=ints(0, -1))
 raw("Roll", input=X, shift=ints(1, -3), axis=ints(1, 2))
-raw("Transpose ConjugateTranspose", x=cplx(2, 3, 4), perm=ints(2, 0, 1))
+for x in (X, cplx(2, 3, 4)):
+    raw("Transpose ConjugateTranspose", x=x, perm=ints(2, 0, 1))
+case("StridedSlice", lambda x, i: [x[i], x[..., i, None, 0], x[None, :, -i]], X, np.int32(1))
+case("Range", lambda x: tf.range(tf.cast(tf.shape(x)[1], "float32")), X)
 case("StridedSlice", lambda x: [x[1, ..., None, -1], x[::-1, 1:9, -1:0:-2], x[-1], x[:, 5:]], X)
 BLOCK = [2, 3]
 raw("SpaceToBatchND", input=real(2, 3, 4, 2), block_shape=BLOCK, paddings=ints([1, 0], [0, 2]))
@@ -172,6 +185,7 @@ raw("ListDiff", x=ints(4, 1, 4, 9, 0), y=ints(1, 0, 7), out_idx="int64")
 raw("InvertPermutation", x=ints(3, 0, 2, 1))
 raw("Where", condition=X > 0)
 raw("ArgMax ArgMin", input=X.round(), dimension=-2)
+raw("ArgMax ArgMin", input=floats([1, np.nan, 2, 0], [np.nan, 3, 1, 4], [np.nan] * 4), dimension=1)
 raw("ArgMax", input=X, dimension=0, output_type="int32")
 TABLE = tf.Variable(X)
 case("ReadVariableOp", lambda x: x * TABLE, real())
@@ -192,6 +206,7 @@ raw("Sum Prod Min Max Mean", input=X, axis=ints(0, -1), keep_dims=True)
 raw("Sum Prod Min Max Mean", input=ints([-7, 2], [3, 4]), axis=1)
 raw("Sum Prod Min Max Mean", input=real(0, 2), axis=0)
 raw("Sum Mean", input=X, axis=ints())
+raw("Min Max", input=floats([1, np.nan], [np.nan, 1], [2, np.inf]), axis=1)
 raw("All Any", input=X > -0.5, axis=1)
 for exclusive, reverse in itertools.product([False, True], repeat=2):
     raw("Cumsum Cumprod CumulativeLogsumexp", x=X, axis=-2, exclusive=exclusive, reverse=reverse)
@@ -221,6 +236,9 @@ for first, second in itertools.product([False, True], repeat=2):
     tall = (4, 2) if first else (2, 4)
     rhs = real(2, tall[0], 3)
     raw("MatrixSolveLs", matrix=real(2, *tall), rhs=rhs, l2_regularizer=0.5, fast=second)
+    raw("MatMul", a=real(3, 3), b=real(3, 3), transpose_a=first, transpose_b=second)
+    raw("BatchMatMul", x=SQUARE.real, y=real(2, 3, 3), adj_x=first, adj_y=second)
+    raw("MatrixTriangularSolve", matrix=SQUARE.real, rhs=X, lower=first, adjoint=second)
 raw("BatchMatMulV2", x=X, y=real(5, 1, 4, 2))
 raw("BatchMatMulV3", x=X, y=real(4, 2), Tout="float32")
 BYTES = np.int8([[100, 100], [-128, 127]]), np.int8([[2, -128], [2, 127]])
@@ -239,13 +257,19 @@ for align in ("LEFT_RIGHT", "RIGHT_LEFT", "LEFT_LEFT", "RIGHT_RIGHT"):
     raw("MatrixDiagPartV3", input=X, padding_value=9.0, **band)
     raw("MatrixSetDiagV3", input=X, diagonal=real(2, 5, 3), **band)
     raw("MatrixDiagV3", diagonal=real(2, 5, 3), num_rows=3, num_cols=4, padding_value=9.0, **band)
+raw("MatrixDiagPartV3", input=X, k=0, padding_value=0.0)
+raw("MatrixSetDiagV3", input=X, diagonal=real(2, 3), k=0)
+case("MatrixDiagV3", lambda x: tf.linalg.diag(x, padding_value=2.0), real(2, 3))
 raw("MatrixDiagPartV3", input=X, k=1, padding_value=0.0)
 raw("MatrixDiagV3", diagonal=real(2, 3), k=-1, num_rows=-1, num_cols=-1, padding_value=0.0)
-raw("MatrixDeterminant LogMatrixDeterminant", input=SQUARE)
+for matrices in (SQUARE, SQUARE.real):
+    raw("MatrixDeterminant LogMatrixDeterminant", input=matrices)
 raw("Cholesky", input=np.tril(HERMITIAN))
 # Where it fails, TensorFlow leaves the upper triangle uninitialised.
 raw("Cholesky", lambda lower: [np.tril(lower)], input=floats([[1, 2], [2, 1]], [[2, 1], [1, 2]]))
 for flag in (False, True):
+    raw("MatrixInverse", input=SQUARE.real, adjoint=flag)
+    raw("MatrixSolve", matrix=SQUARE.real, rhs=X, adjoint=flag)
     raw("MatrixInverse", input=SQUARE, adjoint=flag)
     raw("MatrixSolve", matrix=SQUARE, rhs=cplx(2, 3, 1), adjoint=flag)
     raw(
@@ -363,8 +387,27 @@ def lists(x, i):
     ]
 
 
+def in_order(x, i):
+    """A list that is written from its start, and not to its end."""
+    ops, typed = tf.raw_ops, {"element_dtype": x.dtype, "element_shape": [-1, 4]}
+    full = ops.TensorListFromTensor(tensor=x, element_shape=[-1, 4])
+    item = ops.TensorListGetItem(input_handle=full, index=i, **typed)
+    some = ops.TensorListReserve(num_elements=3, **typed)
+    for index in (0, 1):
+        some = ops.TensorListSetItem(input_handle=some, index=index, item=item + index)
+    grown = ops.TensorListSetItem(
+        input_handle=full, index=tf.shape(x)[0], item=item, resize_if_index_out_of_bounds=True
+    )
+    return [
+        *(ops.TensorListStack(input_handle=h, **typed) for h in (some, grown)),
+        ops.TensorListGather(input_handle=some, indices=[2, 0], **typed),
+        ops.TensorListLength(input_handle=grown),
+    ]
+
+
 for name in ("FromTensor", "GetItem", "Reserve", "SetItem", "Stack", "Gather", "Length"):
     case(f"TensorList{name}", lists, X, np.int32(1))
+    case(f"TensorList{name}", in_order, X, np.int32(1))
 case("TensorListScatterIntoExistingList", lists, X, np.int32(0))
 
 # Each draws 4,000 numbers, which are compared by their distribution.

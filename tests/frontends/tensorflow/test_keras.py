@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers as L
 
 from odin import deploy
+from tests.frontends.tensorflow.paths import interpreted, translated
 
 pytestmark = [
     # Keras says this of its own recurrent layers, which do use the mask.
@@ -102,9 +103,12 @@ def test_model_matches_keras(name, tmp_path):
     model = deploy.Model(tmp_path / "model")
     if name == "dilated":  # without AVX-512, TensorFlow transposes such a convolution only in XLA
         live = tf.function(live, jit_compile=True)
+    graph = translated(model)
     for batch, length in [(1, 5), (3, 8)]:
         data = sample(rng, shape, batch, length)
-        np.testing.assert_allclose(model(x=data)["output_0"], live(data).numpy(), atol=1e-4)
+        expected = live(data).numpy()
+        for result in (graph(x=data)["output_0"], *interpreted(model, {"x": data})):
+            np.testing.assert_allclose(result, expected, atol=1e-4)
 
 
 def test_saved_model_folder(tmp_path):
@@ -197,8 +201,9 @@ def test_a_graph_that_was_traced_for_cudnn_imports(kind, monkeypatch):
     function = tf.function(lambda x: [live(x), *both(x)], autograph=False)
     model = deploy.from_tensorflow(function, [tf.TensorSpec([None, *SEQUENCE], name="x")])
     assert "CudnnRNNV3" in model.describe()
-    for result, wanted in zip(model(x=data).values(), expected, strict=True):
-        np.testing.assert_allclose(result, np.asarray(wanted), atol=1e-5)
+    for results in (translated(model)(x=data).values(), interpreted(model, {"x": data})):
+        for result, wanted in zip(results, expected, strict=True):
+            np.testing.assert_allclose(result, np.asarray(wanted), atol=1e-5)
 
 
 @pytest.mark.parametrize("mode", ["int8", "int4"])

@@ -1,26 +1,32 @@
 """Every op of the importer against live TensorFlow, after a trip through a file."""
 
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from scipy import stats
 
+import odin
 from odin import deploy
-from odin.frontends.tensorflow.registry import BUILTIN
+from odin.frontends.tensorflow.graph import with_bodies
+from odin.frontends.tensorflow.registry import BUILTIN, RULES
+from odin.graph.dtypes import DTYPES
 from odin.graph.primitives import convolution
 from tests.frontends.tensorflow.cases import CASES, IMAGE, RANDOM, VOLUME, floats, ints, real
+from tests.frontends.tensorflow.paths import imported, interpreted, translated, variant
 
 # TensorFlow still has these kernels, but only lets old graphs use them.
 RETIRED = {"SelfAdjointEig"}
 GPU_ONLY = {"CudnnRNNV3"}  # test_keras.py compares it with the loop that Keras runs on a CPU
+# Why some cases stay in the interpreter, though each of their ops has a rule.
+LIMITS = "main diagonal|be square|not be tall|in order|is empty|do not broadcast"
 
 
-def imported(function, *arrays, free=True):
-    """`function` as a model of inputs x0, x1, ..., and `arrays` under those names."""
-    shapes = [[None] * a.ndim if free else a.shape for a in arrays]
-    specs = [tf.TensorSpec(shapes[i], a.dtype, f"x{i}") for i, a in enumerate(arrays)]
-    model = deploy.from_tensorflow(tf.function(function, autograph=False), specs)
-    return model, {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
+@pytest.fixture(autouse=True)
+def _no_kernels():
+    with odin.config.override(fusion=False):
+        yield
 
 
 def run_retired(op, x):
@@ -51,6 +57,29 @@ def assert_same(results, expected):
 
 def test_every_op_has_a_case():
     assert BUILTIN.keys() == {case.op for case in CASES} | RANDOM.keys() | GPU_ONLY
+    real = {case.op for case in CASES if all(x.dtype.name in DTYPES for x in case.arrays)}
+    assert RULES.keys() <= real | RANDOM.keys() | GPU_ONLY
+
+
+def has_rules(model):
+    nodes = list(with_bodies(model._program.graph.nodes))
+    dtypes = {dtype for node in nodes for dtype in node.dtypes if node.op != "Const"}
+    dtypes.update(dtype for _, dtype in model.inputs.values())
+    return {node.op for node in nodes} <= {*RULES, "Const"} and dtypes <= {*DTYPES, None}
+
+
+def translations(model, inputs):
+    """Each with its inputs: of the model as it is, and with sizes and axes as constants."""
+    integers = tuple(name for name, x in inputs.items() if x.dtype.kind == "i")
+    found = []
+    for constants in dict.fromkeys([(), integers, tuple(inputs)]):
+        translation = variant(model, inputs, constants)[0]._program.translation
+        if not isinstance(translation, str) and len(found) < 3:
+            found += [variant(model, inputs, constants, free) for free in (False, True)]
+    assert found or re.search(LIMITS, translation)
+    return [
+        (translated(x), rest) for x, rest in found if not isinstance(x._program.translation, str)
+    ]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
@@ -61,9 +90,13 @@ def test_op_matches_tensorflow(case, tmp_path):
         model, inputs, expected = run_live(case.function, *case.arrays)
     assert f"{case.op}(" in model.describe()
     model.save(tmp_path / "model")
-    results = deploy.Model(tmp_path / "model")(**inputs).values()
-    assert [result.dtype for result in results] == [wanted.dtype for wanted in expected]
-    assert_same(case.compared(*results), case.compared(*expected))
+    model = deploy.Model(tmp_path / "model")
+    paths = [model(**inputs).values(), interpreted(model, inputs)]
+    if has_rules(model):
+        paths += [graph(**rest).values() for graph, rest in translations(model, inputs)]
+    for results in paths:
+        assert [result.dtype for result in results] == [wanted.dtype for wanted in expected]
+        assert_same(case.compared(*results), case.compared(*expected))
 
 
 @pytest.mark.parametrize("op", RANDOM)
@@ -119,7 +152,9 @@ def test_channels_first(op):
     function = LAYOUT_FUNCTIONS[op]
     x, last, first = (VOLUME, "NDHWC", "NCDHW") if "3D" in op else (IMAGE, "NHWC", "NCHW")
     model, inputs = imported(lambda x: function(x, first), np.moveaxis(x, -1, 1))
-    assert_same(model(**inputs).values(), [np.moveaxis(function(x, last).numpy(), -1, 1)])
+    expected = [np.moveaxis(function(x, last).numpy(), -1, 1)]
+    assert_same(interpreted(model, inputs), expected)
+    assert_same(translated(model)(**inputs).values(), expected)
 
 
 @pytest.mark.parametrize(

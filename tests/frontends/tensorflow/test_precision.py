@@ -7,7 +7,7 @@ import tensorflow as tf
 from odin import deploy
 from odin.frontends.tensorflow import halves, registry
 from odin.frontends.tensorflow.ops.control import TensorList
-from tests.frontends.tensorflow.test_ops import imported
+from tests.frontends.tensorflow.paths import imported, interpreted
 
 
 def run(function, *arrays):
@@ -103,8 +103,9 @@ LONG_SUMS = {
 
 @pytest.mark.parametrize("op", LONG_SUMS)
 def test_the_error_of_a_long_sum_does_not_grow(op):
-    result = run(LONG_SUMS[op], np.full((COUNT, 2), 0.1, "float32"))
-    np.testing.assert_allclose(result, COUNT / 10, rtol=1e-5)
+    model, inputs = imported(LONG_SUMS[op], np.full((COUNT, 2), 0.1, "float32"))
+    for result in (model(**inputs)["output_0"], *interpreted(model, inputs)):
+        np.testing.assert_allclose(result, COUNT / 10, rtol=1e-5)
 
 
 def test_writes_to_a_list_copy_nothing_and_leave_earlier_lists_as_they_were():

@@ -229,7 +229,10 @@ def test_saved_models_of_tensorflow_1(tmp_path):
         deploy.from_tensorflow(save_version_1(tmp_path / "counting", 0.0, counts=True))
 
 
-def test_a_stream_of_an_imported_loop_raises(concrete):
+def test_a_loop_streams_unless_the_interpreter_runs_it(concrete):
+    stream = deploy.from_tensorflow(concrete).stream()
+    assert [stream(x=x)["output_0"].tolist() for x in ([1, -5], [3])] == [[2, 2], [8]]
+    function = tf.function(lambda x: tf.math.lgamma(running_sum(x)))
     with pytest.raises(ValueError, match="cannot stream: the state of the loop 'while'"):
-        deploy.from_tensorflow(concrete).stream()
+        deploy.from_tensorflow(function, [VECTOR]).stream()
     assert deploy.from_tensorflow(tf.square, [VECTOR]).stream()(x=[3])["output_0"] == 9

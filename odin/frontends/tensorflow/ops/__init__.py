@@ -1,6 +1,7 @@
 """The built-in ops, with TensorFlow's meaning. Importing a module enters its ops in the table."""
 
 from odin.frontends.tensorflow.ops import (  # noqa: F401
+    blocks,
     control,
     convolution,
     cudnn,
@@ -8,6 +9,7 @@ from odin.frontends.tensorflow.ops import (  # noqa: F401
     fourier,
     indexing,
     linalg,
+    loops,
     nn,
     random,
     reductions,

@@ -147,9 +147,10 @@ def _rows(x: Array) -> list[Any]:
 
 
 table(
+    op,
     {
         "TensorListReserve": lambda shape, size: TensorList([None] * size.item(), shape),
         "TensorListFromTensor": lambda x, shape: TensorList(_rows(x), np.array(x.shape[1:], int)),
         "TensorListLength": lambda tensors: len(tensors.items),
-    }
+    },
 )

@@ -1,4 +1,4 @@
-"""Convolution and pooling, by the NumPy code of ODIN's own convolution."""
+"""Convolution and pooling, by ODIN's own convolution."""
 
 import functools
 import math
@@ -8,11 +8,20 @@ from typing import Any, Literal
 import numpy as np
 from numpy import ndarray as Array
 
-from odin.frontends.tensorflow.registry import Kernel, op
+from odin import backend as K
+from odin.frontends.core.report import refuse_unless
+from odin.frontends.tensorflow.ops.operands import if_equal, library, sizes_in, through_graph
+from odin.frontends.tensorflow.registry import Kernel, op, op_and_rule, rule
+from odin.graph import sizes
+from odin.graph.dtypes import FLOATS
 from odin.graph.long_sums import accumulator
 from odin.graph.ops.convolution import Window
-from odin.graph.primitives.convolution import CONV_INPUT, fill_output, padded, windows
+from odin.graph.primitives.convolution import CONV_INPUT, padded, windows
+from odin.graph.primitives.definition import resized
+from odin.graph.sizes import Dim
+from odin.graph.tensor import Tensor
 
+_WIDEST_POOL = 4096  # in a graph, each cell of a window is a node
 Padding = Literal["VALID", "SAME", "EXPLICIT"]
 Format = Literal["NHWC", "NCHW", "NDHWC", "NCDHW"]
 
@@ -32,7 +41,7 @@ class _Geometry:
         self.channel = data_format.index("C")
         self.strides = self.spatial("strides", strides, 1)
         self.dilations = self.spatial("dilations", dilations or [1] * len(data_format), 1)
-        self.same = padding == "SAME"
+        self.pad = "same" if padding == "SAME" else "valid"
         pairs = (explicit or []) if padding == "EXPLICIT" else [0, 0] * len(data_format)
         self.explicit = [self.spatial("explicit_paddings", pairs[i::2], 0) for i in (0, 1)]
 
@@ -45,61 +54,86 @@ class _Geometry:
             raise ValueError(f"{name}={values} is not handled on the batch or channel axis")
         return rest
 
-    def margins(self, lengths: Sequence[int], size: Sequence[int]) -> list[Any]:
-        """The cells added before each spatial axis, and those added after."""
-        if not self.same:
-            return self.explicit
-        slides = map(functools.partial(Window, pad="same"), size, self.strides, self.dilations)
-        return [*zip(*map(Window.padding, slides, lengths), strict=True)]
+    def slides(self, size: Sequence[Any]) -> list[Window]:
+        """How a window of this `size` moves along each spatial axis."""
+        pads = [self.pad] * self.rank
+        return list(map(Window, size, self.strides, self.dilations, pads))
+
+    def channels_last(self, x: Any) -> Any:
+        others = [axis for axis in range(x.ndim) if axis != self.channel]
+        return library(x).transpose(x, [*others, self.channel])
+
+    def extended(self, x: Tensor, fill: Any = 0) -> Tensor:
+        """An image in the op's own layout, channels-last and with its explicit padding."""
+        widths = [(0, 0), *zip(*self.explicit, strict=True), (0, 0)]
+        return K.pad(self.channels_last(x), widths, constant_values=fill)
 
     def patches(self, x: Array, size: Sequence[int], fill: Any = 0) -> Array:
         """The `windows` of an image in the op's own layout, after padding it with `fill`."""
-        x = np.moveaxis(x, self.channel, -1)
-        before, after = self.margins(x.shape[1:-1], size)
+        x = self.channels_last(x)
+        margins: Any = self.explicit
+        if self.pad == "same":
+            margins = zip(*map(Window.padding, self.slides(size), x.shape[1:-1]), strict=True)
+        before, after = margins
         return windows(padded(x, before, after, fill), size, self.strides, self.dilations)
 
-    def restore(self, x: Array) -> Array:
-        return np.moveaxis(x, -1, self.channel)
+    def restore(self, x: Any) -> Any:
+        order = list(range(x.ndim - 1))
+        order.insert(self.channel, x.ndim - 1)
+        return library(x).transpose(x, order)
 
 
-def _convolve(geometry: _Geometry, x: Array, kernel: Array) -> Array:
+def _as_floats(*operands: Tensor) -> list[Tensor]:
+    return [x if x.dtype in FLOATS else K.cast(x, "float64") for x in operands]
+
+
+def _convolve(geometry: _Geometry, x: Tensor, kernel: Tensor) -> Tensor:
     """Fewer channels in the kernel than in the image make it a grouped convolution."""
-    seen = geometry.patches(x, kernel.shape[:-2])
-    y = np.zeros((*seen.shape[: x.ndim - 1], kernel.shape[-1]), x.dtype)
-    fill_output(seen, kernel, y, x.shape[geometry.channel] // kernel.shape[-2])
+    x, kernel = _as_floats(geometry.extended(x), kernel)
+    groups = sizes.floordiv(x.dims[-1], kernel.dims[-2])
+    groups = groups if isinstance(groups, int) else 1  # the call checks that
+    y = K.conv(x, kernel, geometry.strides, geometry.pad, geometry.dilations, groups)
     return geometry.restore(y)
 
 
-def _convolve_depthwise(geometry: _Geometry, x: Array, kernel: Array) -> Array:
-    *size, channels, multiplier = kernel.shape
-    if x.shape[geometry.channel] != channels:
-        raise ValueError(f"the image must have {channels} channels")
-    return _convolve(geometry, x, kernel.reshape(*size, 1, channels * multiplier))
+def _convolve_depthwise(geometry: _Geometry, x: Tensor, kernel: Tensor) -> Tensor:
+    *size, channels, multiplier = kernel.dims
+    x = if_equal(x, x.dims[geometry.channel], channels, "the image has {} channels, not {}")
+    x = K.reshape(x, resized(x.dims, geometry.channel, channels))
+    return _convolve(geometry, x, K.reshape(kernel, (*size, 1, channels * multiplier)))
 
 
-def _convolve_transposed(geometry: _Geometry, shape: Array, kernel: Array, y: Array) -> Array:
+def _convolve_transposed(geometry: _Geometry, shape: Tensor, kernel: Tensor, y: Tensor) -> Tensor:
     """The adjoint of `_convolve` on an image of `shape`."""
-    *size, depth, _ = kernel.shape
-    lengths, channels = shape.tolist(), depth
+    kernel, y = _as_floats(kernel, geometry.channels_last(y))
+    *size, depth, _ = kernel.dims
+    lengths, channels = sizes_in(shape), depth
     if len(lengths) > geometry.rank:  # otherwise the spatial sizes alone were given
         channels, _ = lengths.pop(geometry.channel), lengths.pop(0)
-    before, after = geometry.margins(lengths, size)
-    assert CONV_INPUT.compute is not None
-    x = CONV_INPUT.compute(
+    before: list[Dim] = [*geometry.explicit[0]]
+    after: list[Dim] = [*geometry.explicit[1]]
+    if geometry.pad == "same":
+        for i, slide in enumerate(geometry.slides(size)):
+            count = y.dims[i + 1]
+            y = if_equal(y, count, slide.count(lengths[i]), "it has {} windows, not {}")
+            total = sizes.maximum((count - 1) * slide.stride + slide.span - lengths[i], 0)
+            before[i] = sizes.floordiv(total, 2)
+            after[i] = total - before[i]
+    x = CONV_INPUT(
         kernel,
-        np.moveaxis(y, geometry.channel, -1),
-        strides=geometry.strides,
-        dilation=geometry.dilations,
-        groups=channels // depth,
-        before=before,
-        after=after,
-        dims=lengths,
+        y,
+        strides=tuple(geometry.strides),
+        dilation=tuple(geometry.dilations),
+        groups=sizes.floordiv(channels, depth),
+        before=tuple(before),
+        after=tuple(after),
+        dims=tuple(lengths),
     )
     return geometry.restore(x)
 
 
 def _enter_convolution(function: Kernel, *names: str) -> None:
-    @op(*names, factory=True)
+    @op_and_rule(*names, factory=True)
     def with_geometry(
         *,
         data_format: Format,
@@ -109,7 +143,7 @@ def _enter_convolution(function: Kernel, *names: str) -> None:
         explicit_paddings: list[int] | None = None,
     ) -> Kernel:
         geometry = _Geometry(data_format, padding, strides, dilations, explicit_paddings)
-        return functools.partial(function, geometry)
+        return through_graph(functools.partial(function, geometry))
 
 
 _enter_convolution(_convolve, "Conv2D", "Conv3D")
@@ -122,6 +156,25 @@ def _pool(ufunc: np.ufunc, patches: Array, window: list[int], dtype: Any = None)
         return ufunc.reduce(patches, tuple(range(-len(window), 0)), dtype)
     taps = (patches[..., *cell] for cell in np.ndindex(*window))
     return functools.reduce(functools.partial(ufunc, dtype=dtype), taps)
+
+
+def _lowest(x: Any) -> Any:
+    return -np.inf if np.dtype(x.dtype).kind == "f" else np.iinfo(x.dtype).min
+
+
+def _pooling_rule(mode: str) -> Kernel:
+    def pool(x: Tensor, *, ksize: list[int], explicit_paddings: Any = None, **attrs: Any) -> Tensor:
+        geometry = _Geometry(**attrs, explicit=explicit_paddings)
+        window = geometry.spatial("ksize", ksize, 1)
+        refuse_unless(max(window) <= _WIDEST_POOL, f"its window is over {_WIDEST_POOL} cells wide")
+        x = geometry.extended(x, _lowest(x))
+        return geometry.restore(K.pool(x, window, mode, geometry.strides, geometry.pad))
+
+    return pool
+
+
+rule("MaxPool", "MaxPool3D")(_pooling_rule("max"))
+rule("AvgPool", "AvgPool3D")(_pooling_rule("avg"))
 
 
 @op("MaxPool", "MaxPool3D", factory=True)
@@ -137,8 +190,7 @@ def max_pool(
     window = geometry.spatial("ksize", ksize, 1)
 
     def pool(x: Array) -> Array:
-        lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-        return geometry.restore(_pool(np.maximum, geometry.patches(x, window, lowest), window))
+        return geometry.restore(_pool(np.maximum, geometry.patches(x, window, _lowest(x)), window))
 
     return pool
 

@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from odin.frontends.tensorflow.registry import Kernel, op, table
+from odin import backend as K
+from odin.frontends.core import formulas
+from odin.frontends.core.folding import known
+from odin.frontends.tensorflow.ops.operands import dims_of, if_valid, library
+from odin.frontends.tensorflow.registry import Kernel, op, op_and_rule, rule, table
+from odin.graph.primitives.elementwise import require
+from odin.graph.requirements import Requirement
+from odin.graph.tensor import Tensor
+
+_BY_ZERO = "integer division by zero"
 
 
 def _special(name: str) -> Kernel:
@@ -18,18 +27,51 @@ def _special(name: str) -> Kernel:
     return kernel
 
 
+def _is_integer(x: Any) -> bool:
+    return np.dtype(x.dtype).kind in "iu"
+
+
+def _divisor(y: Any) -> Any:
+    """`y`, which must not be an integer zero. A size stays one, so that its quotients are sizes."""
+    if not _is_integer(y):
+        return y
+    value = known(y) if isinstance(y, Tensor) else y
+    if value is not None and value.dtype == object:
+        return require(y, *(Requirement(1, size, False, _BY_ZERO) for size in value.flat))
+    if value is not None and value.all():
+        return y
+    return if_valid(y, library(y).not_equal(y, 0), _BY_ZERO)
+
+
 def _dividing(function: Kernel) -> Kernel:
-    def kernel(x: Array, y: Array) -> Any:
-        if y.dtype.kind in "iu" and not y.all():
-            raise ZeroDivisionError("integer division by zero")
-        return function(x, y)
+    return lambda x, y: function(x, _divisor(y))
+
+
+def _remainder(x: Any, y: Any) -> Any:
+    return formulas.fmod(x, y) if isinstance(x, Tensor) else np.fmod(x, y)
+
+
+def truncating_divide(x: Any, y: Any) -> Any:
+    """Divide, rounding integers toward zero as C does."""
+    return (x - _remainder(x, y)) // y if _is_integer(x) else x / y
+
+
+def _whole_quotient(x: Any, y: Any) -> Any:
+    quotient, xp = truncating_divide(x, y), library(x)
+    if _is_integer(x):
+        return quotient
+    return xp.where(quotient < 0, xp.ceil(quotient), xp.floor(quotient))
+
+
+def _zero_where_zero(position: int, function: Kernel) -> Kernel:
+    """`function(x, y)`, but 0 where the operand at `position` is, with no NaN in the gradient."""
+
+    def kernel(x: Any, y: Any) -> Any:
+        xp = library(x)
+        is_zero = xp.equal((x, y)[position], 0)
+        return xp.where(is_zero, 0, function(x, xp.where(is_zero, 1, y)))
 
     return kernel
-
-
-def truncating_divide(x: Array, y: Any) -> Any:
-    """Divide, rounding integers toward zero as C does."""
-    return (x - np.fmod(x, y)) // y if x.dtype.kind in "iu" else x / y
 
 
 @op("Cast")
@@ -58,62 +100,92 @@ def not_equal(x: Array, y: Array, *, incompatible_shape_error: bool) -> Any:
     return np.logical_not(equal(x, y, incompatible_shape_error=incompatible_shape_error))
 
 
-@op("Select")
-def select(condition: Array, x: Array, y: Array) -> Array:
+@op_and_rule("Select")
+def select(condition: Any, x: Any, y: Any) -> Any:
     """Unlike SelectV2, a vector condition chooses along the first axis."""
-    return np.where(condition.reshape(condition.shape + (1,) * (x.ndim - condition.ndim)), x, y)
+    xp, ones = library(x), (1,) * (x.ndim - condition.ndim)
+    return xp.where(xp.reshape(condition, dims_of(condition) + ones), x, y)
 
 
+# NumPy and `K` have these under one name, and with TensorFlow's meaning.
+_NAMESAKES = {
+    "Add AddV2": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Pow": "power",
+    "Maximum": "maximum",
+    "Minimum": "minimum",
+    "Neg": "negative",
+    "Atan": "arctan",
+    "Atan2": "arctan2",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "LessEqual": "less_equal",
+    "GreaterEqual": "greater_equal",
+    "LogicalAnd": "logical_and",
+    "LogicalOr": "logical_or",
+    "LogicalNot": "logical_not",
+    **{name: name.lower() for name in ("Abs", "Sign", "Square", "Sqrt", "Ceil", "Floor", "Invert")},
+    **{name: name.lower() for name in ("Exp", "Expm1", "Log", "Log1p", "Cos", "Sin", "Tanh")},
+    **{name: name.lower() for name in ("Less", "Greater", "IsFinite", "IsInf", "IsNan")},
+}
+table(op, {names: getattr(np, function) for names, function in _NAMESAKES.items()})
+table(rule, {names: getattr(K, function) for names, function in _NAMESAKES.items()})
 table(
+    op_and_rule,
     {
-        "Add AddV2": np.add,
-        "AddN": lambda *terms: functools.reduce(np.add, terms),
-        "Sub": np.subtract,
-        "Mul": np.multiply,
-        "MulNoNan": lambda x, y: np.where(y == 0, 0, x * y),
+        "AddN": lambda *terms: functools.reduce(library(terms[0]).add, terms),
         "Div RealDiv": _dividing(truncating_divide),
-        "TruncateDiv": _dividing(
-            lambda x, y: np.trunc(x / y) if x.dtype.kind == "f" else truncating_divide(x, y)
-        ),
-        "DivNoNan": lambda x, y: np.where(y == 0, 0, x / y),
-        "FloorDiv": _dividing(lambda x, y: np.floor(x / y) if x.dtype.kind == "f" else x // y),
-        "Mod TruncateMod": _dividing(np.fmod),
-        "FloorMod": _dividing(np.mod),
-        "Pow": np.power,
-        "Maximum": np.maximum,
-        "Minimum": np.minimum,
-        "ClipByValue": lambda x, low, high: np.maximum(np.minimum(x, high), low),
+        "TruncateDiv": _dividing(_whole_quotient),
+        "FloorDiv": _dividing(lambda x, y: x // y if _is_integer(x) else library(x).floor(x / y)),
+        "Mod TruncateMod": _dividing(_remainder),
+        "FloorMod": _dividing(lambda x, y: x % y),
+        "MulNoNan": lambda x, y: library(x).where(library(x).equal(y, 0), 0, x * y),
+        "DivNoNan": _zero_where_zero(1, lambda x, y: x / y),
+        "Xdivy": _zero_where_zero(0, lambda x, y: x / y),
+        "Xlogy": _zero_where_zero(0, lambda x, y: x * library(x).log(y)),
+        "Xlog1py": _zero_where_zero(0, lambda x, y: x * library(x).log1p(y)),
+        "ClipByValue": lambda x, low, high: library(x).maximum(library(x).minimum(x, high), low),
+        "Rsqrt": lambda x: 1 / library(x).sqrt(x),
+        "Round Rint": lambda x: library(x).round(x),
+        "SelectV2": lambda condition, x, y: library(x).where(condition, x, y),
+    },
+)
+table(
+    rule,
+    {
+        "Cast": lambda x, DstT: x,
+        "Equal": lambda x, y, incompatible_shape_error: K.equal(x, y),
+        "NotEqual": lambda x, y, incompatible_shape_error: K.not_equal(x, y),
+        "SquaredDifference": lambda x, y: K.square(x - y),
+        "Inv Reciprocal": lambda x: 1 / x,
+        "Tan": formulas.tan,
+        "Acos": formulas.acos,
+        "Asin": formulas.asin,
+        "Cosh": formulas.cosh,
+        "Sinh": formulas.sinh,
+        "Acosh": formulas.acosh,
+        "Asinh": formulas.asinh,
+        "Atanh": formulas.atanh,
+        "Erf": K.erf,
+        "Erfc": formulas.erfc,
+    },
+)
+table(
+    op,
+    {
+        "ComplexAbs": np.abs,
         "SquaredDifference": lambda x, y: (x - y) * (x - y).conj(),
-        "Abs ComplexAbs": np.abs,
-        "Neg": np.negative,
-        "Sign": np.sign,
         "Inv Reciprocal": np.reciprocal,
-        "Square": np.square,
-        "Sqrt": np.sqrt,
-        "Rsqrt": lambda x: 1 / np.sqrt(x),
-        "Round Rint": lambda x: np.round(x),
-        "Ceil": np.ceil,
-        "Floor": np.floor,
-        "Exp": np.exp,
-        "Expm1": np.expm1,
-        "Log": np.log,
-        "Log1p": np.log1p,
-        "Cos": np.cos,
-        "Sin": np.sin,
         "Tan": np.tan,
         "Acos": np.arccos,
         "Asin": np.arcsin,
-        "Atan": np.arctan,
-        "Atan2": np.arctan2,
         "Cosh": np.cosh,
         "Sinh": np.sinh,
-        "Tanh": np.tanh,
         "Acosh": np.arccosh,
         "Asinh": np.arcsinh,
         "Atanh": np.arctanh,
-        "Xdivy": lambda x, y: np.where(x == 0, 0, x / y),
-        "Xlogy": lambda x, y: np.where(x == 0, 0, x * np.log(y)),
-        "Xlog1py": lambda x, y: np.where(x == 0, 0, x * np.log1p(y)),
         "Lgamma": _special("gammaln"),
         "Digamma": _special("psi"),
         "Erf": _special("erf"),
@@ -132,22 +204,7 @@ table(
         "Real": lambda x: x.real,
         "Imag": lambda x: x.imag,
         "Angle": lambda x: np.angle(x),
-        "BitwiseAnd": np.bitwise_and,
-        "BitwiseOr": np.bitwise_or,
-        "BitwiseXor": np.bitwise_xor,
-        "Invert": np.invert,
         "LeftShift": lambda x, y: x << np.clip(y, 0, 8 * x.itemsize - 1),
         "RightShift": lambda x, y: x >> np.clip(y, 0, 8 * x.itemsize - 1),
-        "Less": np.less,
-        "LessEqual": np.less_equal,
-        "Greater": np.greater,
-        "GreaterEqual": np.greater_equal,
-        "LogicalAnd": np.logical_and,
-        "LogicalOr": np.logical_or,
-        "LogicalNot": np.logical_not,
-        "IsFinite": np.isfinite,
-        "IsInf": np.isinf,
-        "IsNan": np.isnan,
-        "SelectV2": lambda condition, x, y: np.where(condition, x, y),
-    }
+    },
 )

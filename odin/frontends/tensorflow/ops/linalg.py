@@ -6,18 +6,26 @@ from typing import Any, Literal
 import numpy as np
 from numpy import ndarray as Array
 
-from odin.frontends.tensorflow.registry import op, table
+from odin import backend as K
+from odin.frontends.core.report import refuse_unless
+from odin.frontends.tensorflow.ops.operands import dims_of, if_valid, library, numbers_in, sizes_in
+from odin.frontends.tensorflow.registry import op, op_and_rule, rule, table
 from odin.graph import long_sums
+from odin.graph.tensor import Tensor
 
 Align = Literal["LEFT_RIGHT", "RIGHT_LEFT", "LEFT_LEFT", "RIGHT_RIGHT"]
 
 
-def _adjoint(x: Array, wanted: bool = True) -> Array:
-    return x.mT.conj() if wanted else x
+def _adjoint(x: Any, wanted: bool = True) -> Any:
+    if not wanted:
+        return x
+    return x.mT if isinstance(x, Tensor) else x.mT.conj()
 
 
-def _product(a: Array, b: Array) -> Array:
+def _product(a: Any, b: Any) -> Any:
     """``a @ b``. For integers it is wider than they are, as the op's result may be."""
+    if isinstance(a, Tensor):
+        return K.cast(a, "int64") @ b if "int" in a.dtype else a @ b
     if a.dtype.kind not in "iu" or b.dtype.kind not in "iu":
         return np.asarray(long_sums.matmul(a, b))
     # BLAS has no integers, but float64 holds any sum of products of bytes exactly.
@@ -25,13 +33,13 @@ def _product(a: Array, b: Array) -> Array:
     return (a.astype(through) @ b.astype(through)).astype(np.int64)
 
 
-@op("MatMul")
-def matmul(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
+@op_and_rule("MatMul")
+def matmul(a: Any, b: Any, *, transpose_a: bool, transpose_b: bool) -> Any:
     return _product(a.T if transpose_a else a, b.T if transpose_b else b)
 
 
-@op("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
-def batch_matmul(a: Array, b: Array, *, adj_x: bool, adj_y: bool) -> Array:
+@op_and_rule("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def batch_matmul(a: Any, b: Any, *, adj_x: bool, adj_y: bool) -> Any:
     return _product(_adjoint(a, adj_x), _adjoint(b, adj_y))
 
 
@@ -50,11 +58,12 @@ def einsum(*arrays: Array, equation: str) -> Array:
     return np.einsum(equation, *arrays, optimize=True)
 
 
-@op("MatrixBandPart")
-def band_part(x: Array, lower: Array, upper: Array) -> Array:
-    offset = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
+@op_and_rule("MatrixBandPart")
+def band_part(x: Any, lower: Any, upper: Any) -> Any:
+    xp, (*_, rows, columns) = library(x), dims_of(x)
+    offset = xp.arange(columns) - xp.arange(rows)[:, None]
     inside = ((lower < 0) | (-offset <= lower)) & ((upper < 0) | (offset <= upper))
-    return np.where(inside, x, np.zeros((), x.dtype))
+    return xp.where(inside, x, xp.zeros((), x.dtype))
 
 
 def _band(rows: int, columns: int, k: Array, align: str) -> tuple[Array, Array, Array]:
@@ -172,12 +181,66 @@ def qr(x: Array, *, full_matrices: bool) -> tuple[Array, ...]:
     return tuple(np.linalg.qr(x, "complete" if full_matrices else "reduced"))
 
 
+def _only_main(k: Tensor) -> None:
+    refuse_unless(not np.any(numbers_in(k)), "only the main diagonal is translated")
+
+
+@rule("MatrixDiagPartV3")
+def main_diagonal(x: Tensor, k: Tensor, padding: Tensor, *, align: Align) -> Tensor:
+    _only_main(k)
+    return K.diagonal(x, 0, -2, -1)
+
+
+@rule("MatrixSetDiagV3")
+def with_main_diagonal(x: Tensor, values: Tensor, k: Tensor, *, align: Align) -> Tensor:
+    _only_main(k)
+    rows, columns = x.dims[-2:]
+    refuse_unless(rows == columns or rows == values.dims[-1], "the matrix must not be tall")
+    return K.where(K.eye(rows, columns, dtype="bool"), values[..., None], x)
+
+
+@rule("MatrixDiagV3")
+def from_main_diagonal(values: Tensor, k: Tensor, *rest: Tensor, align: Align) -> Tensor:
+    rows, columns, padding = rest
+    size = values.dims[-1]
+    refuse_unless({sizes_in(rows), sizes_in(columns)} <= {-1, size}, "the matrix must be square")
+    return with_main_diagonal(K.full((*values.dims, size), padding), values, k, align=align)
+
+
+def _solved(x: Tensor) -> Tensor:
+    """`K.linalg` gives NaN for a singular matrix, where TensorFlow raises."""
+    return if_valid(x, K.isfinite(x), "a matrix is not invertible, or not finite")
+
+
+@rule("MatrixTriangularSolve")
+def solve_triangle(a: Tensor, b: Tensor, *, lower: bool, adjoint: bool) -> Tensor:
+    return _solved(K.linalg.solve_triangular(_adjoint(a, adjoint), b, lower != adjoint))
+
+
+@rule("MatrixDeterminant")
+def determinant(x: Tensor) -> Tensor:
+    sign, size = K.linalg.slogdet(x)
+    return sign * K.exp(size)
+
+
 table(
+    rule,
+    {
+        "Einsum": lambda *operands, equation: K.einsum(equation, *operands),
+        "MatrixDiagPart": lambda x: K.diagonal(x, 0, -2, -1),
+        "Cholesky": lambda x: K.tril(K.linalg.cholesky(x)),
+        "MatrixInverse": lambda x, adjoint: _solved(K.linalg.inv(_adjoint(x, adjoint))),
+        "MatrixSolve": lambda a, b, adjoint: _solved(K.linalg.solve(_adjoint(a, adjoint), b)),
+        "LogMatrixDeterminant": lambda x: list(K.linalg.slogdet(x)),
+    },
+)
+table(
+    op,
     {
         "Cross": lambda a, b: np.linalg.cross(a, b),
         "Diag": lambda x: np.diag(x.ravel()).reshape(x.shape * 2),
         "MatrixDiagPart": lambda x: np.linalg.diagonal(x),
         "MatrixDeterminant": lambda x: np.linalg.det(x),
         "LogMatrixDeterminant": lambda x: tuple(np.linalg.slogdet(x)),
-    }
+    },
 )

@@ -5,7 +5,13 @@ import functools
 import numpy as np
 from numpy import ndarray as Array
 
-from odin.frontends.tensorflow.registry import Kernel, op
+from odin.frontends.core.report import refuse_unless
+from odin.frontends.tensorflow.ops.operands import sizes_in
+from odin.frontends.tensorflow.registry import Kernel, op, rule
+from odin.graph.ops.random import noise
+from odin.graph.tensor import Tensor
+
+_SEEDED = "it has a seed of its own, and the noise of a graph has none"
 
 
 def _enter(name: str, draw: Kernel) -> None:
@@ -25,6 +31,18 @@ def uniform(*, seed: int, seed2: int, dtype: str) -> Kernel:
     # Whole multiples of the dtype's spacing, so that no draw is rounded up to 1.
     steps = 2 ** {"bfloat16": 7, "float16": 10, "float32": 23}.get(dtype, 52)
     return lambda shape: generator.integers(steps, size=shape.tolist()) / steps
+
+
+@rule("RandomUniform")
+def uniform_noise(shape: Tensor, *, seed: int, seed2: int, dtype: str) -> Tensor:
+    refuse_unless(not (seed or seed2), _SEEDED)
+    return noise("uniform", sizes_in(shape), dtype)
+
+
+@rule("RandomStandardNormal")
+def normal_noise(shape: Tensor, *, seed: int, seed2: int) -> Tensor:
+    refuse_unless(not (seed or seed2), _SEEDED)
+    return noise("normal", sizes_in(shape), "float64")  # its dtype is not among its attributes
 
 
 def _truncated_normal(generator: "np.random.Generator", shape: Array) -> Array:

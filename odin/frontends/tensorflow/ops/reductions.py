@@ -6,10 +6,19 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
+from odin import backend as K
 from odin.frontends.tensorflow.ops.elementwise import truncating_divide
 from odin.frontends.tensorflow.ops.indexing import check_indices
-from odin.frontends.tensorflow.registry import Kernel, op, table
+from odin.frontends.tensorflow.ops.operands import number_in, numbers_in, sizes_in
+from odin.frontends.tensorflow.registry import Kernel, op, rule, table
+from odin.graph import sizes
+from odin.graph.dtypes import FLOATS
 from odin.graph.long_sums import widest
+from odin.graph.ops.coerce import as_axis
+from odin.graph.ops.tiling import extend
+from odin.graph.primitives.leaves import size_tensor
+from odin.graph.primitives.movement import narrow
+from odin.graph.tensor import Tensor
 
 
 def _neutral(ufunc: np.ufunc, dtype: np.dtype, finite: bool = False) -> Any:
@@ -26,8 +35,8 @@ def _running_dtype(ufunc: np.ufunc, x: Array) -> Any:
     return widest(x.dtype) if ufunc in (np.add, np.logaddexp) else None
 
 
-def _axes(x: Array, axes: Array) -> tuple[int, ...]:
-    return tuple({range(x.ndim)[axis] for axis in axes.flat})
+def _axes(x: Any, axes: Any) -> tuple[int, ...]:
+    return tuple({range(x.ndim)[axis] for axis in np.ravel(numbers_in(axes)).tolist()})
 
 
 def _reduction(ufunc: np.ufunc) -> Kernel:
@@ -92,7 +101,54 @@ def _sparse_segments(divisor: Kernel | None) -> Kernel:
     return lambda x, indices, ids: reduce(x[check_indices(indices, len(x))], ids)
 
 
+def _reduction_rule(function: Kernel) -> Kernel:
+    return lambda x, axes, keep_dims: function(x, _axes(x, axes), keepdims=keep_dims)
+
+
+def _mean(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Any:
+    if x.dtype in FLOATS:
+        return K.mean(x, axes, keepdims=keepdims)
+    count = size_tensor(sizes.product(x.dims[axis] for axis in axes))
+    return truncating_divide(K.sum(x, axes, keepdims=keepdims), count)
+
+
+def _cumulative_rule(function: Kernel, neutral: int) -> Kernel:
+    def accumulate(x: Tensor, axis: Tensor, *, exclusive: bool, reverse: bool) -> Tensor:
+        along = as_axis(number_in(axis), x.ndim)
+        flipped = [along] if reverse else []
+        x = K.flip(x, flipped)
+        if exclusive:
+            x = narrow(extend(x, along, 1, 0, (neutral, neutral)), along, 0, x.dims[along])
+        return K.flip(function(x, along), flipped)
+
+    return accumulate
+
+
+@rule("UnsortedSegmentSum")
+def segment_sums(x: Tensor, ids: Tensor, count: Tensor) -> Tensor:
+    """What has a negative id goes to a further segment, which is dropped."""
+    rest, segments = x.dims[ids.ndim :], sizes_in(K.reshape(count, ()))
+    places = K.reshape(K.maximum(ids, -1) + 1, -1)
+    rows = K.reshape(x, (*places.dims, *rest))
+    return K.scatter_add(K.zeros((segments + 1, *rest), x.dtype), places, rows)[1:]
+
+
 table(
+    rule,
+    {
+        "Sum": _reduction_rule(K.sum),
+        "Prod": _reduction_rule(K.prod),
+        "Min": _reduction_rule(K.min),
+        "Max": _reduction_rule(K.max),
+        "All": _reduction_rule(K.all),
+        "Any": _reduction_rule(K.any),
+        "Mean": _reduction_rule(_mean),
+        "Cumsum": _cumulative_rule(K.cumsum, 0),
+        "Cumprod": _cumulative_rule(K.cumprod, 1),
+    },
+)
+table(
+    op,
     {
         "Sum": _reduction(np.add),
         "Prod": _reduction(np.multiply),
@@ -115,5 +171,5 @@ table(
         "SparseSegmentSum": _sparse_segments(None),
         "SparseSegmentMean": _sparse_segments(np.positive),
         "SparseSegmentSqrtN": _sparse_segments(np.sqrt),
-    }
+    },
 )

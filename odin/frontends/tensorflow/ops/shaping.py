@@ -6,8 +6,29 @@ from typing import Any, Literal
 import numpy as np
 from numpy import ndarray as Array
 
-from odin.frontends.tensorflow.graph import has_shape
-from odin.frontends.tensorflow.registry import op, table
+from odin import backend as K
+from odin.frontends.core.folding import from_sizes, known, shape_of
+from odin.frontends.core.loops import take
+from odin.frontends.core.report import refuse_unless
+from odin.frontends.tensorflow.ops.operands import (
+    dims_of,
+    if_equal,
+    if_valid,
+    library,
+    number_in,
+    numbers_in,
+    sizes_in,
+)
+from odin.frontends.tensorflow.registry import op, op_and_rule, rule, table
+from odin.graph import sizes, walk
+from odin.graph.dtypes import FLOATS
+from odin.graph.ops.coerce import as_axis
+from odin.graph.primitives.elementwise import CAST, require
+from odin.graph.primitives.leaves import size_tensor
+from odin.graph.primitives.movement import narrow
+from odin.graph.requirements import Requirement
+from odin.graph.sizes import Dim
+from odin.graph.tensor import Tensor
 
 
 @op("Const")
@@ -15,177 +36,228 @@ def const(*, value: Array) -> Array:
     return value
 
 
-@op("PlaceholderWithDefault", "EnsureShape")
-def ensure_shape(x: Array, *, shape: list[int | None] | None) -> Array:
-    if not has_shape(x, shape):
-        raise ValueError(f"the shape must be {shape}")
-    return x
+@op_and_rule("PlaceholderWithDefault", "EnsureShape")
+def ensure_shape(x: Any, *, shape: list[int | None] | None) -> Any:
+    if shape is None:
+        return x
+    message = f"the shape must be {shape}"
+    x = if_equal(x, x.ndim, len(shape), message)
+    dims = [have if want is None else want for have, want in zip(dims_of(x), shape, strict=True)]
+    for have, want in zip(dims_of(x), dims, strict=True):
+        x = if_equal(x, have, want, message)
+    return library(x).reshape(x, dims)
+
+
+def _range_length(start: Any, limit: Any, delta: Any) -> int:
+    if delta == 0 or (start > limit if delta > 0 else start < limit):
+        raise ValueError(f"steps of {delta} do not lead from {start} to {limit}")
+    return math.ceil(abs((limit - start) / delta))
 
 
 @op("Range")
 def arange(start: Array, limit: Array, delta: Array) -> Array:
-    if delta == 0 or (start > limit if delta > 0 else start < limit):
-        raise ValueError(f"steps of {delta} do not lead from {start} to {limit}")
+    count = _range_length(start, limit, delta)
     if start.dtype.kind != "f":
         return np.arange(start.item(), limit.item(), delta.item())
-    return start + np.arange(math.ceil(abs((limit - start) / delta)), dtype=start.dtype) * delta
+    return start + np.arange(count, dtype=start.dtype) * delta
 
 
-@op("Squeeze")
-def squeeze(x: Array, *, squeeze_dims: list[int]) -> Array:
-    return x.squeeze(tuple(squeeze_dims) or None)
+@rule("Range")
+def range_rule(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    values = [known(x) for x in (start, limit, delta)]
+    if start.dtype in FLOATS and all(value is not None for value in values):
+        return start + K.arange(_range_length(*values), dtype=start.dtype) * delta
+    first, last = map(_whole_number, (start, limit))
+    step = _whole_number(delta)
+    refuse_unless(isinstance(step, int), "its step must be constant")
+    span = (last - first) * int(np.sign(step))
+    leads = Requirement(0, span, False, f"steps of {step} do not lead to the end of a range")
+    return require(K.arange(first, last, step), leads)
 
 
-@op("Pack")
-def pack(*arrays: Array, axis: int) -> Array:
-    return np.stack(arrays, axis)
+def _whole_number(x: Tensor) -> Any:
+    """The size in `x`, which may have been cast to a float."""
+    value = sizes_in(x.inputs[0] if x.op is CAST else x)
+    refuse_unless(not isinstance(value, float) or value.is_integer(), "its length must be a size")
+    return int(value) if isinstance(value, float) else value
 
 
-@op("Unpack")
-def unpack(x: Array, *, axis: int, num: int) -> list[Array]:
-    if x.shape[axis] != num:
-        raise ValueError(f"axis {axis} must have size {num}")
-    return list(np.moveaxis(x, axis, 0))
+@rule("LinSpace")
+def linspace(start: Tensor, stop: Tensor, count: Tensor) -> Tensor:
+    steps, last = K.arange(sizes_in(count)), K.maximum(count - 1, 1)
+    return K.where(K.equal(steps, last), stop, start + steps * ((stop - start) / last))
 
 
-@op("Split")
-def split(axis: Array, x: Array, *, num_split: int) -> list[Array]:
-    size, rest = divmod(x.shape[axis.item()], num_split)
-    if rest:
-        raise ValueError(f"axis {axis} does not divide into {num_split} equal parts")
-    before = (slice(None),) * (axis.item() % x.ndim)
-    return [x[(*before, slice(i * size, (i + 1) * size))] for i in range(num_split)]
+@op_and_rule("Squeeze")
+def squeeze(x: Any, *, squeeze_dims: list[int]) -> Any:
+    refuse_unless(squeeze_dims or None not in x.shape, "a free axis may or may not have size 1")
+    return library(x).squeeze(x, tuple(squeeze_dims) or None)
 
 
-@op("SplitV")
-def split_sizes(x: Array, sizes: Array, axis: Array, *, num_split: int) -> list[Array]:
-    total = x.shape[axis.item()]
-    sizes = np.where(sizes == -1, total - sizes.sum() - 1, sizes)
-    if len(sizes) != num_split or sizes.sum() != total or (sizes < 0).any():
-        raise ValueError(f"the sizes {sizes} do not add up to {total}")
-    return np.split(x, np.cumsum(sizes)[:-1], axis.item())
+@op_and_rule("Pack")
+def pack(*parts: Any, axis: int) -> Any:
+    return library(parts[0]).stack(parts, axis)
 
 
-@op("Slice")
-def slice_(x: Array, begin: Array, size: Array) -> Array:
-    end = np.where(size == -1, x.shape, begin + size)
-    if ((begin < 0) | (end < begin) | (end > x.shape)).any():
-        raise ValueError(f"a slice of size {size} from {begin} is out of range")
-    return x[tuple(map(slice, begin, end))]
+def _cut(x: Any, axis: int, start: Dim, count: Dim) -> Any:
+    """`count` entries of `axis`, from `start`, all of which must be there."""
+    if isinstance(x, Tensor):
+        return narrow(x, axis, start, count)
+    if not 0 <= start <= start + count <= x.shape[axis]:  # type: ignore[operator]
+        raise ValueError(f"a slice of size {count} from {start} is out of range")
+    return x[(slice(None),) * axis + (slice(start, start + count),)]
 
 
-@op("StridedSlice")
+def _split(x: Any, axis: int, counts: list[Dim]) -> list[Any]:
+    x = if_equal(x, sum(counts), dims_of(x)[axis], "the parts add up to {}, and not to {}")
+    return [_cut(x, axis, sum(counts[:i]), count) for i, count in enumerate(counts)]
+
+
+@op_and_rule("Unpack")
+def unpack(x: Any, *, axis: int, num: int) -> list[Any]:
+    x = if_equal(x, dims_of(x)[axis], num, "the axis has size {}, not {}")
+    before = (slice(None),) * as_axis(axis, x.ndim)
+    return [x[(*before, i)] for i in range(num)]
+
+
+@op_and_rule("Split")
+def split(axis: Any, x: Any, *, num_split: int) -> list[Any]:
+    along = as_axis(number_in(axis), x.ndim)
+    return _split(x, along, [dims_of(x)[along] // num_split] * num_split)
+
+
+@op_and_rule("SplitV")
+def split_sizes(x: Any, counts: Any, axis: Any, *, num_split: int) -> list[Any]:
+    along, given = as_axis(number_in(axis), x.ndim), sizes_in(counts)
+    rest = dims_of(x)[along] - sum(given) - 1
+    return _split(x, along, [rest if count == -1 else count for count in given])
+
+
+@op_and_rule("Slice")
+def slice_(x: Any, begin: Any, size: Any) -> Any:
+    bounds = zip(sizes_in(begin), sizes_in(size), dims_of(x), strict=True)
+    for axis, (start, count, length) in enumerate(bounds):
+        x = _cut(x, axis, start, length - start if count == -1 else count)
+    return x
+
+
+@op_and_rule("StridedSlice")
 def strided_slice(
-    x: Array,
-    begin: Array,
-    end: Array,
-    strides: Array,
+    x: Any,
+    begin: Any,
+    end: Any,
+    strides: Any,
     *,
     begin_mask: int,
     end_mask: int,
     ellipsis_mask: int,
     new_axis_mask: int,
     shrink_axis_mask: int,
-) -> Array:
+) -> Any:
     index: list[Any] = []
-    bounds = zip(begin.tolist(), end.tolist(), strides.tolist(), strict=True)
-    for position, (start, stop, step) in enumerate(bounds):
+    for position, step in enumerate(numbers_in(strides)):
         bit = 1 << position
         if ellipsis_mask & bit:
             index.append(...)
         elif new_axis_mask & bit:
             index.append(None)
         elif shrink_axis_mask & bit:
-            index.append(start)
+            index.append(begin[position])
         else:
-            start = None if begin_mask & bit else start
-            index.append(slice(start, None if end_mask & bit else stop, step))
-    return x[tuple(index)]
+            start = None if begin_mask & bit else sizes_in(begin[position])
+            index.append(slice(start, None if end_mask & bit else sizes_in(end[position]), step))
+    return _indexed(x, index) if isinstance(x, Tensor) else x[tuple(index)]
 
 
-@op("Pad", "PadV2")
-def pad(x: Array, paddings: Array, value: Any = None) -> Array:
+def _indexed(x: Tensor, index: list[Any]) -> Tensor:
+    """`x[index]`. Single entries are taken first, so that a loop sees which it reads."""
+    rest: list[Any] = []
+    for position, item in enumerate(index):
+        if not isinstance(item, Tensor):
+            rest.append(item)
+        elif any(earlier is ... for earlier in rest):
+            x = take(x, item, x.ndim - sum(later is not None for later in index[position:]))
+        else:
+            x = take(x, item, sum(earlier is not None for earlier in rest))
+    return x[tuple(rest)]
+
+
+@op_and_rule("Pad", "PadV2")
+def pad(x: Any, paddings: Any, value: Any = None) -> Any:
     if value is None:
         value = b"" if x.dtype == object else 0
-    return np.pad(x, paddings, constant_values=value) if x.ndim else x
+    return library(x).pad(x, sizes_in(paddings), constant_values=value) if x.ndim else x
 
 
-@op("MirrorPad")
-def mirror_pad(x: Array, paddings: Array, *, mode: Literal["REFLECT", "SYMMETRIC"]) -> Array:
-    return np.pad(x, paddings, "reflect" if mode == "REFLECT" else "symmetric")
+@op_and_rule("MirrorPad")
+def mirror_pad(x: Any, paddings: Any, *, mode: Literal["REFLECT", "SYMMETRIC"]) -> Any:
+    return library(x).pad(x, sizes_in(paddings), "reflect" if mode == "REFLECT" else "symmetric")
 
 
-@op("ReverseSequence")
-def reverse_sequence(x: Array, lengths: Array, *, seq_dim: int, batch_dim: int) -> Array:
-    x = np.moveaxis(x, (batch_dim, seq_dim), (0, 1))
-    if lengths.shape != x.shape[:1] or ((lengths < 0) | (lengths > x.shape[1])).any():
-        raise ValueError(f"needs {len(x)} lengths from 0 to {x.shape[1]}, not {lengths}")
-    time, ends = np.arange(x.shape[1]), lengths[:, None]
-    x = x[np.arange(len(x))[:, None], np.where(time < ends, ends - 1 - time, time)]
-    return np.moveaxis(x, (0, 1), (batch_dim, seq_dim))
+@op_and_rule("ReverseSequence")
+def reverse_sequence(x: Any, lengths: Any, *, seq_dim: int, batch_dim: int) -> Any:
+    xp, rows, steps = library(x), dims_of(x)[batch_dim], dims_of(x)[seq_dim]
+    (count,) = dims_of(lengths)
+    lengths = if_equal(lengths, count, rows, "it has {} lengths for {} rows")
+    longest = size_tensor(steps) if xp is K else steps
+    lengths = if_valid(lengths, (lengths >= 0) & (lengths <= longest), "a length is out of range")
+
+    def along(vector: Any, axis: int) -> Any:
+        return xp.expand_dims(vector, [i for i in range(x.ndim) if i != axis % x.ndim])
+
+    time, ends = along(xp.arange(steps), seq_dim), along(lengths, batch_dim)
+    return xp.take_along_axis(x, xp.where(time < ends, ends - 1 - time, time), seq_dim)
 
 
-@op("SpaceToBatchND")
-def space_to_batch(x: Array, block: Array, paddings: Array) -> Array:
-    rank = len(block)
-    rest = x.shape[rank + 1 :]
-    x = np.pad(x, [(0, 0), *paddings.tolist(), *[(0, 0)] * len(rest)])
-    sizes = np.array(x.shape[1 : rank + 1]) // block
-    split = x.reshape(len(x), *np.stack([sizes, block], 1).flat, *rest)
-    split = np.moveaxis(split, range(2, 2 * rank + 1, 2), range(rank))
-    return split.reshape(len(x) * block.prod(), *sizes, *rest)
-
-
-@op("BatchToSpaceND")
-def batch_to_space(x: Array, block: Array, crops: Array) -> Array:
-    rank, batch = len(block), len(x) // block.prod()
-    sizes = block * x.shape[1 : rank + 1]
-    split = x.reshape(*block, batch, *x.shape[1:])
-    split = np.moveaxis(split, range(rank), range(2, 2 * rank + 1, 2))
-    merged = split.reshape(batch, *sizes, *x.shape[rank + 1 :])
-    return merged[:, *map(slice, crops[:, 0], sizes - crops[:, 1])]
-
-
-@op("SpaceToDepth")
-def space_to_depth(x: Array, *, block_size: int, data_format: Literal["NHWC", "NCHW"]) -> Array:
-    channel, n = data_format.index("C"), block_size
-    x = np.moveaxis(x, channel, -1)
-    batch, height, width, depth = x.shape
-    blocks = x.reshape(batch, height // n, n, width // n, n, depth).swapaxes(2, 3)
-    return np.moveaxis(blocks.reshape(batch, height // n, width // n, n * n * depth), -1, channel)
-
-
-@op("DepthToSpace")
-def depth_to_space(x: Array, *, block_size: int, data_format: Literal["NHWC", "NCHW"]) -> Array:
-    channel, n = data_format.index("C"), block_size
-    x = np.moveaxis(x, channel, -1)
-    batch, height, width, depth = x.shape
-    blocks = x.reshape(batch, height, width, n, n, depth // n**2).swapaxes(2, 3)
-    return np.moveaxis(blocks.reshape(batch, height * n, width * n, depth // n**2), -1, channel)
+@rule("BroadcastArgs")
+def broadcast_shapes(a: Tensor, b: Tensor) -> Tensor:
+    both = K.zeros(sizes_in(a)) + K.zeros(sizes_in(b))
+    return require(from_sizes(both.dims), *walk.requirements(walk.toposort([both])))
 
 
 table(
+    op_and_rule,
     {
         # A variable is frozen into its value, so reading it changes nothing.
-        "Identity StopGradient Snapshot ReadVariableOp": lambda x: x,
-        "IdentityN": lambda *arrays: arrays,
+        "Identity Snapshot ReadVariableOp": lambda x: x,
+        "IdentityN": lambda *operands: operands,
+        "Rank": lambda x: x.ndim,
+        "Fill": lambda shape, value: library(value).full(sizes_in(shape), value),
+        "ZerosLike": lambda x: (
+            library(x).zeros_like(x) if x.dtype != object else np.full_like(x, b"")
+        ),
+        "OnesLike": lambda x: library(x).ones_like(x),
+        "Reshape": lambda x, shape: library(x).reshape(x, sizes_in(shape)),
+        "ExpandDims": lambda x, axis: library(x).expand_dims(x, number_in(axis)),
+        "BroadcastTo": lambda x, shape: library(x).broadcast_to(x, sizes_in(shape)),
+        "Transpose": lambda x, order: library(x).transpose(x, numbers_in(order)),
+        "ConcatV2": lambda *xs: library(xs[0]).concatenate(xs[:-1], number_in(xs[-1])),
+        "Tile": lambda x, multiples: library(x).tile(x, sizes_in(multiples)),
+        "ReverseV2": lambda x, axes: library(x).flip(x, numbers_in(axes)),
+        "Roll": lambda x, shift, axis: library(x).roll(
+            x, [*library(x).reshape(shift, -1)], numbers_in(axis)
+        ),
+    },
+)
+table(
+    rule,
+    {
+        "StopGradient": K.stop_gradient,
+        "Shape VariableShape": shape_of,
+        "ShapeN": lambda *tensors: list(map(shape_of, tensors)),
+        "Size": lambda x: size_tensor(sizes.product(x.dims)),
+        "ConjugateTranspose": lambda x, order: K.transpose(x, numbers_in(order)),
+    },
+)
+table(
+    op,
+    {
+        "StopGradient": lambda x: x,
         "Shape VariableShape": lambda x: np.array(x.shape),
         "ShapeN": lambda *arrays: [x.shape for x in arrays],
         "Size": lambda x: x.size,
-        "Rank": lambda x: x.ndim,
-        "Fill": lambda shape, value: np.full(shape.tolist(), value),
-        "ZerosLike": lambda x: np.full_like(x, b"" if x.dtype == object else 0),
-        "OnesLike": lambda x: np.ones_like(x),
         "LinSpace": lambda start, stop, count: np.linspace(start, stop, count.item()),
-        "Reshape": lambda x, shape: x.reshape(shape.tolist()),
-        "ExpandDims": lambda x, axis: np.expand_dims(x, axis.item()),
-        "BroadcastTo": lambda x, shape: np.broadcast_to(x, shape.tolist()),
         "BroadcastArgs": lambda a, b: np.array(np.broadcast_shapes(a.tolist(), b.tolist())),
-        "Transpose": lambda x, order: x.transpose(order.tolist()),
         "ConjugateTranspose": lambda x, order: x.transpose(order.tolist()).conj(),
-        "ConcatV2": lambda *inputs: np.concatenate(inputs[:-1], inputs[-1].item()),
-        "Tile": lambda x, multiples: np.tile(x, multiples.tolist()),
-        "ReverseV2": lambda x, axes: np.flip(x, axes.tolist()),
-        "Roll": lambda x, shift, axis: np.roll(x, shift.tolist(), axis.tolist()),
-    }
+    },
 )
