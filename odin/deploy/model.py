@@ -282,8 +282,8 @@ def from_tensorflow(source: Any, input_signature: Any = None) -> Model:
     It holds an ordinary graph if all ops and dtypes translate, and else runs in an interpreter.
 
     Args:
-        source: a ``tf.function``, a Keras model, a SavedModel folder, or a frozen ``GraphDef``
-            or its file.
+        source: a ``tf.function``, a Keras model or its ``.keras`` file, a SavedModel folder, or a
+            frozen ``GraphDef`` or its file.
         input_signature: a list of ``tf.TensorSpec``, whose names become those of the inputs.
             Needed only if `source` does not know its inputs.
 

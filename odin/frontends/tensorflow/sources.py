@@ -18,7 +18,10 @@ from odin.frontends.tensorflow.graph import Graph
 from odin.frontends.tensorflow.interpreter import compile_graph
 from odin.frontends.tensorflow.weights import Weight
 
-_SOURCES = "a tf.function, a Keras model, a SavedModel folder, or a frozen GraphDef or its file"
+_SOURCES = (
+    "a tf.function, a Keras model or its .keras file, a SavedModel folder, or a frozen GraphDef "
+    "or its file"
+)
 
 
 def import_graph(source: Any, signature: Any) -> ImportedGraph:
@@ -50,13 +53,18 @@ def _load(path: Path) -> Any:
         if not tf.saved_model.contains_saved_model(path):
             raise ValueError(f"{path} is not a SavedModel: it has no saved_model.pb.")
         return tf.saved_model.load(str(path))
+    if path.suffix == ".keras" and path.exists():
+        try:
+            return tf.keras.models.load_model(path, compile=False, safe_mode=True)
+        except Exception as error:  # it depends on the damage, and on the model's own layers
+            raise ValueError(
+                f"Keras cannot open {path}, and it is not a GraphDef. If it has your own layers or "
+                f"lambdas, pass what keras.saving.load_model gives in its place. {error}"
+            ) from error
     try:
         return tf.compat.v1.GraphDef.FromString(path.read_bytes())
     except DecodeError:
-        raise ValueError(
-            f"{path} is not a GraphDef. from_tensorflow takes {_SOURCES}; "
-            "open a .keras file with keras.saving.load_model first."
-        ) from None
+        raise ValueError(f"{path} is not a GraphDef. from_tensorflow takes {_SOURCES}.") from None
 
 
 def _from_saved_model(loaded: Any, signature: Any) -> tuple[Any, list[Any] | None]:

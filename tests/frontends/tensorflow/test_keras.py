@@ -111,12 +111,15 @@ def test_model_matches_keras(name, tmp_path):
             np.testing.assert_allclose(result, expected, atol=1e-4)
 
 
-def test_saved_model_folder(tmp_path):
+def test_saved_model_folder_and_keras_file(tmp_path):
     live = keras.Sequential([keras.Input(SEQUENCE, name="x"), L.LSTM(3)])
     live.export(str(tmp_path / "saved"), verbose=False)
-    model = deploy.from_tensorflow(tmp_path / "saved")
+    live.save(tmp_path / "model.keras")
     data = sample(np.random.default_rng(0), SEQUENCE, 2, 5)
-    np.testing.assert_allclose(model(x=data)["output_0"], live(data).numpy(), atol=1e-5)
+    for name in ("saved", "model.keras"):
+        model = translated(deploy.from_tensorflow(tmp_path / name))
+        np.testing.assert_allclose(model(x=data)["output_0"], live(data).numpy(), atol=1e-5)
+        assert [x.name.split("/")[-1] for x in model.to_layer().parameters].count("kernel") == 1
 
 
 @pytest.mark.parametrize("structure", [lambda b, a: [b, a], lambda b, a: {"b": b, "a": a}])

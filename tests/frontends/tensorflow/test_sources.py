@@ -193,11 +193,13 @@ def test_what_is_not_handled_raises_at_import(function, message):
 
 
 def test_bad_sources(tmp_path):
-    (tmp_path / "model.keras").write_bytes(b"PK\x03\x04 not a graph")
+    for name in ("model.keras", "model.pb"):
+        (tmp_path / name).write_bytes(b"PK\x03\x04 not a graph")
     for source, signature, error, message in [
         (3, None, TypeError, "not int"),
         (tmp_path, None, ValueError, "not a SavedModel"),
-        (tmp_path / "model.keras", None, ValueError, "not a GraphDef"),
+        (tmp_path / "model.pb", None, ValueError, "not a GraphDef"),
+        (tmp_path / "model.keras", None, ValueError, "Keras cannot open .* not a GraphDef"),
         (tmp_path / "missing", None, FileNotFoundError, "missing"),
         (tf.function(running_sum), None, ValueError, "input_signature"),
         (tf.function(running_sum), [(None, 3)], TypeError, "TensorSpec"),
