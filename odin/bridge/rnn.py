@@ -11,8 +11,10 @@ from torch.nn.utils.rnn import PackedSequence
 from odin.bridge.autograd import refuse_tracing
 from odin.bridge.cell_loop import CellLoop
 from odin.bridge.rnn_calls import RNNCall, checked_call, packed_like, unpacked
+from odin.bridge.rnn_steps import run_steps
 from odin.frontends.torch.dtypes import dtype_name
 from odin.frontends.torch.effects import isolated
+from odin.frontends.torch.importing import is_importing
 from odin.frontends.torch.matching import Matcher
 from odin.frontends.torch.program import PlainNumber, for_batch, replaced
 from odin.frontends.torch.recording import QUANTIZED
@@ -79,6 +81,8 @@ class TorchRNN(torch.nn.Module):
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             x, state, reset_to, options = nest.map_leaves(_widened, [x, state, reset_to, options])
         call = checked_call(x, self._zeros(x) if state is None else state, mask, reset, reset_to)
+        if is_importing():
+            return run_steps(self.cell, call, bool(backwards), options)
         entry, outside = self._cache.find(self.cell, call, bool(backwards), options)
         results = entry.loop(call, outside + entry.numbers)
         self._cache.latest = entry.loop

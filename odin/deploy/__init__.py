@@ -4,7 +4,7 @@ from odin import _moved
 from odin.deploy.description import describe_file
 from odin.deploy.ensemble import Ensemble
 from odin.deploy.layers import export_layer
-from odin.deploy.model import Model, export, from_onnx, from_tensorflow
+from odin.deploy.model import Model, export, from_onnx, from_tensorflow, from_torch
 from odin.frontends.tensorflow.registry import UnknownOperationError, register_op
 from odin.utils.tensorfile import FormatError
 
@@ -18,6 +18,7 @@ __all__ = [
     "export_layer",
     "from_onnx",
     "from_tensorflow",
+    "from_torch",
     "register_op",
 ]
 

@@ -276,6 +276,34 @@ def from_onnx(
     return model
 
 
+def from_torch(
+    module: Any,
+    shapes: Mapping[str, Any],
+    *,
+    dtypes: Mapping[str, Any] | None = None,
+    states: Mapping[str, str] | None = None,
+    time: Mapping[str, int] | None = None,
+) -> Model:
+    """Turn a PyTorch module, as it is in ``eval()`` mode, into a `Model`. Its loops stay loops.
+
+    The outputs are named by their keys, or else ``output_0`` and so on. The weights are copied.
+
+    Args:
+        module: a ``torch.nn.Module``. It is left as it was.
+        shapes: for each argument of ``forward``, in order, its shape, with None for a free axis.
+            For a dict or a tuple of tensors, give one of shapes.
+        dtypes: for an input, its dtype if that is not float32.
+        states, time: as in `export`.
+
+    Raises:
+        NotImplementedError: with every op and line that a graph cannot hold for all sizes.
+    """
+    from odin.frontends.torch.importing.modules import import_module
+
+    inputs, outputs = import_module(module, shapes, dtypes or {})
+    return Model._from_program(ExportedProgram(inputs, outputs, states or {}, time=time))
+
+
 def from_tensorflow(source: Any, input_signature: Any = None) -> Model:
     """Turn a TensorFlow model into a `Model` that runs without TensorFlow.
 

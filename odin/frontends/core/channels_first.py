@@ -31,7 +31,7 @@ def _channels_first(x: Tensor, bias: Tensor | None) -> Any:
     return K.transpose(x, [0, x.ndim - 1, *range(1, x.ndim - 1)])
 
 
-def _steps(slides: Sequence[Window]) -> dict[str, list[int]]:
+def _steps(slides: Sequence[Window]) -> dict[str, Any]:
     return {"strides": [x.stride for x in slides], "dilation": [x.dilation for x in slides]}
 
 

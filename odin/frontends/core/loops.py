@@ -28,7 +28,7 @@ from odin.graph.loops.closure import MadeBefore, close
 from odin.graph.ops.gathering import place
 from odin.graph.ops.slicing import steps_within
 from odin.graph.primitives import elementwise as e
-from odin.graph.primitives.leaves import IOTA, NOISE, argument, size_tensor
+from odin.graph.primitives.leaves import ARGUMENT, IOTA, NOISE, argument, size_tensor
 from odin.graph.primitives.movement import narrow, reshape, transpose
 from odin.graph.primitives.scan import Loop, run_loop
 from odin.graph.sizes import Dim
@@ -144,7 +144,8 @@ class _Trial:
 
     def element(self, x: Tensor, position: Dim, axis: int) -> Tensor | None:
         """The entry of `axis` at `position`, if the steps walk along that axis and stay on it."""
-        if self.length is None or x not in self.outer:
+        made = (y for y in walk.toposort([x], self.outer) if y not in self.outer)
+        if self.length is None or any(y.op in (ARGUMENT, NOISE) for y in made):
             return None
         t, size = self.time, x.dims[axis]
         is_backward = counts_steps(position - t)

@@ -6,6 +6,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import traceback
 import types
 from typing import Any
 
@@ -35,6 +36,13 @@ def place(frame: types.FrameType | None = None) -> str:
     own = [x for x in frames if is_cells(x.f_code.co_filename)]
     own = own or [x for x in frames if x.f_code.co_name == "forward"] or frames[:1]
     return ", from ".join(dict.fromkeys(line(x.f_code, x.f_lineno) for x in (own[0], own[-1])))
+
+
+def raised_at(error: BaseException) -> str:
+    """The cell's innermost line in the traceback of `error`."""
+    lines = [(frame.f_code, number) for frame, number in traceback.walk_tb(error.__traceback__)]
+    own = [(code, number) for code, number in lines if is_cells(code.co_filename)]
+    return line(*(own or lines)[-1])
 
 
 def first_line(function: Any) -> str:

@@ -34,6 +34,13 @@ class PlainNumber(NamedTuple):
         return np.array(self.value)
 
 
+class Formula(NamedTuple):
+    """A float that follows from free sizes: the op `name` of `K`, or "float", on `operands`."""
+
+    name: str
+    operands: tuple[Any, ...]
+
+
 class Step(NamedTuple):
     """One op. Its `kind` is "new", "view" (of its first argument), "write" (in place), or
     "overwrite" (in place under `no_grad`, so that the gradient goes to the old value).

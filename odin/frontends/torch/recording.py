@@ -12,7 +12,7 @@ import math
 import random
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -452,9 +452,12 @@ class Recorder(TorchDispatchMode):
             outputs = tuple(self._slot(live[i]) for i in function.live)
             self._tracked.update(self._base[slot] for slot in outputs)
             inputs = self._argument(list(itertools.compress(function.args, ctx.needs_input_grad)))
-            self.cotangents |= {cotangents_key(y): function.kinds() for y in live.values()}
+            self._note_cotangents(live.values(), function.kinds())
         self._functions[len(self.steps)] = function
         self.steps.append(Custom(inputs, outputs, (), (), (), where))
+
+    def _note_cotangents(self, results: Iterable[torch.Tensor], kinds: Cotangents) -> None:
+        self.cotangents |= {cotangents_key(y): kinds for y in results}
 
     def _backward(self, position: int, function: _FunctionCall) -> None:
         """Record the backward of the `Custom` step at `position`."""

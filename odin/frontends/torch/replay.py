@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -12,16 +12,17 @@ from odin.frontends.pairs import PARTS, Complex
 from odin.frontends.torch.aten import COMPLEX, ELEMENTWISE, FAILURES, OPS, TAKE_DTYPE, TAKE_TENSORS
 from odin.frontends.torch.aten.rules import require
 from odin.frontends.torch.dtypes import DTYPE_NAMES
-from odin.frontends.torch.program import Custom, PlainNumber, Ref, Step, refs
+from odin.frontends.torch.program import Custom, Formula, PlainNumber, Ref, Step, refs
 from odin.graph.autodiff import backpropagate
 from odin.graph.dtypes import FLOATS, INTEGERS
+from odin.graph.ops.coerce import as_tensor
 from odin.graph.passes.simplify import simplify
 from odin.graph.primitives.leaves import argument, size_tensor
 from odin.graph.sizes import Size, product
 from odin.graph.tensor import Tensor
 from odin.utils import nest
 
-View = Callable[[Any], Any]
+View = functools.partial[Any]  # of `_part`
 _HALF = 1 << 32
 _PICKED = (
     "the shape of x[mask] depends on values, so it serves only in y[mask] = f(x[mask]), element "
@@ -61,6 +62,15 @@ class Replay:
         self._values, self._views = dict(values), dict(views or {})
         self.failures: list[Failure] = []
 
+    def copy(self) -> Self:
+        """One that goes on from here by itself, with no failures yet."""
+        return type(self)(self._values, self._views)
+
+    def put(self, slot: Any, value: Any) -> None:
+        """Give `slot` a value of its own, so that it is no view."""
+        self._views.pop(slot, None)
+        self._values[slot] = value
+
     def run(self, steps: Sequence[Step | Custom]) -> None:
         """Apply `steps`. Raises NotImplementedError for a use of an op that its rule lacks."""
         for step in steps:
@@ -81,6 +91,9 @@ class Replay:
             return value if x.tracked else _each(_detached, value)
         if isinstance(x, PlainNumber):
             return self._values[x] if x in self._values else self.get(x.value)
+        if isinstance(x, Formula):
+            operands = [as_tensor(y, "float64") for y in self.get(x.operands)]
+            return operands[0] if x.name == "float" else getattr(K, x.name)(*operands)
         if isinstance(x, tuple):
             return tuple(map(self.get, x))
         return size_tensor(x) if isinstance(x, Size) else x
@@ -102,6 +115,7 @@ class Replay:
     def _write(self, slot: int, value: Any) -> None:
         while slot in self._views:
             slot, view = self._views[slot]
+            require(view.args[0] is not OPS["unfold"], "a write to windows, which may overlap")
             value = _put_back(self._read(slot), view, value)
         self._values[slot] = value
 
@@ -117,7 +131,8 @@ class Replay:
         dtype = options.pop("dtype", None)
         failures: list[Failure] = []
         is_complex = dtypes[0] in PARTS or bool(refs((args, *options.values()), Complex | complex))
-        rule = _complex_rule(step.name, args) if is_complex else OPS[step.name]
+        require(not (is_complex and refs(args, _Picked)), _COMPLEX_PICKED)
+        rule = self._rule(step.name, is_complex)
 
         def apply(*args: Any) -> list[Tensor]:
             if dtype and isinstance(args[0], Tensor | Complex) and step.name not in TAKE_DTYPE:
@@ -149,6 +164,10 @@ class Replay:
             else:
                 self._values[slot] = result
 
+    def _rule(self, name: str, is_complex: bool) -> Callable[..., Any]:
+        require(name in COMPLEX or not is_complex, "complex tensors in this op")
+        return (COMPLEX if is_complex else OPS)[name]
+
     def _arguments(self, step: Step, floatx: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments and the options. Element by element, they get one dtype, as in PyTorch."""
         args, options = self.get(step.args), {name: self.get(x) for name, x in step.options}
@@ -167,7 +186,7 @@ class Replay:
         return tuple(map(converted, args)), {name: converted(x) for name, x in options.items()}
 
     def _custom(self, step: Custom) -> None:
-        later = Replay(self._values, self._views)
+        later = self.copy()
         ys = [self.tensor(Ref(slot, False)) for slot in step.outputs]
 
         def backward(dys: list[Tensor]) -> Any:
@@ -178,19 +197,12 @@ class Replay:
 
         results = K.custom_gradient(lambda *xs: (ys, backward))(*map(self.tensor, step.inputs))
         for slot, result in zip(step.outputs, results, strict=True):
-            self._views.pop(slot, None)
-            self._values[slot] = result
+            self.put(slot, result)
 
 
 @K.custom_gradient
 def _straight_through(old: Tensor, new: Tensor) -> Any:
     return new, lambda gradient: (gradient, None)
-
-
-def _complex_rule(name: str, args: tuple[Any, ...]) -> Callable[..., Any]:
-    require(name in COMPLEX, "complex tensors in this op")
-    require(not refs(args, _Picked), _COMPLEX_PICKED)
-    return COMPLEX[name]
 
 
 def _as_operand(x: Any, dtype: str) -> Any:
@@ -222,7 +234,7 @@ def _detached(x: Tensor) -> Tensor:
     return K.stop_gradient(x) if x.dtype in FLOATS else x
 
 
-def _each(function: View, x: Any) -> Any:
+def _each(function: Callable[[Any], Any], x: Any) -> Any:
     if isinstance(x, _Picked):
         return x._replace(value=function(x.value))
     return nest.map_leaves(function, x) if isinstance(x, Tensor | Complex) else x

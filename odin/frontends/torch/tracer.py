@@ -43,7 +43,7 @@ class Sample:
     def __init__(self, cell: torch.nn.Module, x: Any, state: Any, options: dict[str, Any]) -> None:
         self.cell, self.x, self.state, self.options = cell, x, state, options
         self.leaves = nest.flatten([x, state])
-        self.batch = len(self.leaves[0])
+        self.batch = self.leaves[0].shape[0]
 
     def inputs(self, tracked: Sequence[bool], rows: range | None = None) -> list[torch.Tensor]:
         """Copies of the leaves, which the cell may change. Past their last row they start again."""

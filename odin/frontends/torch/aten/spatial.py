@@ -28,7 +28,7 @@ def _windows(x: Tensor, rank: int, size: Any, strides: Any, dilation: Any) -> li
     columns = [_per_axis(values, rank) for values in (size, strides or size, dilation)]
     is_fixed = all(isinstance(n, int) for column in columns for n in column)
     require(is_fixed, "a window whose size is free. Use mean() or amax()")
-    return [Window(*row, "valid") for row in zip(*columns, strict=True)]
+    return [Window(n, stride, gap, "valid") for n, stride, gap in zip(*columns, strict=True)]
 
 
 def _convolution(x: Tensor, w: Tensor, bias: Any, strides: Any, padding: Any, *rest: Any) -> Any:

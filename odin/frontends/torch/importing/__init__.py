@@ -3,11 +3,11 @@
 from contextvars import ContextVar
 from typing import Any
 
-__all__ = ["RECORDER", "is_importing"]
+__all__ = ["IMPORT", "is_importing"]
 
-RECORDER: ContextVar[Any] = ContextVar("recorder", default=None)  # of the module that is running
+IMPORT: ContextVar[Any] = ContextVar("import", default=None)  # the `Python` of the running module
 
 
 def is_importing() -> bool:
     """Whether `from_torch` is recording, so that no kernel may stand in for PyTorch's ops."""
-    return RECORDER.get() is not None
+    return IMPORT.get() is not None

@@ -27,11 +27,11 @@ from odin.frontends.torch.effects import has_hooks
 from odin.frontends.torch.loops.rewriting import Site, rewritten
 from odin.frontends.torch.places import is_cells, line
 
-slice = builtins.slice  # for rewritten code, in which the name may mean something else
+slice, iter = builtins.slice, builtins.iter  # for rewritten code, where they may mean other things
 
 # The files of PyTorch that call the user's code, or its own loops.
 _PASSED_THROUGH = {x.__file__ for x in (container, modules, rnn, _contextlib)}
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_SUSPENDS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MODULE_CALL = torch.nn.Module.__call__
 _KEPT = 4096  # functions
 
@@ -55,6 +55,7 @@ class _Handling(NamedTuple):
     unread: Callable[[str], None]
     substitutes: Mapping[int, Any]
     watcher: Watcher | None = None
+    in_generators: bool = False
 
 
 _PLAINLY = _Handling(lambda loop: loop.iterable, lambda place: None, {})
@@ -67,13 +68,16 @@ def handling(
     handler: Callable[["Loop"], Iterable[Any]],
     unread: Callable[[str], None] = _PLAINLY.unread,
     substitutes: Mapping[int, Any] = _PLAINLY.substitutes,
+    watcher: Watcher | None = None,
+    in_generators: bool = False,
 ) -> Iterator[None]:
     """A block in which each loop of followed code runs over `handler(loop)`.
 
     `unread` gets the place of each function that has a loop, but no source. `substitutes` holds
-    what to call in place of some functions of libraries, by their ids.
+    what to call in place of some functions of libraries, by their ids. With `in_generators`
+    their insides are followed too.
     """
-    token = _HANDLING.set(_Handling(handler, unread, substitutes))
+    token = _HANDLING.set(_Handling(handler, unread, substitutes, watcher, in_generators))
     try:
         yield
     finally:
@@ -174,6 +178,8 @@ def follow(function: Any) -> Any:
 
 def _followed_function(function: types.FunctionType) -> Any:
     code = function.__code__
+    if code.co_flags & inspect.CO_GENERATOR and not _HANDLING.get().in_generators:
+        return function
     _, copy, is_unread = _copies.get(id(code)) or _copied(code, function.__globals__)
     if copy is None:
         now = _HANDLING.get()

@@ -78,7 +78,21 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = _leave_alone
-    visit_Lambda = visit_GeneratorExp = _leave_alone
+    visit_Lambda = _leave_alone
+
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
+        self._follow_header(node.generators[0])  # which alone is evaluated at once
+        return node
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        node.ifs = list(map(self.visit, node.ifs))
+        self._follow_header(node)
+        return node
+
+    def _follow_header(self, node: ast.comprehension) -> None:
+        node.iter = self.visit(
+            ast.copy_location(_call(ast.Constant(_HOOKS), "iter", node.iter), node.iter)
+        )
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)

@@ -7,10 +7,13 @@ import functools
 import itertools
 import linecache
 import sys
+import traceback
 import types
 import warnings
 from collections.abc import Iterator
 from typing import Any
+
+from odin.frontends.torch.places import is_cells
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -49,6 +52,23 @@ def compiled(node: Definition, like: types.CodeType) -> types.CodeType:
     for _ in ("function", "class", "definition"):
         code = [x for x in code.co_consts if isinstance(x, types.CodeType)][-1]
     return _renamed(code, code.co_qualname, like.co_qualname)
+
+
+def is_in_a_check() -> bool:
+    """Whether the cell's innermost line is the test of an `assert`, or of an `if` that raises."""
+    frame, number = next(x for x in traceback.walk_stack(sys._getframe()) if _is_users(x[0]))
+    text = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+    for node in ast.walk(_parsed(text)):
+        if isinstance(node, ast.Assert | ast.If):
+            raises = isinstance(node, ast.Assert) or isinstance(node.body[-1], ast.Raise)
+            if raises and node.lineno <= number <= (node.test.end_lineno or 0):
+                return True
+    return False
+
+
+def _is_users(frame: types.FrameType) -> bool:
+    """The outermost frame stands in where there is no code of the user's."""
+    return is_cells(frame.f_code.co_filename) or frame.f_back is None
 
 
 @functools.lru_cache(8)

@@ -1,0 +1,148 @@
+"""Make sure that a graph is the module at other sizes than those of its recording."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from odin import backend as K, config
+from odin.frontends.torch.importing.interface import Hints, Interface, as_real
+from odin.frontends.torch.importing.sizes import Claim
+from odin.graph import sizes, walk
+from odin.graph.requirements import Requirement
+from odin.graph.sizes import Dim, Symbol
+from odin.graph.streaming.axes import equations, linked
+from odin.graph.tensor import Tensor
+
+MOST_ELEMENTS = 2**23  # in an input that is only made for a trial
+_DRAWS = 3  # a spike may come a step early by rounding alone, but not in each of them
+_TOLERANCE = 1e-3
+_NUDGE = 1e-6  # a change of the inputs that shows how much the module magnifies rounding
+_NEAR = 256  # a claim is tried at each size up to this, and at a few beyond
+
+
+class Checker:
+    """Compares `outputs` with the module. With `draws` it is random, and only shapes compare."""
+
+    def __init__(
+        self, interface: Interface, outputs: Mapping[str, Tensor], hints: Hints, draws: bool
+    ) -> None:
+        self._interface, self._names, self._draws = interface, list(outputs), draws
+        with config.override(backend="numpy", device="cpu", fusion=False):
+            self._function = K.function([*interface.placeholders.values()], [*outputs.values()])
+        equal = equations(walk.toposort(outputs.values()))
+        groups = sorted((linked(sizes.of_atom(s), equal) for s in interface.symbols), key=len)
+        # Each size in terms of those that the graph leaves independent.
+        self._links: dict[Symbol, Dim] = {}
+        for group in reversed(groups):
+            if next(iter(group)) not in self._links:
+                self._links = group | self._links
+        free = {s for size in self._links.values() for s in sizes.symbols(size)}
+        self._hints = {s: hints[s] for s in interface.symbols if s in free}
+
+    def _all(self, hints: Hints) -> Hints:
+        return {symbol: sizes.evaluate(size, hints) for symbol, size in self._links.items()}
+
+    def _agrees(self, hints: Hints) -> bool | None:
+        """Whether the two agree at these sizes. None if the module itself raises there."""
+        verdict = None
+        for draw in range(_DRAWS):
+            tensors = self._interface.examples(self._all(hints), only_ones=draw > 0)
+            try:
+                theirs = self._arrays(tensors)
+            except Exception:  # whatever it is, it is the module's own
+                continue
+            verdict = False
+            with contextlib.suppress(ValueError, IndexError), np.errstate(all="ignore"):
+                ours = self._function(*[as_real(x).numpy(force=True) for x in tensors])
+                if [x.shape for x in ours] != [x.shape for x in theirs]:
+                    return False
+                if self._draws or all(map(_is_close, ours, theirs, theirs)):
+                    return True
+                nudged = [x * (1 + _NUDGE) if x.is_floating_point() else x for x in tensors]
+                if all(map(_is_close, ours, theirs, self._arrays(nudged))):
+                    return True
+        return verdict
+
+    def _arrays(self, tensors: Any) -> list[np.ndarray]:
+        return [as_real(y).numpy(force=True) for y in self._interface.plain_call(tensors).values()]
+
+    def disagreement(self, lengths: Sequence[Dim]) -> str | None:
+        """Shapes at which the two differ, if any are found. Loops run over the `lengths`."""
+        looped = {s for n in lengths for s in sizes.symbols(sizes.substitute(n, self._links))}
+        other = {s: 3 * n if s in looped else n + 2 for s, n in self._hints.items()}
+        doubled = {s: 2 * n for s, n in self._hints.items()}
+        near = {s: n + 1 for s, n in self._hints.items()}
+        for hints in (other, doubled, near, self._hints):
+            if (verdict := self._agrees(hints)) is not None:
+                break
+        if verdict is False:
+            return self._shapes(hints)
+        ones = dict.fromkeys(self._hints, 1)  # where PyTorch may drop an axis, or broadcast
+        return self._shapes(ones) if ones and self._differs_in_values(ones) else None
+
+    def _differs_in_values(self, hints: Hints) -> bool:
+        """As `not _agrees`, but the graph may raise, or keep an axis that `squeeze()` drops."""
+        tensors = self._interface.examples(self._all(hints))
+        try:
+            ours = self._function(*[as_real(x).numpy(force=True) for x in tensors])
+            theirs = self._arrays(tensors)
+        except Exception:
+            return False
+        if [x.shape for x in ours] == [x.shape for x in theirs]:
+            return self._agrees(hints) is False
+        return [x.squeeze().shape for x in ours] != [x.squeeze().shape for x in theirs]
+
+    def _shapes(self, hints: Hints) -> str:
+        known = self._all(hints)
+        shapes = {
+            name: tuple(sizes.evaluate(size, known) for size in x.dims)
+            for name, x in self._interface.placeholders.items()
+        }
+        return str(shapes)
+
+    def requirement(self, claim: Claim, place: str) -> Requirement | None:
+        """What a call must meet for the module's branch at `place` to go the recorded way.
+
+        None if the other way does the same. Raises NotImplementedError if it does something else.
+        """
+        linked_claim = claim.substitute(self._links)
+        if linked_claim.holds():
+            return None
+        others = list(self._other_side(linked_claim))
+        if others and self._interface.elements(self._all(others[0])) <= MOST_ELEMENTS:
+            verdict = self._agrees(others[0])
+            if verdict and len(others) == 1 and len(sizes.symbols(linked_claim.size)) == 1:
+                return None
+            if verdict is not None:
+                raise NotImplementedError(
+                    f"it branches on a free size, and goes the other way for "
+                    f"{self._shapes(others[0])}. Do without the branch, or fix the axis in `shapes`"
+                )
+        message = (
+            f"the module does not take inputs of these sizes: see {place.replace('{}', '{ }')}"
+        )
+        if claim.kind == "nonzero":
+            return Requirement(1, sizes.maximum(claim.size, -claim.size), False, message)
+        return Requirement(0, claim.size, claim.kind == "zero", message)
+
+    def _other_side(self, claim: Claim) -> Iterator[Hints]:
+        """Sizes at which `claim` is false. Each differs from the hints in one place."""
+        bounds = [abs(c) + d for c in sizes.terms_of(claim.size).values() for d in (-1, 0, 1)]
+        tried = sorted({*range(1, _NEAR), *bounds, *(2**n for n in range(32))} - {0})
+        for symbol in [s for s in self._hints if s in sizes.symbols(claim.size)]:
+            for size in tried:
+                hints = self._hints | {symbol: size}
+                if not claim.substitute(hints).holds():
+                    yield hints
+
+
+def _is_close(ours: np.ndarray, theirs: np.ndarray, nudged: np.ndarray) -> bool:
+    """To rounding, wherever PyTorch's result is finite."""
+    if theirs.dtype.kind != "f":
+        return bool((ours == theirs).all())
+    finite = np.isfinite(theirs) & np.isfinite(nudged)
+    ours, theirs, nudged = ours[finite], theirs[finite], nudged[finite]
+    allowed = _TOLERANCE * abs(theirs).max(initial=_TOLERANCE)
+    return bool((abs(ours - theirs) <= allowed + 10 * abs(nudged - theirs).max(initial=0)).all())

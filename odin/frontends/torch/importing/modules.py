@@ -1,0 +1,194 @@
+"""Import a module: find sizes at which it runs, record it, build its graph and check that."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from odin import backend as K
+from odin.frontends.core.folding import folding
+from odin.frontends.core.report import Report
+from odin.frontends.torch.effects import CellSnapshot, isolated
+from odin.frontends.torch.importing import IMPORT
+from odin.frontends.torch.importing.building import ModuleReplay
+from odin.frontends.torch.importing.checking import MOST_ELEMENTS, Checker
+from odin.frontends.torch.importing.interface import Hints, Interface, as_real
+from odin.frontends.torch.importing.python import Python
+from odin.frontends.torch.importing.recorder import ModuleRecorder, TooSmallError
+from odin.frontends.torch.importing.weights import Weights
+from odin.frontends.torch.places import OUTERMOST, first_line, raised_at
+from odin.frontends.torch.program import Recording
+from odin.frontends.torch.replay import Failure
+from odin.frontends.torch.tracer import plain_ops
+from odin.graph.context import holding
+from odin.graph.primitives.elementwise import CHECK, require
+from odin.graph.requirements import Requirement
+from odin.graph.tensor import Tensor
+
+# The sizes to try for a free first axis, and for the other free axes. Strides need multiples.
+_HINTS = ((11, 11), (3, 96), (96, 3), (32, 32), (3, 1920), (3, 15360), (15360, 3), (4, 4))
+_LONG = 16  # a loop along a fixed axis of this size or more is not written out
+_DIFFERS = (
+    "its results differ from those of its graph for {}. Its Python depends on a size in a way "
+    "that a graph cannot hold, or its steps change tensors that share memory"
+)
+
+
+def import_module(
+    module: Any, shapes: Any, dtypes: Mapping[str, Any]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The inputs and the outputs of the graph of `module`, by name."""
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"from_torch takes a torch.nn.Module, got {type(module).__name__}")
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise NotImplementedError("from_torch cannot see into TorchScript. Pass the plain module.")
+    if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+        raise ValueError("from_torch: the module has lazy parameters. Call it once first.")
+    interface = Interface(module, shapes, dtypes)
+    fixed = {n for x in interface.inputs for n in x.dims if isinstance(n, int) and n >= _LONG}
+    with isolated(), torch.enable_grad(), _evaluating(module), torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        attempt = _Import(interface, fixed)
+        try:
+            return interface.placeholders, attempt.outputs()
+        except NotImplementedError:
+            if not attempt.has_fixed_loops:
+                raise
+        return interface.placeholders, _Import(interface, set()).outputs()
+
+
+@contextlib.contextmanager
+def _evaluating(module: torch.nn.Module) -> Iterator[None]:
+    was_training = module.training
+    with CellSnapshot(module):
+        try:
+            module.eval()
+            yield
+        finally:  # its own `train` may have more to undo than the flags
+            module.train(was_training)
+
+
+class _Import:
+    """One attempt. The loops along axes of the `fixed` sizes stay loops too."""
+
+    def __init__(self, interface: Interface, fixed: set[int]) -> None:
+        self._interface, self._fixed = interface, fixed
+        self._name = type(interface.module).__name__
+        self._weights = Weights(interface.module)
+        self._report = Report()
+        self.has_fixed_loops = False
+
+    def outputs(self) -> dict[str, Tensor]:
+        """Raises NotImplementedError, with all that the graph cannot hold."""
+        with folding():
+            recorder, recording, names = self._recorded()
+            values = {slot: self._weights(x) for slot, x in recorder.outside.items()}
+            replay = ModuleReplay(dict(enumerate(self._interface.inputs)) | values)
+            replay.build(recording.steps, recorder.loops)
+            results = [as_real(replay.tensor(y)) for y in recording.results]
+        outputs = dict(zip(names, results, strict=True))
+        checker = Checker(self._interface, outputs, recorder.hints, recorder.draws)
+        requirements: list[Requirement] = []
+        for claim, where in recorder.claims.items():
+            try:
+                requirements += filter(None, [checker.requirement(claim, where)])
+            except NotImplementedError as error:
+                self._report.add(self._name, where, str(error))
+        self._report.raise_if_any("the module")
+        if shapes := checker.disagreement([loop.count for loop in recorder.loops]):
+            where = first_line(self._interface.module.forward)
+            self._report.add(self._name, where, _DIFFERS.format(shapes))
+        self._report.raise_if_any("the module")
+        return {
+            name: _checked(require(y, *requirements), replay.failures)
+            for name, y in outputs.items()
+        }
+
+    def _recorded(self) -> tuple[ModuleRecorder, Recording, list[str]]:
+        """A run at the first sizes that the module takes."""
+        interface, failures = self._interface, []
+        tried: list[Hints] = []
+        for first, others in _HINTS:
+            hints = {symbol: others if symbol.axis else first for symbol in interface.symbols}
+            if hints in tried or (tried and interface.elements(hints) > MOST_ELEMENTS):
+                continue
+            tried.append(hints)
+            examples = interface.examples(hints)
+            recorder = ModuleRecorder(interface.inputs, examples, hints, self._weights)
+            try:
+                found = self._run(recorder)
+            except TooSmallError:
+                continue
+            except Exception as error:
+                if (own := _error_of(interface, examples)) is not None:
+                    failures.append(own)
+                    continue
+                self._refuse(recorder, error)
+            self._refuse(recorder, None)
+            return recorder, *found
+        if not failures:
+            raise NotImplementedError(
+                f"from_torch: in {self._name}, a size that follows from free ones stays under 2, "
+                "or a loop under 3 steps. Fix those axes in `shapes`."
+            )
+        raise ValueError(
+            f"from_torch: {self._name} raises for inputs of these shapes and dtypes, at each size "
+            f"that was tried for the free axes. At first: {failures[0]!r}"
+        ) from failures[0]
+
+    def _run(self, recorder: ModuleRecorder) -> tuple[Recording, list[str]]:
+        module = self._interface.module
+        python = Python(recorder, module, self._fixed)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(CellSnapshot(module))
+            stack.enter_context(plain_ops())
+            stack.enter_context(holding(IMPORT, python))
+            stack.enter_context(holding(OUTERMOST, sys._getframe()))
+            stack.enter_context(recorder.recording())
+            try:
+                with python.watching():
+                    outputs = self._interface.call(recorder.arguments, follows=True)
+            finally:
+                self.has_fixed_loops |= python.has_fixed_loops
+            if others := [name for name, y in outputs.items() if not torch.is_tensor(y)]:
+                kinds = {name: type(outputs[name]).__name__ for name in others}
+                recorder.refuse(f"it must return only tensors, but has {kinds}", self._start)
+                return Recording((), (), ()), []
+            return recorder.finish(list(outputs.values())), list(outputs)
+
+    @property
+    def _start(self) -> str:
+        return first_line(self._interface.module.forward)
+
+    def _refuse(self, recorder: ModuleRecorder, error: Exception | None) -> None:
+        """Raise for the problems of a run, and for an `error` that the plain module lacks."""
+        for what, where in recorder.problems:
+            self._report.add(self._name, where, what)
+        if error is not None and (isinstance(error, NotImplementedError) or not recorder.problems):
+            what = str(error)
+            if not isinstance(error, NotImplementedError):
+                what = f"it does not run with free sizes ({error!r:.200}). Fix them in `shapes`"
+            self._report.add(self._name, raised_at(error), what)
+        try:
+            self._report.raise_if_any("the module")
+        except NotImplementedError as refusal:
+            raise refusal from error
+
+
+def _error_of(interface: Interface, examples: list[torch.Tensor]) -> Exception | None:
+    """What the plain module raises for these inputs."""
+    try:
+        interface.plain_call(examples)
+    except Exception as error:
+        return error
+    return None
+
+
+def _checked(y: Tensor, failures: list[Failure]) -> Tensor:
+    """`y`, whose call fails where PyTorch would raise."""
+    for where, _, message in failures:
+        valid = K.broadcast_to(~K.any(where), y.dims)
+        y = CHECK(y, valid, message=message.replace("{}", "{ }"), size=0)
+    return y
