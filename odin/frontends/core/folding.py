@@ -198,9 +198,12 @@ def folded(x: Tensor) -> Tensor:
         return x
     if value.dtype != object:
         return as_tensor(value, x.dtype)
-    if not x.dims:
-        return cast(size_tensor(value.item()), x.dtype)
-    return reshape(from_sizes(value.ravel().tolist(), x.dtype), x.dims)
+    if x.dims:
+        plain = reshape(from_sizes(value.ravel().tolist(), x.dtype), x.dims)
+    else:
+        plain = cast(size_tensor(value.item()), x.dtype)
+    _current.get().values[plain] = value  # computed again, a flag would have a longer formula
+    return plain
 
 
 def _largest_stored(x: Tensor) -> int:

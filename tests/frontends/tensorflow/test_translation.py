@@ -13,6 +13,8 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 import odin
 from odin import deploy, nnet as N, training as T
 from odin.frontends.tensorflow import registry
+from odin.graph import walk
+from odin.graph.primitives.scan import SCAN
 from odin.utils import tensorfile
 from tests.deploy.c.building import runs
 from tests.frontends.tensorflow.cases import floats, ints, real
@@ -75,6 +77,13 @@ def test_a_masked_bidirectional_model_goes_to_c_and_onnx(tmp_path):
     model.to_onnx(tmp_path / "model.onnx")
     (result,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": MASKED})
     np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+def test_a_loop_is_as_long_as_its_input(tagger):
+    """Not by a longer formula of the same value, for which each result would be copied."""
+    inputs, outputs = tagger[1]._program.translation.graph
+    lengths = [x.attrs["length"] for x in walk.toposort(outputs.values()) if x.op is SCAN]
+    assert lengths == [inputs["x"].dims[1]] * 2
 
 
 @pytest.mark.parametrize("steps", [1, 2])
