@@ -270,7 +270,9 @@ def from_onnx(
             "from_onnx needs the onnx package: pip install 'odin-nn[onnx]'", name=error.name
         ) from error
     found = import_model(source, shapes or {}, constants or {})
-    states = found.states if states is None else states
+    if states is None:
+        states = found.states
+        time = {} if states and time is None else time  # `to_onnx` has cut it into chunks
     model = Model._from_program(ExportedProgram(found.inputs, found.outputs, states, time=time))
     model.metadata = found.metadata
     return model

@@ -35,7 +35,7 @@ from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor, next_serial
 
 _ENDLESS = 2**31 - 1  # libraries write this, or more, for no limit
-_MOST_NESTED = 6  # each level multiplies the number of translations
+_MOST_NESTED = 8  # each level multiplies the number of translations
 
 
 class StepResult(NamedTuple):
@@ -217,7 +217,7 @@ def loop(
     for i, x in enumerate(initial):
         if isinstance(x, TensorList):
             rates[i] = 0
-        elif _is_integer(x) and known(x) is not None:
+        elif _is_integer(x) and x.ndim <= 1 and known(x) is not None:
             rates[i] = 1 if sizes.product(x.dims) == 1 else 0
     revised: set[int] = set()
     trial = _Trial(step, initial, most, rates, most)

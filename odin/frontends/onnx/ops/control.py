@@ -12,8 +12,10 @@ from odin.frontends.core.report import refuse_unless
 from odin.frontends.onnx.ops.table import expect, rule
 from odin.graph.ops.coerce import as_axis, size_of
 from odin.graph.ops.gathering import place
+from odin.graph.primitives.elementwise import MINIMUM
 from odin.graph.primitives.leaves import scalar
 from odin.graph.primitives.movement import reshape
+from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
 Graph = Callable[..., list[Any]]
@@ -22,6 +24,12 @@ Graph = Callable[..., list[Any]]
 def _one(x: Any, dtype: str, what: str) -> Tensor:
     expect(isinstance(x, Tensor) and x.dtype == dtype, f"its {what} must be {dtype}")
     return reshape(x, ())
+
+
+def _size(x: Tensor) -> Dim | None:
+    """The size in `x`. An input with no axes may be one, which a call then cannot make negative."""
+    value = known(x)
+    return size_of(x) if value is None else value.item()
 
 
 @rule("If")
@@ -35,12 +43,11 @@ def _if(condition: Tensor, *, then_branch: Graph, else_branch: Graph, outputs: i
 def _loop(trips: Any = None, condition: Any = None, *initial: Value, body: Graph) -> list[Value]:
     true = scalar(True, "bool")
     running = true if condition is None else _one(condition, "bool", "condition")
-    most = None
-    if trips is not None:
-        trips = _one(trips, "int64", "number of trips")
-        value = known(trips)
-        most = size_of(trips) if value is None else value.item()
+    trips = None if trips is None else _one(trips, "int64", "number of trips")
+    most = None if trips is None else _size(trips)
     counts_by_value = trips is not None and most is None
+    if counts_by_value and trips.op is MINIMUM:  # as in `min(count, 100)`
+        most = next((n for n in map(_size, trips.inputs) if n is not None), None)
     flag = true if condition is None else K.broadcast_to(true, condition.dims)
 
     def step(t: Tensor, carried: list[Value]) -> StepResult:

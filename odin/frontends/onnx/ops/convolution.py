@@ -72,6 +72,8 @@ def _conv_transpose(
         added = output_padding[i] if output_padding else 0
         before, after = crops[i]
         if output_shape or _IS_SAME[auto_pad]:
+            is_settled = output_shape or window.span + added >= window.stride
+            refuse_unless(is_settled, "runtimes disagree on SAME with filters shorter than a stride")
             wanted = output_shape[i - len(slides)] if output_shape else length * window.stride
             excess = (length - 1) * window.stride + window.span + added - wanted
             before, _ = _halves(sizes.maximum(excess, 0), auto_pad)
@@ -81,7 +83,9 @@ def _conv_transpose(
 
 
 def _pooled(pool: Callable[..., Any], x: Tensor, ceil_mode: int, options: Any) -> Tensor:
-    is_ceil = bool(ceil_mode) and options.get("auto_pad", "NOTSET") == "NOTSET"
+    auto_pad = options.get("auto_pad", "NOTSET")
+    refuse_unless(not ceil_mode or auto_pad != "VALID", "runtimes disagree on VALID with ceil_mode")
+    is_ceil = bool(ceil_mode) and auto_pad == "NOTSET"
     for axis, (window, pad) in enumerate(zip(*_geometry(x, **options), strict=True), 2):
         x = pool(x, axis, window, pad, is_ceil)
     return x

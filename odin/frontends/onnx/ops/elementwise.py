@@ -98,7 +98,7 @@ def _is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) ->
 
 def _floored(a: Tensor, b: Tensor) -> tuple[Any, Any, Any]:
     """`a // b` and `a % b` for integers, and where rounding towards zero gives other results."""
-    if known(a) is not None and known(b) is not None:  # sizes need no guard against a zero
+    if all(x.ndim <= 1 and known(x) is not None for x in (a, b)):  # sizes need no guard against 0
         quotient, rest = apply(FLOOR_DIVIDE, a, b), apply(MOD, a, b)
     else:
         quotient, rest = a // b, a % b

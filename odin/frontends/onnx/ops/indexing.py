@@ -50,6 +50,8 @@ def _moving_width(start: Any, end: Any) -> Dim | None:
 def _cut(x: Tensor, axis: int, start: Dim, end: Dim, step: int) -> Tensor:
     """ONNX's slice is Python's, but backwards from before the axis it takes the first element."""
     length = x.dims[axis]
+    if step == end - start == 1 and not isinstance(start, int):
+        return narrow(x, axis, start, 1)  # it needs that element, so that it is known to broadcast
     is_open = isinstance(end, int) and abs(end) >= _FAR and (end > 0) == (step > 0)
     refuse_unless(
         step > 0 or not (isinstance(end, int) and end >= _FAR),

@@ -88,8 +88,15 @@ def _resize(
     locate = chosen(_COORDINATES, coordinate_transformation_mode, "coordinate_transformation_mode")
     offsets = chosen({"nearest": (), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}, mode, "mode")
     repeats = mode == "nearest" and (coordinate_transformation_mode, nearest_mode) in _REPEATS
+    refuse_unless(
+        (mode, coordinate_transformation_mode) != ("nearest", "half_pixel_symmetric"),
+        "runtimes disagree on the nearest neighbour with half_pixel_symmetric",
+    )
+    targets = _targets(x, as_axes(axes, x.ndim), scales, sizes)
+    changes = [new != x.dims[axis] for axis, new, scale in targets if scale not in (1, None)]
+    refuse_unless(not changes or any(changes), "runtimes disagree on a scale that changes no size")
 
-    for axis, new, scale in _targets(x, as_axes(axes, x.ndim), scales, sizes):
+    for axis, new, scale in targets:
         old = x.dims[axis]
         if new == old and scale in (1, None):
             continue
