@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from odin.bridge.rnn import TorchRNN
 
 __all__ = ["TorchRNN", "to_torch"]
-_HOMES = {"TorchRNN": "rnn", "to_torch": "functions"}
+_HOMES = {"TorchRNN": "rnn", "to_torch": "functions", "compile": "compiling"}
 
 
 def __getattr__(name: str) -> Any:

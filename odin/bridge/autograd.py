@@ -81,6 +81,10 @@ class Operation:
         results: tuple[torch.Tensor, ...] = _Node.apply(halves, *tensors)
         return results
 
+    def why_not_native(self) -> str | None:
+        """The reason why a loop of the latest call runs on the engine, if one does."""
+        return self._latest.why_not_native
+
     def explain(self) -> str:
         """How the loops of the latest call run, forward and backward."""
         halves = self._latest
@@ -139,6 +143,12 @@ class _Halves:
         """From the inputs, the residuals and all cotangents to `gradients`."""
         given = [*self.inputs, *self.residuals, *self.cotangents.values()]
         return self._compile(given, list(self.gradients.values()))
+
+    @functools.cached_property
+    def why_not_native(self) -> str | None:
+        """The reason why a loop of either half runs on the engine, if one does."""
+        functions = [self.forward, self.backward] if self.cotangents else [self.forward]
+        return next((why for x in functions for why in x._program.refusals), None)
 
     def _whole_backward(self, used: tuple[int, ...]) -> Operation:
         """From the inputs, the noises and some cotangents to gradients. It runs both halves."""

@@ -29,7 +29,7 @@ class CellLoop:
         self, name: str, trace: Trace, call: RNNCall, backwards: bool, changing: Set[int]
     ) -> None:
         self._name, self._batch, self._backwards = name, trace.batch, backwards
-        self._numbers, self.changing = refs(trace.program, PlainNumber), changing
+        self.program, self.changing = trace.program, changing
         self._failures: list[Failure] = []
         labels = [key for key, value in call._asdict().items() for _ in nest.flatten(value)]
         kinds = zip(call.shapes(trace.batch), nest.flatten(call), labels, strict=True)
@@ -80,11 +80,6 @@ class CellLoop:
     def number_inputs(self, program: Recording) -> list[PlainNumber]:
         """The numbers of a program that are inputs of this loop."""
         return [x for x in refs(program, PlainNumber) if x.position in self.changing]
-
-    def differences(self, program: Recording) -> set[int]:
-        """The positions of the numbers that are not those that this loop was made for."""
-        pairs = zip(self._numbers, refs(program, PlainNumber), strict=True)
-        return {a.position for a, b in pairs if a != b or repr(a) != repr(b)}  # as -0.0 == 0.0
 
     def __call__(self, call: RNNCall, others: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """The outputs and the last states. `others` are the trace's outside tensors and numbers."""

@@ -16,7 +16,7 @@ from odin.frontends.torch.dtypes import dtype_name
 from odin.frontends.torch.effects import isolated
 from odin.frontends.torch.importing import is_importing
 from odin.frontends.torch.matching import Matcher
-from odin.frontends.torch.program import PlainNumber, for_batch, replaced
+from odin.frontends.torch.program import changed_numbers, for_batch, without_numbers
 from odin.frontends.torch.recording import QUANTIZED
 from odin.frontends.torch.tracer import Sample, Trace, Tracer
 from odin.utils import nest
@@ -165,11 +165,13 @@ class _Cache:
 
     def _loop(self, name: str, trace: Trace, call: RNNCall, backwards: bool) -> CellLoop:
         """A loop for the trace. A number that has changed once is an input from then on."""
-        bare = replaced(trace.program, PlainNumber, lambda x: x._replace(value=None))
+        bare = without_numbers(trace.program)
         kinds = [(x.shape, dtype_name(x)) for x in trace.recorder.outside.values()]
         key = bare, call.form(), backwards, trace.batch, *kinds
         known = self._loops.get(key)
-        changing = known.differences(trace.program) | known.changing if known else set()
+        changing = (
+            changed_numbers(known.program, trace.program) | known.changing if known else set()
+        )
         if known and changing == known.changing:
             return known
         loop = self._loops[key] = CellLoop(name, trace, call, backwards, changing)

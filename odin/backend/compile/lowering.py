@@ -28,24 +28,26 @@ class Lowered:
     flags: list[Flag]
     kernels: dict[Tensor, Any]  # each is a `LoopKernel`, or its like for a GPU
     report: list[str]
+    refusals: list[str]  # for each loop that the engine runs, why
 
 
 @if_slow("optimising a large graph.")
 def lower(outputs: Sequence[Tensor], target: Target, dump: str | None = None) -> Lowered:
     """Run the passes, and make a kernel of each loop that `target` takes as one."""
     results, gpu = run_passes(outputs, target, dump), target.gpu
-    kernels, report = {}, []
+    kernels, report, refusals = {}, [], []
     for scan in (node for node in walk.toposort(results) if node.op is SCAN):
         loop = scan.attrs["loop"]
         # The passes may have changed the reason, but an engine cannot run totals.
         loops = (x.attrs["loop"] for x in walk.with_bodies([scan]) if x.op is SCAN)
         if not any(x.totals for x in loops) and (why := target.refusal(loop)):
             how = f"engine loop, because {why}"
+            refusals.append(why)
         else:
             kernel = kernels[scan] = gpu.kernel(loop) if gpu else LoopKernel(loop)
             how = kernel.mapping
         report += _account(loop, how)
-    return Lowered(results, target.flags, kernels, report)
+    return Lowered(results, target.flags, kernels, report, refusals)
 
 
 def _account(loop: Loop, how: str) -> list[str]:

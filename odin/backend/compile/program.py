@@ -82,6 +82,7 @@ class Program:
             lowered, self.no_kernels = prepare(str(error)), str(error)
         order = walk.toposort(lowered.outputs)
         self.nodes, self.flags, self.report = order, lowered.flags, lowered.report
+        self.refusals = lowered.refusals
         self.variables = [x for x in order if x.op is VARIABLE]
         self.noises = [x for x in order if x.op is NOISE]
         self.missing = [x for x in order if x.op is PLACEHOLDER and x not in inputs]

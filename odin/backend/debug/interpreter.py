@@ -155,6 +155,7 @@ class InterpretedProgram:
         self.flags: list[Any] = []  # a check raises where it stands
         self.owners: list[Tensor | None] = [None] * len(outputs)
         loops = (x.attrs["loop"] for x in walk.with_bodies(self.nodes) if x.op is SCAN)
+        self.refusals = ["it holds debug_print"]
         self.report = [
             "the function holds debug_print, so all of it runs slowly, op by op in NumPy",
             *(f"loop {x.name!r}: interpreted slowly, because of debug_print" for x in loops),

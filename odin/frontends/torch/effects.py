@@ -17,7 +17,7 @@ from odin.utils.locks import ForkSafeLock
 from odin.utils.survey import Fact, Path, Survey
 
 HOOK_KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = {kind: vars(torch.nn.modules.module)["_global" + kind] for kind in HOOK_KINDS}
+GLOBAL_HOOKS = {kind: vars(torch.nn.modules.module)["_global" + kind] for kind in HOOK_KINDS}
 _OWN_HOOKS = operator.itemgetter(*HOOK_KINDS)
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 _CONTAINERS = (dict, list, set, collections.deque)
@@ -60,14 +60,14 @@ def _packed(x: torch.Tensor) -> torch.Tensor:
 
 def hooks(cell: torch.nn.Module, kind: str) -> Iterator[tuple[str, Any]]:
     """Each hook of one of the `HOOK_KINDS` that applies to `cell`, after the path of its module."""
-    yield from (("all modules", hook) for hook in _GLOBAL_HOOKS[kind].values())
+    yield from (("all modules", hook) for hook in GLOBAL_HOOKS[kind].values())
     for path, module in cell.named_modules(prefix="cell"):
         yield from ((path, hook) for hook in vars(module)[kind].values())
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether a call of `module` runs any hook."""
-    return any(_GLOBAL_HOOKS.values()) or any(_OWN_HOOKS(vars(module)))
+    return any(GLOBAL_HOOKS.values()) or any(_OWN_HOOKS(vars(module)))
 
 
 class CellSnapshot:
@@ -78,7 +78,7 @@ class CellSnapshot:
     """
 
     def __init__(self, cell: torch.nn.Module) -> None:
-        settings: list[Any] = [tuple(x) for x in _GLOBAL_HOOKS.values()]
+        settings: list[Any] = [tuple(x) for x in GLOBAL_HOOKS.values()]
         self._empty: list[Any] = []
         self._filled: list[tuple[Any, Any]] = []
         for module in cell.modules():
@@ -124,7 +124,7 @@ class Reach:
         options: Mapping[str, Any],
         ran: Mapping[types.CodeType, dict[str, Any]],
     ) -> None:
-        named = dict(options) | {"a hook of all modules": _GLOBAL_HOOKS}
+        named = dict(options) | {"a hook of all modules": GLOBAL_HOOKS}
         for path, module in cell.named_modules(prefix="cell"):
             held = vars(type(module)) | vars(module) | dict(module.named_buffers(recurse=False))
             named |= {f"{path}.{name}": x for name, x in held.items() if name not in _BOOKKEEPING}
@@ -154,13 +154,18 @@ def _function(code: types.CodeType, scope: dict[str, Any]) -> types.FunctionType
 def _state(fact: Fact) -> Any:
     """All that is known of a value. A survey does not look into generators of random numbers."""
     x = fact.value
+    return fact.kind, generator_state(x) or fact.detail, id(x) if torch.is_tensor(x) else None
+
+
+def generator_state(x: Any) -> Any:
+    """The state of a generator of random numbers from Python or NumPy. None for anything else."""
     if isinstance(x, random.Random):
-        return fact.kind, random.Random.getstate(x)  # that of a `SystemRandom` would raise
+        return random.Random.getstate(x)  # that of a `SystemRandom` would raise
     if isinstance(x, np.random.Generator):
         return repr(x.bit_generator.state)
     if isinstance(x, np.random.RandomState):
         return repr(x.get_state(legacy=False))
-    return fact.kind, fact.detail, id(x) if torch.is_tensor(x) else None
+    return None
 
 
 def _value(fact: Fact) -> Any:

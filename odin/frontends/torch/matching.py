@@ -6,6 +6,7 @@ are wired, are compared with those of earlier steps. That costs a small part of 
 """
 
 import contextlib
+import itertools
 import random
 from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeVar
@@ -22,9 +23,11 @@ from odin.frontends.torch.tracer import Sample, Trace
 T = TypeVar("T")
 
 _KEPT = 256  # different steps
+_EDGES = 200_000
+_NODES = itertools.count(1)  # no number comes twice, whichever thread asks
 
 
-class _MismatchError(BaseException):
+class MismatchError(BaseException):
     """Ends a step before its first unknown call. A cell's `except Exception` lets it pass."""
 
 
@@ -39,24 +42,28 @@ class Matcher(Generic[T]):
         self.cotangents: dict[Hashable, Cotangents] = {}
         self.sees_ops = False  # whether ATen ops are compared too, as the calls do not tell all
         self.sees_draws = False  # whether it looks for draws from `random` and `np.random`
-        self._kept: dict[int, tuple[T, list[int]]] = {}
+        self.kept: dict[Hashable, T] = {}  # by the node at which the step ends
+        self._outside: dict[int, list[int]] = {}
         self._tracked: dict[Hashable, list[bool]] = {}
+
+    def make_room(self) -> None:
+        """Forget all steps, if there are too many."""
+        if len(self.kept) >= _KEPT or len(self.edges) >= _EDGES:
+            for held in (self.edges, self.cotangents, self.kept, self._outside, self._tracked):
+                held.clear()
 
     def find(self, context: Hashable, sample: Sample) -> tuple[T, list[torch.Tensor]] | None:
         """The value for a known step, and the tensors that stand where its trace had `outside`."""
         if context not in self._tracked:
             return None
-        run = _MatchedStep(self, learns=False)
-        if not run.step(context, sample, self._tracked[context]) or run.node not in self._kept:
+        run = MatchedStep(self, learns=False)
+        if not run.step(context, sample, self._tracked[context]) or run.node not in self.kept:
             return None
-        value, positions = self._kept[run.node]
-        return value, [run.tensors[i] for i in positions]
+        return self.kept[run.node], [run.tensors[i] for i in self._outside[run.node]]
 
     def learn(self, context: Hashable, sample: Sample, trace: Trace, value: T) -> None:
         """Keep `value` for the step that has just been traced, if it can be known again."""
-        if len(self._kept) >= _KEPT:
-            for held in (self.edges, self.cotangents, self._kept, self._tracked):
-                held.clear()
+        self.make_room()
         self.cotangents |= trace.recorder.cotangents
         self.sees_ops |= trace.recorder.hides_calls
         self.sees_draws |= trace.recorder.names_random
@@ -64,14 +71,15 @@ class Matcher(Generic[T]):
         earlier = self._tracked.get(context, trace.tracked)
         self._tracked[context] = [a or b for a, b in zip(earlier, trace.tracked, strict=True)]
         for _ in range(2):  # the first run may find that it has to see ops
-            run = _MatchedStep(self, learns=True)
+            run = MatchedStep(self, learns=True)
             if run.step(context, sample, self._tracked[context]):
                 if all(key in run.numbers for key in outside):
-                    self._kept[run.node] = value, [run.numbers[key] for key in outside]
+                    self.kept[run.node] = value
+                    self._outside[run.node] = [run.numbers[key] for key in outside]
                 return
 
 
-class _MatchedStep(TorchFunctionMode):
+class MatchedStep(TorchFunctionMode):
     """One step, which goes down the tree. Its tensors are numbered as they turn up."""
 
     def __init__(self, matcher: Matcher[Any], learns: bool) -> None:
@@ -95,18 +103,20 @@ class _MatchedStep(TorchFunctionMode):
                     with self:
                         result = sample.run(inputs)
                     self._follow(self._key(result))
-                    for ctx, key in list(self._functions.items()):
-                        self._backward(ctx, matcher.cotangents.get(key))
+                    self._run_backwards()
             self._follow((len(before.changed), self._draws() != draws))
-        except (_MismatchError, Exception):  # a trace will tell what is wrong, if anything is
+        except (MismatchError, Exception):  # a trace will tell what is wrong, if anything is
             return False
         return True
 
     def _draws(self) -> Any:
         return (random.getstate(), numpy_draws()) if self._matcher.sees_draws else None
 
-    def _backward(self, ctx: Any, kinds: Cotangents | None) -> None:
-        if kinds is not None:  # or else the trace had no need of it
+    def _run_backwards(self) -> None:
+        for ctx, key in list(self._functions.items()):
+            kinds = self._matcher.cotangents.get(key)
+            if kinds is None:  # the trace had no need of it
+                continue
             given = zeros_for(kinds)
             self._add(given)
             with torch.no_grad(), self:
@@ -130,11 +140,11 @@ class _MatchedStep(TorchFunctionMode):
     def _follow(self, call: Hashable) -> None:
         edges = self._matcher.edges
         if self._learns:
-            self.node = edges.setdefault((self.node, call), len(edges) + 1)
+            self.node = edges.setdefault((self.node, call), next(_NODES))
         else:
             self.node = edges.get((self.node, call), -1)
             if self.node < 0:
-                raise _MismatchError
+                raise MismatchError
 
     def _add(self, result: Any) -> None:
         if isinstance(result, torch.Tensor):
@@ -166,14 +176,14 @@ class _MatchedStep(TorchFunctionMode):
         key = argument_key(x, self._key)
         if key is None and not self._matcher.sees_ops:  # only those tell what PyTorch makes of it
             self._matcher.sees_ops = True
-            raise _MismatchError
+            raise MismatchError
         return type(x) if key is None else key
 
 
 class _AtenOps(TorchDispatchMode):
     """Shows a run the ATen ops too, for code that goes round PyTorch's Python functions."""
 
-    def __init__(self, run: _MatchedStep) -> None:
+    def __init__(self, run: MatchedStep) -> None:
         super().__init__()
         self._run = run
 

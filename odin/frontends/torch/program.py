@@ -89,6 +89,17 @@ def replaced(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     return value
 
 
+def changed_numbers(old: Recording, new: Recording) -> set[int]:
+    """The positions of the numbers that differ between two programs of one form."""
+    pairs = zip(refs(old, PlainNumber), refs(new, PlainNumber), strict=True)
+    return {a.position for a, b in pairs if a != b or repr(a) != repr(b)}  # as -0.0 == 0.0
+
+
+def without_numbers(value: Any) -> Any:
+    """Nested tuples, without the values of their `PlainNumber`s."""
+    return replaced(value, PlainNumber, lambda x: x._replace(value=None))
+
+
 def for_any_batch(a: Any, b: Any) -> Any:
     """What is `a` and `b` at the sizes of `PROBES`, if whole multiples of the batch explain it."""
     if isinstance(a, tuple) and type(a) is type(b):

@@ -35,12 +35,12 @@ _HOOKS = ("register_hook", "register_prehook", "retain_grad")
 _READS = ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_")
 _VALUES = ("_local_scalar_dense", "equal", "allclose")
 _SIZES = ("size", "numel", "nelement", "__len__", "__iter__")
-_TO_PYTHON = ("item", "__bool__", "__int__", "__float__", "tolist", "equal", "allclose")
+TO_PYTHON = ("item", "__bool__", "__int__", "__float__", "tolist", "equal", "allclose")
 _FROM_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor")
 _IGNORED = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit", "out")
 _EXACT = frozenset({bool, int, str, type(None), type(...)})
 _EXACT |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
-_BRANCH = "it reads a tensor's value in Python, as a branch on it does. Choose with torch.where"
+BRANCH = "it reads a tensor's value in Python, as a branch on it does. Choose with torch.where"
 _OFFSET = "its backward turns a zero gradient into another. Add such a penalty to the loss"
 _COUNT = "it reads the size of x[mask], which depends on values. Use mask.sum()"
 _STALE = "its backward reads a tensor that was changed in place. Clone it"
@@ -185,9 +185,9 @@ class Recorder(TorchDispatchMode):
     def _read(self, tensors: Sequence[torch.Tensor]) -> None:
         """Python gets these values. That is sound if they follow from buffers alone."""
         if self._varies(tensors):
-            self.refuse(_BRANCH)
+            self.refuse(BRANCH)
         # Where PyTorch itself reads a value, as in x[:, :buffer], only its ops show the effect.
-        self.hides_calls |= bool(tensors) and self._in_call not in _TO_PYTHON
+        self.hides_calls |= bool(tensors) and self._in_call not in TO_PYTHON
 
     def _varies(self, tensors: Sequence[torch.Tensor]) -> bool:
         return not self._varying.isdisjoint([self._memory[self._slot(x)] for x in tensors])
@@ -382,10 +382,14 @@ class Recorder(TorchDispatchMode):
         results = tuple((i, DTYPE_NAMES.get(self._tensors[i].dtype, "")) for i in slots)
         self.steps.append(Step(name, kind, args, options, results, place()))
 
+    def _may_write(self, x: torch.Tensor) -> bool:
+        """Whether a write into this tensor from outside can be honoured."""
+        return False
+
     def _write(self, x: torch.Tensor, varies: bool) -> int:
         slot = self._slot(x)
         base, memory = self._base[slot], self._memory[slot]
-        if memory in self.outside:
+        if memory in self.outside and not self._may_write(x):
             self.refuse(_BUFFER)
             return slot
         if varies:

@@ -94,9 +94,9 @@ def watching(watcher: Watcher) -> Iterator[None]:
         _HANDLING.reset(token)
 
 
-def is_watched() -> bool:
-    """Whether a step is being observed."""
-    return _HANDLING.get().watcher is not None
+def is_handled() -> bool:
+    """Whether this is inside a block of `handling`."""
+    return _HANDLING.get() is not _PLAINLY
 
 
 class Loop:
@@ -104,7 +104,7 @@ class Loop:
 
     def __init__(self, site: Site, iterable: Any, variables: types.FunctionType) -> None:
         self.site, self._variables = site, variables
-        self.iterable = itertools.repeat(None) if site.is_while else iterable
+        self.iterable: Any = itertools.repeat(None) if site.is_while else iterable
         self.is_trial = False  # whether the step that is running will be undone
         self.error: BaseException | None = None  # what has ended such a step
 
@@ -120,7 +120,7 @@ class Loop:
         return self._variables.__globals__
 
     def __enter__(self) -> "Loop":
-        self.frame: types.FrameType | None = sys._getframe(1)
+        self.frame = sys._getframe(1)
         self.steps = _HANDLING.get().handler(self)
         return self
 

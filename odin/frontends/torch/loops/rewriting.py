@@ -15,7 +15,6 @@ of the body's variables, through which the hooks read and write them.
 """
 
 import ast
-import copy
 import dataclasses
 import types
 from typing import Any
@@ -23,6 +22,7 @@ from typing import Any
 from odin.frontends.torch.loops import source
 from odin.frontends.torch.places import line
 
+HOOK_NAMES = ("follow", "item", "slice", "iter", "Loop", "steps", "abandons", "leave")
 _HOOKS, _SITE = "<odin hooks>", "<odin site {}>"  # constants, which the objects then replace
 _LOOP = """
 with HOOKS.Loop(SITE, HEADER, lambda: NAMES) as LOOP:
@@ -41,6 +41,8 @@ class Site:
 
     place: str
     names: frozenset[str]  # of the variables and attributes that its body mentions
+    variables: frozenset[str]
+    assigned: frozenset[str]  # the variables that it sets
     is_while: bool
     may_leave: bool  # by `break` or `return`
 
@@ -53,8 +55,8 @@ def rewritten(code: types.CodeType, scope: dict[str, Any], hooks: Any) -> types.
     rewriter = _Rewriter(code)
     if isinstance(node, ast.Lambda):
         node.body = rewriter.visit(node.body)
-    else:
-        node.body = rewriter.generic_visit(ast.Module(node.body, [])).body  # type: ignore[attr-defined]
+    elif isinstance(node, ast.FunctionDef):
+        node.body = rewriter.block(node.body)
     return _filled(source.compiled(node, code), {_HOOKS: hooks, **rewriter.sites})
 
 
@@ -113,9 +115,9 @@ class _Rewriter(ast.NodeTransformer):
     def visit_While(self, node: ast.While) -> ast.AST:
         if node.orelse:
             self._loops.append(None)
-            node.test, node.body = self.visit(node.test), self._block(node.body)
+            node.test, node.body = self.visit(node.test), self.block(node.body)
             self._loops.pop()
-            node.orelse = self._block(node.orelse)
+            node.orelse = self.block(node.orelse)
             return node
         leave = ast.copy_location(ast.If(node.test, [ast.Pass()], [ast.Break()]), node.test)
         target = ast.Name(self._variable("step"), ast.Store())
@@ -131,7 +133,10 @@ class _Rewriter(ast.NodeTransformer):
         may_leave = any(isinstance(x, ast.Break | ast.Return) for x in inside)
         key, variable = _SITE.format(len(self.sites)), self._variable("loop")
         place = line(self._code, node.lineno)
-        self.sites[key] = Site(place, frozenset(names), is_while, may_leave)
+        stored = (x.id for x in inside if isinstance(x, ast.Name) and type(x.ctx) is ast.Store)
+        self.sites[key] = Site(
+            place, frozenset(names), frozenset(variables), frozenset(stored), is_while, may_leave
+        )
         template: Any = ast.parse(_LOOP.replace("LOOP", variable)).body[0]
         for part in ast.walk(template):
             ast.copy_location(part, node.iter if hasattr(node.iter, "lineno") else node)
@@ -140,9 +145,9 @@ class _Rewriter(ast.NodeTransformer):
         start.args[:2] = ast.Constant(key), self.visit(node.iter)
         start.args[2].body = ast.Tuple([ast.Name(x, ast.Load()) for x in variables], ast.Load())
         loop = template.body[0]
-        loop.target, loop.orelse = node.target, self._block(node.orelse)
+        loop.target, loop.orelse = node.target, self.block(node.orelse)
         self._loops.append(variable)
-        loop.body[0].body = self._block(node.body)
+        loop.body[0].body = self.block(node.body)
         self._loops.pop()
         return template
 
@@ -156,8 +161,9 @@ class _Rewriter(ast.NodeTransformer):
         calls = [_call(ast.Name(name, ast.Load()), "leave") for name in variables if name]
         return [ast.copy_location(ast.Expr(call), node) for call in calls]
 
-    def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        block = ast.Module(copy.copy(statements), [])
+    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        """The rewritten statements."""
+        block = ast.Module(statements, [])
         self.generic_visit(block)
         return block.body
 

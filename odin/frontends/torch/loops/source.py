@@ -15,8 +15,9 @@ from typing import Any
 
 from odin.frontends.torch.places import is_cells
 
-Definition = ast.FunctionDef | ast.Lambda
+Definition = ast.FunctionDef | ast.Lambda | ast.GeneratorExp
 
+_UNNAMED = {ast.Lambda: "<lambda>", ast.GeneratorExp: "<genexpr>"}
 _TELLING = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare}
 _OPERATORS = ("BINARY_OP", "IS_OP", "CONTAINS_OP", "UNARY_NEGATIVE", "UNARY_INVERT")
 
@@ -44,7 +45,7 @@ def compiled(node: Definition, like: types.CodeType) -> types.CodeType:
     owner = classes[-1] if classes else "_"  # it gives private names their prefix
     scope = "pass" if owner in like.co_freevars else f"global {owner}"
     module: Any = ast.parse(f"def f({', '.join(like.co_freevars)}):\n {scope}\n class {owner}: 0")
-    module.body[0].body[-1].body = [ast.Expr(node) if isinstance(node, ast.Lambda) else node]
+    module.body[0].body[-1].body = [node if isinstance(node, ast.FunctionDef) else ast.Expr(node)]
     with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
         code = compile(
             ast.fix_missing_locations(module), like.co_filename, "exec", dont_inherit=True
@@ -84,7 +85,7 @@ def _defined_at(node: ast.AST, code: types.CodeType) -> Iterator[Definition]:
         first = min(getattr(x, "lineno", 0) for x in starts)
         if not first <= code.co_firstlineno <= getattr(child, "end_lineno", sys.maxsize):
             continue
-        is_named = getattr(child, "name", "<lambda>") == code.co_name
+        is_named = getattr(child, "name", _UNNAMED.get(type(child))) == code.co_name
         if isinstance(child, Definition) and is_named and first == code.co_firstlineno:
             yield child
         yield from _defined_at(child, code)

@@ -1,0 +1,210 @@
+"""Tell from what one step has changed whether later steps change the same, and do that for them.
+
+They do if Python is left as it was but for its tensors, each replaced by one of the same kind, and
+for lists that have grown. The next step then starts from just such a state as this one did.
+"""
+
+import collections
+import copy
+import enum
+import types
+from collections.abc import Callable, Iterator, Set
+from typing import Any, NamedTuple
+
+import torch
+
+from odin.frontends.torch.loops.refusals import UnsteadyError
+from odin.frontends.torch.loops.snapshot import ABSENT, PLAIN, Change, Snapshot, slots_of, write
+from odin.frontends.torch.loops.varying import Varying
+
+CHANGING_NUMBER = (
+    "the Python value {} changes from step to step. Keep it in a tensor, or compute it from t"
+)
+_FORM = "{} does not keep its form from step to step. Give it one shape, dtype and structure"
+_SHARED = "{} shares its value with another name, which the step does not update"
+_COLLECTS = "it collects Python values in a list. Collect tensors, and convert them afterwards"
+
+
+class Pair(NamedTuple):
+    """A tensor that has taken the place of another one."""
+
+    old: torch.Tensor
+    new: torch.Tensor
+    name: str
+
+
+class Growth(NamedTuple):
+    """A list, with the items that the step has appended."""
+
+    holder: list[Any]
+    items: list[Any]
+
+
+class Changes:
+    """The effect of a step on Python's objects. Raises UnsteadyError unless it can be repeated.
+
+    `names` has the name of each variable, by the id of its cell. `used` has the ids of the tensors
+    that the step has given to PyTorch.
+    """
+
+    def __init__(
+        self, snapshot: Snapshot, changes: list[Change], names: dict[int, str], used: Set[int]
+    ) -> None:
+        self._snapshot = snapshot
+        self.pairs: list[Pair] = []
+        self.appended: list[torch.Tensor] = []
+        self.replaced: list[Change] = []
+        grown: dict[int, Growth] = {}
+        for change in changes:
+            if type(change.holder) is list and change.old is ABSENT:
+                grown.setdefault(id(change.holder), Growth(change.holder, [])).items.append(
+                    change.new
+                )
+            else:
+                self.replaced.append(change)
+        self.grown = list(grown.values())
+        self._gone = {(id(x.holder), x.key) for x in self.replaced} | {(key, None) for key in grown}
+        for holder, key, old, new in self.replaced:
+            name = names.get(id(holder)) or _label(holder, key)
+            if key is None or id(holder) in grown or not snapshot.is_held(holder, self._gone):
+                raise UnsteadyError(_FORM.format(name))
+            self._compare(old, new, name, self.pairs)
+        tails = [pair for growth in self.grown for pair in self._tail(growth)]
+        needed = {*used, *map(id, self.appended), *(id(pair.new) for pair in self.pairs)}
+        self.pairs += [pair for pair in tails if id(pair.old) in needed]
+        self.states = [pair for pair in self.pairs if id(pair.old) in needed]
+        self._refuse_shared()
+        for old, new, name in self.states:
+            if old.requires_grad != new.requires_grad:
+                raise UnsteadyError(f"{name} needs a gradient at some steps only")
+
+    def _tail(self, growth: Growth) -> list[Pair]:
+        """What `outputs[-1]` gives, before and after."""
+        count, name = len(growth.items), "a list that it appends to"
+        tail = growth.holder[-2 * count : -count]
+        if len(tail) < count or not self._snapshot.is_held(growth.holder, self._gone):
+            raise UnsteadyError(_FORM.format(name))
+        for x in self.leaves(growth.items):
+            if isinstance(x, torch.Tensor):
+                self.appended.append(x)
+            elif isinstance(x, int | float):
+                raise UnsteadyError(_COLLECTS)
+        pairs: list[Pair] = []
+        self._compare(tail, growth.items, name, pairs)
+        return pairs
+
+    def _compare(self, old: Any, new: Any, name: str, pairs: list[Pair]) -> None:
+        if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+            if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
+                raise UnsteadyError(_FORM.format(name))
+            pairs += [] if old is new else [Pair(old, new, name)]
+        elif old is new or _is_same_function(old, new):
+            pass
+        elif type(old) in PLAIN or type(old) is slice:
+            if type(old) is not type(new) or repr(old) != repr(new):
+                is_number = isinstance(new, int | float | str)
+                raise UnsteadyError((CHANGING_NUMBER if is_number else _FORM).format(name))
+        else:
+            before, after = parts(old), parts(new)
+            is_alike = type(old) is type(new) and before is not None and after is not None
+            if not is_alike or list(before or ()) != list(after or ()) or self._lasts(new):
+                raise UnsteadyError(_FORM.format(name))
+            for key in before or ():
+                self._compare(before[key], after[key], name, pairs)  # type: ignore[index]
+
+    def _lasts(self, x: Any) -> bool:
+        """Whether `x` is an object from before the step, which its name of then still leads to."""
+        return not isinstance(x, tuple) and self._snapshot.is_held(x, self._gone)
+
+    def _refuse_shared(self) -> None:
+        """With one tensor in two places, nothing tells which of them the step has read."""
+        successors: dict[int, torch.Tensor] = {}
+        for old, new, name in self.pairs:
+            is_split = successors.setdefault(id(old), new) is not new
+            if is_split or self._snapshot.is_held(old, self._gone):
+                raise UnsteadyError(_SHARED.format(name))
+
+    def leaves(self, value: Any) -> Iterator[Any]:
+        """The tensors and plain values in something that the step has made."""
+        inner = None if self._lasts(value) else parts(value)
+        if inner is None:
+            yield value
+        else:
+            for x in inner.values():
+                yield from self.leaves(x)
+
+    def rebuilt(self, value: Any, leaf: Callable[[Any], Any], memo: dict[int, Any]) -> Any:
+        """`value` with `leaf` applied to each of those."""
+        return rebuilt(value, leaf, self._lasts, memo)
+
+    def repeat(self, leaf: Callable[[Any], Any]) -> None:
+        """Replace again what the step has replaced, with `leaf` applied to its parts."""
+        memo: dict[int, Any] = {}
+        for holder, key, _, new in self.replaced:
+            write(holder, key, self.rebuilt(new, leaf, memo))
+
+
+def parts(x: Any) -> dict[Any, Any] | None:
+    """What a container or a plain object holds. None for what cannot be made again from parts."""
+    if isinstance(x, torch.Tensor) or type(x) in PLAIN or type(x) is Varying:
+        return None
+    if isinstance(x, tuple | list | collections.deque):
+        return dict(enumerate(x))
+    if isinstance(x, dict):
+        return dict(x)
+    kind: Any = type(x)
+    is_plain = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
+    if not is_plain or isinstance(x, torch.nn.Module | enum.Enum):
+        return None
+    slots = {name: getattr(x, name) for name in slots_of(kind) if hasattr(x, name)}
+    return slots | getattr(x, "__dict__", {})
+
+
+def rebuilt(
+    value: Any, leaf: Callable[[Any], Any], lasts: Callable[[Any], bool], memo: dict[int, Any]
+) -> Any:
+    """`value` with `leaf` applied to its leaves. What holds none that changes stays the same."""
+    if isinstance(value, torch.Tensor) or type(value) is Varying:
+        return leaf(value)
+    if type(value) is slice:
+        return slice(*rebuilt((value.start, value.stop, value.step), leaf, lasts, {}))
+    if id(value) in memo:
+        return memo[id(value)]
+    memo[id(value)] = value
+    old = None if lasts(value) else parts(value)
+    new = {key: rebuilt(x, leaf, lasts, memo) for key, x in (old or {}).items()}
+    if old is None or all(new[key] is old[key] for key in old):
+        return value
+    result: Any
+    if isinstance(value, tuple):
+        is_named = hasattr(value, "_fields")
+        result = type(value)._make(new.values()) if is_named else type(value)(new.values())  # type: ignore[attr-defined]
+    else:
+        result = copy.copy(value)
+        is_container = isinstance(value, list | dict | collections.deque)
+        for key, x in new.items():
+            result.__setitem__(key, x) if is_container else object.__setattr__(result, key, x)
+    memo[id(value)] = result
+    return result
+
+
+def _is_same_function(old: Any, new: Any) -> bool:
+    """Whether the two are one function, made or bound twice."""
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, types.MethodType | types.BuiltinMethodType):
+        return bool(old == new)
+    if not isinstance(old, types.FunctionType) or old.__defaults__ or old.__kwdefaults__:
+        return False
+    cells = [list(map(id, f.__closure__ or ())) for f in (old, new)]
+    return old.__code__ is new.__code__ and cells[0] == cells[1]
+
+
+def _label(holder: Any, key: Any) -> str:
+    if isinstance(key, str):
+        return f"`{key}`"
+    return (
+        "a variable of a closure"
+        if type(holder) is types.CellType
+        else f"a {type(holder).__name__}"
+    )

@@ -1,0 +1,416 @@
+"""Run one step of a loop as Python would, and see all that it does.
+
+Its torch calls go down a `Matcher`'s tree, so two steps that end at one node are the same. Besides,
+it tells which tensors are elements of sequences, and what has become of Python's objects.
+"""
+
+import builtins
+import contextlib
+import functools
+import itertools
+import math
+import random
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from odin.frontends.torch.effects import numpy_draws
+from odin.frontends.torch.loops.changes import CHANGING_NUMBER, Changes, rebuilt
+from odin.frontends.torch.loops.elements import Elements
+from odin.frontends.torch.loops.following import Loop, watching
+from odin.frontends.torch.loops.refusals import RefusalError, UnsteadyError
+from odin.frontends.torch.loops.snapshot import ABSENT, Names, Snapshot, write
+from odin.frontends.torch.loops.varying import (
+    NUMBERS,
+    Horizon,
+    Varying,
+    fixed,
+    holds_varying,
+    mapped,
+)
+from odin.frontends.torch.matching import MatchedStep, Matcher, MismatchError
+from odin.frontends.torch.places import OUTERMOST, place
+from odin.frontends.torch.recording import argument_key
+
+GIVE_TENSORS = ("T", "mT", "H", "mH", "data", "real", "imag", "grad")  # among the properties
+_METADATA = {"size", "dim", "ndimension", "numel", "__len__", "is_floating_point", "is_complex"}
+_ARITHMETIC = "add sub rsub mul div true_divide floor_divide remainder pow eq ne lt le gt ge"
+_OPERATORS = {*_ARITHMETIC.split(), "rdiv", "rpow", "floordiv", "rfloordiv", "rmod", "ipow"}
+_FILLS = {"fill", "masked_fill", "setitem"}
+_MAKERS = {"full": 1, "full_like": 1, "new_full": 2, "new_tensor": 1, "tensor": 0, "as_tensor": 0}
+_ESCAPES = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_"}
+_OF_NUMBERS = {int, float, abs, round, min, max, pow}
+_READ_FRAMES = {locals, globals, eval, exec}
+WRITERS = ("print", "write")
+PRINTS = "it prints or writes at each step. Do that after the loop"
+_MOST_CALLS = 4000
+_READS_LIST = (
+    "it reads more than the last items of a list that it appends to. Keep that in a tensor"
+)
+
+
+class Observation(MatchedStep):
+    """One step. `items` are those of the header from this step on.
+
+    `earlier` has the numbers that the body's variables held one step before, and `roots` what else
+    the body must leave alone.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        matcher: Matcher[Any],
+        names: Names,
+        items: list[Any],
+        earlier: dict[str, Any],
+        roots: list[Any],
+    ) -> None:
+        super().__init__(matcher, learns=True)
+        self.loop, self.names, self.items, self.roots = loop, names, items, roots
+        self.horizon = Horizon(len(items))
+        self.elements = Elements(self.horizon)
+        self.checks: list[tuple[torch.Tensor, bool]] = []  # what Python has branched on, and how
+        self.counters: list[tuple[types.CellType, Varying]] = []  # with their new values
+        self.calls = 0
+        self.picks_modules = False  # as a loop over layers does
+        self._earlier = earlier
+        self._has_gradients = torch.is_grad_enabled()
+        self._refusal: RefusalError | None = None
+        self._first_seen: list[tuple[torch.Tensor, int, bool]] = []  # version, requires_grad
+        self._list_reads: list[tuple[Any, Any, int]] = []  # the list, the index or None, its length
+        self._guesses: dict[str, Varying] = {}
+
+    def step_once(self, header: Iterator[Any]) -> Iterator[Any]:
+        """Takes an item from `header`, and gives it for the step, which runs while this waits."""
+        self.snapshot = Snapshot([*self.loop.cells.values(), *self.roots], self.names)
+        self._draws_before = self._draws()
+        self._follow((self._has_gradients, torch.get_default_dtype()))
+        item = self._observed(self.items)
+        self._guess_counters()
+        next(header, None)
+        token = OUTERMOST.set(self.loop.frame)
+        try:
+            with self._looking(), watching(self), self:
+                yield item
+        finally:
+            OUTERMOST.reset(token)
+            self.differences = self.snapshot.changes()
+            self._end()
+
+    def _draws(self) -> Any:
+        return "random" in self.names.attributes and (random.getstate(), numpy_draws())
+
+    def _looking(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def _unseen(self) -> contextlib.AbstractContextManager[Any]:
+        """A block whose torch calls are no part of the step."""
+        return contextlib.nullcontext()
+
+    def _end(self) -> None:
+        """Leave plain numbers behind."""
+        memo: dict[int, Any] = {}
+        for holder, key, _, new in self.differences:
+            plain = rebuilt(new, _present, self.snapshot.__contains__, memo)
+            if key is not None and plain is not new:
+                write(holder, key, plain)
+
+    def refuse(self, what: str, where: str | None = None) -> None:
+        """Note why the loop cannot be a kernel. The step goes on."""
+        self._refusal = self._refusal or RefusalError(what, where or place())
+
+    # The header and the counters
+
+    def _observed(self, column: list[Any]) -> Any:
+        """The first of a column of items, with its tensors and numbers made elements."""
+        first = column[0]
+        if isinstance(first, torch.Tensor):
+            return self.elements.listed(column)
+        unlike = "the items of its header differ in kind. Put what changes in tensors"
+        self.horizon.keep_equal(list(map(type, column)), unlike)
+        column = column[: self.horizon.steps]
+        if isinstance(first, NUMBERS) and type(first) is not bool:
+            return Varying(column, self.horizon)
+        if type(first) in (tuple, list, dict) or hasattr(first, "_make"):
+            is_dict = type(first) is dict
+            self.horizon.keep_equal([tuple(x) if is_dict else len(x) for x in column], unlike)
+            rows = [x.values() if is_dict else x for x in column[: self.horizon.steps]]
+            inner = [self._observed(list(x)) for x in zip(*rows, strict=True)]
+            if is_dict:
+                return dict(zip(first, inner, strict=True))
+            return getattr(first, "_make", type(first))(inner)
+        self.horizon.keep_equal(list(map(id, column)), unlike)
+        return first
+
+    def _guess_counters(self) -> None:
+        """A number that the body sets is taken to go on as it did. `conclude` checks that."""
+        for name, now in numbers_of(self.loop).items():
+            gain = now - self._earlier.get(name, now)
+            gains = itertools.repeat(gain, self.horizon.steps)
+            guess = Varying(list(itertools.accumulate(gains, initial=now)), self.horizon)
+            self._guesses[name] = self.loop.cells[name].cell_contents = guess
+
+    # What Python asks of its own objects
+
+    def builtin(self, function: Any) -> Any:
+        """What to call in place of a function that is written in C."""
+        if function in _READ_FRAMES:
+            self.refuse(f"it calls {function.__name__}(). Name the variables")
+        elif function not in (super, vars, dir, isinstance) and function.__name__ != "_getframe":
+            return functools.partial(self._call_builtin, function)
+        return function
+
+    def _call_builtin(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        owner = getattr(function, "__self__", None)
+        is_append = type(owner) is list and function.__name__ in ("append", "extend")
+        lists = [] if is_append else [x for x in (owner, *args) if type(x) is list]
+        self._list_reads += [(x, None, len(x)) for x in lists]
+        if function is type and len(args) == 1 and type(args[0]) is Varying:
+            return args[0].__class__
+        if function.__name__ in WRITERS:
+            self.refuse(PRINTS)
+        if function is builtins.next and args[0] in self.snapshot:
+            self.refuse("it takes items from an iterator. Put that in the loop's header, with zip")
+        if owner is math or function in _OF_NUMBERS:
+            return mapped(function, *args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except TypeError:
+            if not holds_varying([args, kwargs]):
+                raise
+        return function(*fixed(args), **fixed(kwargs))
+
+    def item(self, holder: Any, index: Any) -> Any:
+        """`holder[index]`."""
+        if type(holder) is list:
+            self._list_reads.append((holder, index, len(holder)))
+        if type(index) is not Varying or not isinstance(index, int | np.integer):
+            return holder[index]
+        if type(holder) not in (list, tuple, range, np.ndarray):
+            self.picks_modules |= isinstance(holder, torch.nn.Module)
+            return holder[index]
+        first, positions = holder[index.values[0]], index.coming()
+        if type(holder) is list and positions[1:2] >= [len(holder)]:  # it has to grow
+            return first
+        if isinstance(first, torch.Tensor) and not isinstance(first, torch.nn.Parameter):
+            column = [holder[i] if -len(holder) <= i < len(holder) else None for i in positions]
+            self._list_reads.append((holder, None, len(holder)))
+            with self._unseen(), torch._C.DisableTorchFunction(), self._loop_gradients():
+                return self.elements.listed(column)
+        self.picks_modules |= isinstance(first, torch.nn.Module | torch.nn.Parameter)
+        self._list_reads.append((holder, None, len(holder)))
+        return mapped(holder.__getitem__, index)
+
+    # What Python asks of PyTorch
+
+    def __torch_function__(
+        self, function: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = function.__name__
+        if name == "__get__" and function.__self__.__name__ not in GIVE_TENSORS:
+            return function(*args)
+        if holds_varying(args) or (kwargs and holds_varying(kwargs)):
+            return self._call_with_time(function, list(args), kwargs or {})
+        if name in _METADATA:
+            return function(*args, **kwargs) if kwargs else function(*args)
+        if name == "__bool__":
+            return self._branch(args[0])
+        if name in ("equal", "allclose") and args[0].shape == args[-1].shape and args[0].numel():
+            close = self._call(
+                torch.eq if name == "equal" else torch.isclose, *args, **kwargs or {}
+            )
+            return self._branch(self._call(torch.all, close))
+        if name in _ESCAPES:
+            self.refuse("it hands a tensor's memory to other code. Compute with torch")
+        if torch.is_grad_enabled() and not self._has_gradients:
+            self.refuse("it turns gradients on in a loop that runs without. Do that outside it")
+        self.calls += 1
+        return super().__torch_function__(function, kinds, args, kwargs)
+
+    def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.__torch_function__(function, (), args, kwargs)
+
+    def _loop_gradients(self) -> contextlib.AbstractContextManager[Any]:
+        mode: contextlib.AbstractContextManager[Any] = torch.set_grad_enabled(self._has_gradients)
+        return mode
+
+    def _branch(self, x: torch.Tensor) -> bool:
+        """A kernel takes the branch of this step, and tells whether that was right at each."""
+        outcome = self._outcome(x)
+        self.checks.append((self._call(torch.ne, x, False), outcome))
+        self._follow(outcome)
+        return outcome
+
+    def _outcome(self, x: torch.Tensor) -> bool:
+        return bool(x)
+
+    def _call_with_time(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """A call that has a `Varying` among its arguments."""
+        name = function.__name__.strip("_")
+        if name in ("getitem", "setitem") and holds_varying(args[1]):
+            with self._unseen(), self._loop_gradients():
+                found = self.elements.indexed(args[0], args[1])
+            return self._call(function, *(found or fixed(args[:2])), *args[2:])
+        at = [i for i, x in enumerate(args) if type(x) is Varying]
+        tensors = [x for x in args if isinstance(x, torch.Tensor)]
+        if len(at) == 1 and tensors and (name in _OPERATORS or name in _FILLS):
+            number = args[at[0]]
+            with self._unseen():
+                common = torch.result_type(tensors[0], number.values[0])
+                dtype = tensors[0].dtype if name in _FILLS else common
+                args[at[0]] = self.elements.number(number, dtype)
+        elif _MAKERS.get(name, len(args)) < len(args) and not kwargs.get("requires_grad"):
+            number, zero = _single_number(args[_MAKERS[name]])
+            if number is not None:
+                args[_MAKERS[name]] = zero
+                zeros = self._call(function, *fixed(args), **fixed(kwargs))
+                with self._unseen():
+                    value = self.elements.number(number, zeros.dtype)
+                return self._call(torch.add, zeros, value)
+        return self._call(function, *fixed(args), **fixed(kwargs))
+
+    def _key_of_new(self, x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided
+            if not is_plain or not x.is_cpu or x.is_nested:
+                self.refuse("a tensor is not a plain one on the CPU. On a GPU, use TorchRNN")
+                return None
+            self._first_seen.append((x, version(x), x.requires_grad))
+            return super()._key_of_new(x)
+        key = argument_key(x, self._key)
+        if key is None:
+            self.refuse(f"it passes a {type(x).__name__} to PyTorch. Pass tensors and numbers")
+        return key
+
+    # After the step
+
+    def conclude(self) -> None:
+        """Find what the step has changed. Raises RefusalError unless that can be repeated."""
+        if self._draws_before != self._draws():
+            raise RefusalError("it draws from `random` or np.random. Use torch.rand")
+        if self.calls > _MOST_CALLS:
+            raise RefusalError(f"a step makes more than {_MOST_CALLS} calls of PyTorch")
+        if self._refusal:
+            raise self._refusal
+        if any(x.requires_grad != needed for x, _, needed in self._first_seen):
+            raise UnsteadyError("it changes in place whether a tensor needs a gradient")
+        labels = {id(cell): f"`{name}`" for name, cell in self.loop.cells.items()}
+        counted = self._check_counters()
+        others = [x for x in self.differences if id(x.holder) not in counted]
+        self.changes = Changes(self.snapshot, others, labels, self.numbers.keys())
+        self._check_lists()
+        self._follow(self._roles())
+        self._concluded = self.node, len(self.tensors)
+        if self._refusal:
+            raise self._refusal
+
+    def _check_counters(self) -> set[int]:
+        """Limit the horizon to the steps at which the guesses hold. Gives the ids of the cells."""
+        held = {id(x.holder): x.new for x in self.differences}
+        counted = set()
+        for name, guess in self._guesses.items():
+            cell = self.loop.cells[name]
+            new: Any = held.get(id(cell), ABSENT)
+            if not isinstance(new, (*NUMBERS, Varying)):
+                continue
+            counted.add(id(cell))
+            new = new if type(new) is Varying else Varying([new] * len(self.items), self.horizon)
+            self.counters.append((cell, new))
+            if guess.is_read:
+                pairs = zip(guess.values[1:], new.values, strict=False)
+                agree = [a == b and type(a) is type(b) for a, b in pairs]
+                steps = agree.index(False) + 1 if False in agree else len(self.items)
+                self.horizon.limit(steps, CHANGING_NUMBER.format(f"`{name}`"), self.loop.site.place)
+        return counted
+
+    def _check_lists(self) -> None:
+        grown = {id(x.holder): len(x.items) for x in self.changes.grown}
+        changed = {id(x.holder) for x in self.differences}
+        if any(id(x) in changed for x in self.roots):
+            raise RefusalError("it changes the list that it runs over. Run over a copy")
+        for holder, index, length in self._list_reads:
+            count = grown.get(id(holder))
+            if type(index) is Varying:
+                # From the end of the list, at each step.
+                back = [
+                    i - (i >= 0) * (length + n * (count or 0)) for n, i in enumerate(index.coming())
+                ]
+                if count is None and (id(holder) in changed or max(back) >= 0):
+                    raise RefusalError("it indexes a list that changes, or ends. Use a tensor")
+                index = back[0] if len(set(back)) == 1 else None
+            if count is not None:
+                appended = length - (len(holder) - count)  # in this step, before the read
+                if type(index) is not int or not -count - appended <= index < 0:
+                    raise RefusalError(_READS_LIST)
+
+    def _roles(self) -> Any:
+        """What each tensor is to the loop, in a form that compares."""
+        changes, parts = self.changes, self.elements.parts
+        olds = {id(pair.old) for pair in changes.pairs} | {id(x.tensor) for x in self.elements.all}
+        if any(id(part.source) in olds for part in parts):
+            raise RefusalError("it indexes a state by the step's number. Write into one tensor")
+        sources = [id(part.source) for part in parts]
+        places = [
+            (sources.index(id(x.source)), x.axis, x.width, self.made_at(x.source), self.leader(x))
+            for x in parts
+        ]
+        tensors = [[x.tensor for x in self.elements.all], [x.tensor for x in parts]]
+        pairs = [[pair[:2] for pair in kind] for kind in (changes.pairs, changes.states)]
+        return self._key([tensors, pairs, changes.appended]), *places
+
+    def leader(self, part: Any) -> int | None:
+        """The position of the part that `part` follows, if there is one."""
+        others = enumerate(self.elements.parts)
+        return next((i for i, x in others if x is not part and part.follows(x)), None)
+
+    def made_at(self, x: torch.Tensor) -> int | None:
+        """The number of a tensor that the step has made. None for one from outside."""
+        number = self.numbers.get(id(x))
+        return None if number in self._outside else number
+
+    def written(self) -> tuple[bool, ...]:
+        """For each tensor from outside, whether the step has written into its memory."""
+        return tuple([version(x) != before for x, before, _ in self._first_seen])
+
+    def follow_backwards(self, learns: bool) -> bool:
+        """Run the backward of each `autograd.Function`. False unless those are known ones."""
+        self._learns = learns
+        self.node, count = self._concluded
+        while len(self.tensors) > count:  # those of an earlier attempt
+            self._outside.discard(self.numbers.pop(id(self.tensors.pop())))
+        try:
+            self._run_backwards()
+        except (MismatchError, Exception):
+            return False
+        return True
+
+
+def numbers_of(loop: Loop) -> dict[str, Any]:
+    """The numbers in the variables that the body sets."""
+    found: dict[str, Any] = {}
+    for name, cell in loop.cells.items():
+        with contextlib.suppress(ValueError):  # it has no value yet
+            value = cell.cell_contents
+            if name in loop.site.assigned and isinstance(value, NUMBERS):
+                found |= {} if isinstance(value, bool | np.bool_) else {name: value}
+    return found
+
+
+def version(x: torch.Tensor) -> int:
+    """A number that changes with each write. Under `inference_mode` PyTorch keeps none."""
+    return 0 if x.is_inference() else int(x._version)
+
+
+def _present(x: Any) -> Any:
+    return x.values[0] if type(x) is Varying else x
+
+
+def _single_number(x: Any) -> tuple[Varying | None, Any]:
+    """The number in `t`, `[t]` or `[[t]]`, and the same with a zero."""
+    if type(x) in (list, tuple) and len(x) == 1:
+        number, zero = _single_number(x[0])
+        return number, [zero]
+    return (x, type(x.values[0])(0)) if type(x) is Varying else (None, x)

@@ -1,0 +1,195 @@
+"""Record the ATen ops of a loop's next step in a trial, which leaves nothing changed."""
+
+import contextlib
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from odin.frontends.torch.effects import isolated
+from odin.frontends.torch.loops.following import AbandonedError
+from odin.frontends.torch.loops.observing import GIVE_TENSORS, PRINTS, WRITERS, Observation
+from odin.frontends.torch.loops.refusals import RefusalError, UnforeseenError
+from odin.frontends.torch.loops.snapshot import Names
+from odin.frontends.torch.places import is_cells, place
+from odin.frontends.torch.program import Recording
+from odin.frontends.torch.recording import TO_PYTHON, Recorder
+from odin.frontends.torch.tracer import plain_ops
+
+_MARK_DIRTY = torch.autograd.function.FunctionCtx.mark_dirty.__code__
+_ATEN = torch.ops.aten
+# What autograd does by itself, and what `torch.FloatTensor(3, 4)` does.
+_HARMLESS = (
+    _ATEN.detach.default,
+    _ATEN.alias.default,
+    _ATEN.view.default,
+    _ATEN.empty.memory_format,
+)
+_HIDDEN = (
+    "it runs TorchScript, or makes a tensor as `torch.Tensor([1])` does, which cannot be checked "
+    "at each call. Use plain functions, and torch.tensor"
+)
+_READ = "PyTorch reads a tensor's value as a size or an index. Pass a Python number"
+
+
+class StepRecorder(Recorder):
+    """Records a step whose states and elements are all tensors from outside.
+
+    Each of those is swapped for a stand-in with the same memory, so that neither a write, which is
+    recorded but not made, nor its gradient reaches the real one. The first problem ends the step.
+    """
+
+    def __init__(self, names: Names) -> None:
+        super().__init__([])
+        self._names = names
+        self.reads: list[
+            tuple[list[int], str]
+        ] = []  # the slots whose values Python gets, and where
+        self.is_unforeseen = False  # whether it has met code that the snapshot did not cover
+        self._forward_slots = 0
+        self._stand_ins: dict[int, torch.Tensor] = {}
+        self._originals: dict[int, torch.Tensor] = {}
+
+    def refuse(self, what: str, where: str | None = None) -> None:
+        raise AbandonedError(what, where or place())
+
+    def _profile(self, frame: types.FrameType, event: str, value: Any) -> None:
+        """Stop before anything runs whose effect could not be undone."""
+        code = frame.f_code
+        if event == "c_call" and value.__name__ in WRITERS:
+            self.refuse(PRINTS, place(frame))
+        elif event == "call" and code is _MARK_DIRTY:
+            self.refuse("an autograd.Function changes its input in place. Return a new tensor")
+        elif event == "call" and is_cells(code.co_filename):
+            self.is_unforeseen = self._names.add_code(code, frame.f_globals)
+            if self.is_unforeseen:
+                self.refuse("each step runs other code")
+        super()._profile(frame, event, value)
+
+    def slot(self, x: torch.Tensor) -> int:
+        """The slot of a tensor. One that the step has not used gets a new one."""
+        with self._paused():
+            return self._slot(x)
+
+    def memory(self, slot: int) -> int:
+        """The first slot that has the same memory."""
+        return self._memory[slot]
+
+    def is_written(self, slot: int) -> bool:
+        """Whether the step writes into the memory of `slot`."""
+        return self._memory[slot] in self._written
+
+    def ranks(self) -> tuple[int, ...]:
+        """The number of axes of each slot."""
+        return tuple(x.ndim for x in self._tensors)
+
+    def _write(self, x: torch.Tensor, varies: bool) -> int:
+        if self._in_backward and self._memory[self._slot(x)] < self._forward_slots:
+            self.refuse("a backward changes a saved tensor in place. Clone it")
+        return super()._write(x, varies)
+
+    def finish(self, result: Any) -> Recording:
+        self._forward_slots = len(self._tensors)
+        return super().finish(result)
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_property = function.__name__ == "__get__"
+        if self._is_paused or (is_property and function.__self__.__name__ not in GIVE_TENSORS):
+            return super().call(function, args, kwargs)
+        with self._paused():
+            args = self._swapped(args)
+            kwargs = {name: self._swapped(x) for name, x in kwargs.items()}
+        result = super().call(function, args, kwargs)
+        return self._originals.get(id(result), result)
+
+    def _swapped(self, x: Any) -> Any:
+        if type(x) in (tuple, list):
+            return type(x)(map(self._swapped, x))
+        if not isinstance(x, torch.Tensor) or self.has_made(x):
+            return x
+        if id(x) not in self._stand_ins:
+            with torch.enable_grad():
+                link = torch.zeros((), requires_grad=x.requires_grad)
+                stand_in = self._stand_ins[id(x)] = _StandIn.apply(link, [x])
+            self._slots[id(stand_in)] = self._slot(x)
+            self._originals[id(stand_in)] = x
+        return self._stand_ins[id(x)]
+
+    def _op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._in_call is None and op not in _HARMLESS:
+            self.refuse(_HIDDEN)
+        if torch.Tag.inplace_view in op.tags and self._slot(args[0]) in self.outside:
+            self.refuse("it changes the shape of a state in place. Compute a new tensor")
+        return super()._op(op, args, kwargs)
+
+    def _constant(self, x: torch.Tensor) -> None:
+        if self._in_call is None:
+            self.refuse(_HIDDEN)
+        super()._constant(x)
+
+    def _read(self, tensors: Sequence[torch.Tensor]) -> None:
+        if tensors and self._in_call not in TO_PYTHON:
+            self.refuse(_READ)
+        self.reads.append(([self.slot(x) for x in tensors], place()))
+
+    def _may_write(self, x: torch.Tensor) -> bool:
+        return not self._in_backward and (torch.is_grad_enabled() or not x.requires_grad)
+
+
+class _StandIn(torch.autograd.Function):
+    """A tensor on the memory of another, of which autograd knows nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, link: torch.Tensor, held: list[torch.Tensor]) -> torch.Tensor:
+        x = held[0].resolve_conj().resolve_neg()
+        empty = torch.empty(0, dtype=x.dtype)
+        return empty.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+
+class Trial(Observation):
+    """The step after `real`. It takes the same branches, is recorded, and is then undone."""
+
+    def __init__(self, real: Observation, earlier: dict[str, Any]) -> None:
+        items = real.items[1 : real.horizon.steps]
+        super().__init__(real.loop, real._matcher, real.names, items, earlier, real.roots)
+        self.recorder = StepRecorder(real.names)
+        self._outcomes = iter([outcome for _, outcome in real.checks])
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """The block in which to run the step and to look at it."""
+        loop, random_state = self.loop, torch.get_rng_state()
+        loop.is_trial, loop.error = True, None
+        try:
+            with isolated(), plain_ops():
+                yield
+        except AbandonedError as error:
+            kind = UnforeseenError if self.recorder.is_unforeseen else RefusalError
+            raise kind(*error.args) from None
+        finally:
+            loop.is_trial, loop.error = False, None
+            if hasattr(self, "snapshot"):
+                self.snapshot.restore()
+            if self.recorder.draws:
+                torch.set_rng_state(random_state)
+
+    def conclude(self) -> None:
+        error = self.loop.error
+        if isinstance(error, AbandonedError):
+            raise error
+        if error is not None:
+            raise RefusalError(f"its step cannot be recorded: {error!r}")
+        super().conclude()
+
+    def _looking(self) -> contextlib.AbstractContextManager[Any]:
+        return self.recorder.recording()
+
+    def _unseen(self) -> contextlib.AbstractContextManager[Any]:
+        return self.recorder._paused()
+
+    def _end(self) -> None:
+        """All is put back later."""
+
+    def _outcome(self, x: torch.Tensor) -> bool:
+        return next(self._outcomes, False)
