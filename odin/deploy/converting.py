@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from odin import config
-from odin.deploy.exported import ExportedProgram
+from odin.deploy.imported import translated
 from odin.deploy.model import Model, from_onnx, from_tensorflow
 from odin.deploy.targets import c
 
@@ -55,9 +55,7 @@ def _changed(model: Model, options: Options) -> Model:
     def refusal(problems: list[str]) -> ValueError:
         return ValueError(f"this model takes no --state, --constant or --time: {problems[0]}")
 
-    program = model._program
-    if not isinstance(program, ExportedProgram):
-        raise refusal(["it runs in an interpreter"])
+    program = translated(model._program, refusal)
     changed = Model._from_program(program.changed(options.constants, options.states, options.time))
     changed.metadata = model.metadata
     return changed

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 
 from odin import backend as K, cli, deploy, nnet as N
 from tests.deploy.c.building import CC, STRICT, command, runs
 from tests.deploy.test_onnx import _in_a_new_folder
+from tests.deploy.test_onnx_cells import loop_ops
 from tests.helpers import assert_same, normal
 
 __all__ = ["_in_a_new_folder"]
@@ -107,3 +109,19 @@ def test_a_file_that_cannot_be_read_is_one_error(convert):
     assert "No such file" in convert("absent.onnx out.c", 1)
     assert "the model itself" in convert("source.onnx ./source.onnx", 1)
     assert sorted(os.listdir()) == ["cut.onnx", "source.onnx"]
+
+
+@pytest.mark.parametrize("source", ["net.keras", "saved"])
+def test_a_keras_file_and_a_savedmodel_from_tensorflow(convert, source):
+    import keras
+
+    x, h = keras.Input((None, 2), name="x"), keras.Input((3,), name="h")
+    y, last = keras.layers.GRU(3, return_sequences=True, return_state=True)(x, h)
+    net = keras.Model([x, h], {"y": y, "last": last})
+    (net.save if source == "net.keras" else net.export)(source)
+    assert "12 bytes: 'h'" in convert(f"{source} net.c --state h=last --shape x=1,1,2")
+    convert(f"{source} net.onnx --state h=last")
+    assert loop_ops("net.onnx") == {"GRU": 1}
+    feed = {"x": normal(2, 5, 2, dtype="float32"), "h": normal(2, 3, dtype="float32")}
+    (found,) = onnxruntime.InferenceSession("net.onnx").run(["y"], feed)
+    assert_same(found, net([*feed.values()])["y"].numpy(), 1e-5)

@@ -169,6 +169,8 @@ def test_masks_directions_limits_and_windows_at_any_length(time):
         "slope": K.gradients(K.sum(K.sin(stopping[0])), x),
         "same": N.Conv(4, 3, strides=2, pad="same", groups=2)(x),
         "causal": N.Conv(2, (3, 2), pad="causal", dilation=(2, 1))(x[..., None]),
+        "spread": N.ConvTranspose(6, 3, strides=2, pad="same", groups=2)(x, mask=mask),
+        "sparse": N.ConvTranspose(2, (2, 3), (3, 1), "causal", dilation=(1, 2))(x[..., None]),
         "printed": K.debug_print("x", sign(x)),
     }
     model = converted({"x": x, "mask": mask}, outputs)

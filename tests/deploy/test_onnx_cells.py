@@ -209,7 +209,7 @@ def test_a_state_with_other_rows_is_an_error():
 
 
 class Wide(N.Cell):
-    """It cuts, transposes and scales its weights within the step."""
+    """It cuts, transposes and scales its weights within the step, and has a loop of its own."""
 
     def build(self, shape):
         self.W = self.parameter("W", (shape[-1] + self.units, 2 * self.units))
@@ -219,6 +219,7 @@ class Wide(N.Cell):
         gate, new = K.split(K.concatenate([x, h], -1) @ self.W, 2, -1)
         for _ in range(30):  # more nodes than a short loop may have
             new = K.softplus(new) - 1
+        new, _ = K.scan(lambda v, _: (0.5 * (new + K.sin(v @ self.V)), None), new, length=20)
         h = sigmoid(gate) * h + ((0.5 * self.V) @ tanh(new).T).T
         return h, h
 
@@ -227,7 +228,7 @@ class Wide(N.Cell):
     ("cell", "steps", "rnn_ops", "ops"),
     [
         (Wide, 1, True, {}),
-        (Wide, None, True, {"Loop": 1}),
+        (Wide, None, True, {"Loop": 2}),
         (N.LSTMCell, None, True, {"LSTM": 1}),
         (N.GRUCell, 1, False, {}),
     ],

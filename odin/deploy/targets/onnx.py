@@ -34,7 +34,7 @@ from odin.deploy.targets.onnx_rules import (
 )
 from odin.deploy.targets.weights import Weights
 from odin.graph import sizes, walk
-from odin.graph.passes.unroll import written_out
+from odin.graph.passes.unroll import is_short, written_out
 from odin.graph.passes.workarounds import rewrite_node
 from odin.graph.primitives.elementwise import cast
 from odin.graph.primitives.leaves import CONSTANT, argument, size_tensor
@@ -47,6 +47,7 @@ from odin.graph.variable import Variable
 from odin.utils.files import Format, atomic_write
 
 _MOST_BYTES = 2**31 - 2**24  # of a protocol buffer, less room for the nodes
+_FRAME_SCALE = 16  # to spare a model of one frame any `Loop`, longer loops are written out too
 # Its `ir_version` and then another field, which is not how a safetensors header starts.
 _FORMAT = Format("an ONNX model", rb'(?!.{8}\{")\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]')
 Names = dict[Tensor, Any]  # each value's name in the file; a loop has a list of them
@@ -78,7 +79,10 @@ def write(
     failures += _broken(requirements, results)
     failures += [(given[i] < 0, "a size cannot be negative") for i in size_inputs(given, nodes)]
 
-    writer, axes = _Writer(inputs, outputs, weights), _axis_names(inputs, requirements)
+    loops = (x for x in walk.toposort(outputs.values()) if x.op is SCAN)
+    is_one_frame = all(x.attrs["length"] == 1 for x in loops)
+    writer = _Writer(inputs, outputs, weights, is_one_frame)
+    axes = _axis_names(inputs, requirements)
     graph = helper.make_graph(
         writer.finish(dict(zip(outputs, results, strict=False)), failures),
         "odin",
@@ -182,10 +186,14 @@ class _Writer:
     """Makes nodes. Each is made once, in the outermost loop that has all of its inputs."""
 
     def __init__(
-        self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], weights: Weights
+        self,
+        inputs: Mapping[str, Tensor],
+        outputs: Mapping[str, Tensor],
+        weights: Weights,
+        is_one_frame: bool,
     ) -> None:
         self.inputs: Names = {ABSENT: ""} | {x: name for name, x in inputs.items()}
-        self.weights = weights
+        self.weights, self.is_one_frame = weights, is_one_frame
         self.taken, self.numbers = {*inputs, *outputs}, itertools.count()
         self.scopes: list[list[Any]] = [[]]  # the nodes of the graph, and of each open loop
         self.depths: dict[str, int] = {}
@@ -221,7 +229,9 @@ class _Writer:
         """The name of `x`, after making what it needs."""
         for node in walk.toposort([x], _Ends(names, self.weights)):
             # Most broadcasts are implicit in their readers, which ask for those that are not.
-            if node not in names and (node is x or node.op is not BROADCAST):
+            # So it is with a matrix, whose reader may want it in another layout.
+            waits = node.op is BROADCAST or self.weights.is_matrix(node)
+            if node not in names and (node is x or not waits):
                 names[node] = self.translate(node, names)
         return names[x]
 
@@ -231,6 +241,9 @@ class _Writer:
         if node.op is CONSTANT or self.weights.is_matrix(node):
             array = self.weights.value(node)
             return self.array((array.dtype, array.shape, array.tobytes()), array)
+        if node.op is SCAN and self.is_one_frame and is_short(node, _FRAME_SCALE):
+            results = written_out(node, list(node.inputs), _FRAME_SCALE)
+            return [self.value(y, names) for y in results.flat()]
         if node.op is SCAN:
             return self.loop(node, names)
         if node.op is RESULT:

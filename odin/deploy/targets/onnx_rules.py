@@ -18,7 +18,6 @@ from odin.graph.ops.tiling import extend
 from odin.graph.passes import workarounds
 from odin.graph.passes.elimination import BY_ELIMINATION
 from odin.graph.passes.workarounds import merged
-from odin.graph.primitives.convolution import CONV
 from odin.graph.primitives.definition import Primitive, resized
 from odin.graph.primitives.elementwise import FLOOR_DIVIDE, cast
 from odin.graph.primitives.leaves import CONSTANT, argument, size_tensor
@@ -239,7 +238,8 @@ def _product(node: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 def convolves(node: Tensor) -> bool:
     """Whether a convolution stays whole. The others become slices and products."""
-    return node.op is CONV and node.dtype == "float32" and all(node.inputs[1].shape)
+    filters = node.op.weights(node)
+    return filters is not None and node.dtype == "float32" and all(filters.shape)
 
 
 def _conv(node: Tensor, x: Tensor, filters: Tensor) -> Tensor:
@@ -250,8 +250,30 @@ def _conv(node: Tensor, x: Tensor, filters: Tensor) -> Tensor:
     made = [count + more for count, more in zip(counts, spare, strict=True)]
     for i, stride in enumerate(attrs["strides"]):
         x = extend(x, i + 1, attrs["before"][i], attrs["after"][i] + spare[i] * stride, (0, 0))
+    return _channels_first("Conv", node, x, filters, made, [0] * rank)
+
+
+def _conv_input(node: Tensor, filters: Tensor, y: Tensor) -> Tensor:
+    attrs, rank = node.attrs, len(node.attrs["dims"])
+    y, made = merged(y, y.ndim - rank - 1), []
+    for i, (stride, gap) in enumerate(zip(attrs["strides"], attrs["dilation"], strict=True)):
+        count = y.dims[i + 1]
+        reach = (count - 1) * stride + (filters.dims[i] - 1) * gap + 1
+        # One more step, of zeros, reaches past the end, and leaves no axis empty.
+        margins = count - 1, reach - attrs["before"][i] - attrs["dims"][i]
+        spare = int(not all(map(sizes.is_nonnegative, margins)))
+        y = extend(y, i + 1, 0, spare, (0, 0))
+        made.append(reach + spare * stride)
+    return _channels_first("ConvTranspose", node, y, filters, made, attrs["before"])
+
+
+def _channels_first(
+    op: str, node: Tensor, x: Tensor, filters: Tensor, made: Sequence[Dim], starts: Sequence[Dim]
+) -> Tensor:
+    """`node`, cut at `starts` from what the convolution `op` makes: the spatial sizes `made`."""
+    attrs, rank = node.attrs, len(made)
     y = onnx(
-        "Conv",
+        op,
         argument((x.dims[0], node.dims[-1], *made), x.dtype),
         transpose(x, [0, rank + 1, *range(1, rank + 1)]),
         transpose(filters, [rank + 1, rank, *range(rank)]),
@@ -259,8 +281,8 @@ def _conv(node: Tensor, x: Tensor, filters: Tensor) -> Tensor:
         dilations=attrs["dilation"],
         group=attrs["groups"],
     )
-    for i, count in enumerate(counts):
-        y = narrow(y, i + 2, 0, count)
+    for i, (start, count) in enumerate(zip(starts, attrs["dims"], strict=True)):
+        y = narrow(y, i + 2, start, count)
     return reshape(transpose(y, [0, *range(2, rank + 2), 1]), node.dims)
 
 
@@ -323,4 +345,5 @@ RULES: dict[str, Rule] = {
     "matmul": _product,
     "contract": lambda node, a, b: DOT(merged(a, a.ndim - 1).T, merged(b, b.ndim - 1)),
     "conv": _conv,
+    "conv_input": _conv_input,
 }

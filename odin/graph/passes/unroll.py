@@ -28,18 +28,26 @@ def _copy_at(moment: tuple[str, int], node: Tensor, inputs: list[Tensor]) -> Ten
     return copy
 
 
-def written_out(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
-    """The results of `scan`, from a copy of its body for each step if it is short."""
+def is_short(scan: Tensor, scale: int = 1) -> bool:
+    """Whether a loop can be written out, within `scale` times the usual limits."""
     loop, length = scan.attrs["loop"], scan.attrs["length"]
-    is_short = isinstance(length, int) and 0 < length <= _MOST_STEPS
-    prints = any(x.op is DEBUG_PRINT for x in walk.with_bodies(walk.body(loop)))
+    body = walk.body(loop)
+    prints = any(x.op is DEBUG_PRINT for x in walk.with_bodies(body))
     if (
         prints
         or loop.limit is not None
         or loop.nonlinear is not None
-        or not is_short
-        or (length > 1 and length * len(walk.body(loop)) > _MOST_NODES)
+        or not isinstance(length, int)
     ):
+        return False
+    fits = 0 < length <= scale * _MOST_STEPS and length * len(body) <= scale * _MOST_NODES
+    return fits or length == 1
+
+
+def written_out(scan: Tensor, inputs: list[Tensor], scale: int = 1) -> Results[Tensor]:
+    """The results of `scan`, from a copy of its body for each step if it `is_short`."""
+    loop, length = scan.attrs["loop"], scan.attrs["length"]
+    if not is_short(scan, scale):
         return run_loop(loop, inputs, length)
     states, sequences, invariants = loop.named_inputs(inputs)
     steps = {}

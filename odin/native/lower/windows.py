@@ -1,6 +1,7 @@
 """A convolution as one product, on a view of its input that holds each window."""
 
 from odin.graph import sizes
+from odin.graph.following import window
 from odin.graph.ops.arithmetic import minimum
 from odin.graph.ops.tiling import extend
 from odin.graph.passes.rewrite import rule
@@ -44,30 +45,36 @@ def by_windows(node: Tensor) -> Tensor | None:
     first = x.ndim - w.ndim + 1
     for axis, sides in enumerate(zip(attrs["before"], attrs["after"], strict=True), first):
         x = extend(x, axis, *sides, (0, 0))
-    spacing = {key: tuple(attrs[key]) for key in ("strides", "dilation")}
     matrix = reshape(w, (sizes.product(w.dims[:-1]), w.dims[-1]))
+    copied = sizes.product(node.dims[:-1]) * matrix.dims[0]
+    if isinstance(copied, int) and copied > _MOST_COPIED and None not in x.shape:
+        return _by_slabs(node, x, matrix, first, copied)
+    return _product(node, x, matrix, node.dims[:-1])
 
-    def product(x: Tensor, matrix: Tensor, places: Dims) -> Tensor:
-        windows = WINDOWS(x, dims=places + w.dims[:-1], **spacing)
-        return DOT(reshape(windows, (*places, matrix.dims[0])), matrix)
 
-    places = node.dims[:-1]
-    copied, count = sizes.product(places) * matrix.dims[0], places[first]
-    is_fixed = isinstance(copied, int) and isinstance(count, int) and None not in x.shape
-    if not is_fixed or copied <= _MOST_COPIED:
-        return product(x, matrix, places)
+def _product(conv: Tensor, x: Tensor, matrix: Tensor, places: Dims) -> Tensor:
+    """The outputs of `conv` at so many `places` of a padded `x`."""
+    spacing = {key: tuple(conv.attrs[key]) for key in ("strides", "dilation")}
+    windows = WINDOWS(x, dims=places + conv.inputs[1].dims[:-1], **spacing)
+    return DOT(reshape(windows, (*places, matrix.dims[0])), matrix)
 
-    # A loop over slabs of the first spatial axis, so that only a few windows are copied at once.
+
+def _by_slabs(conv: Tensor, x: Tensor, matrix: Tensor, axis: int, copied: int) -> Tensor:
+    """A loop over slabs of the first spatial `axis`, so that few windows are in memory at once."""
+    count, slid = conv.shape[axis], window(conv, axis)
+    assert count is not None and slid is not None
     each = max(1, count * _COPIED_A_STEP // copied)
-    steps, stride = -(-count // each), spacing["strides"][0]
-    span = (each - 1) * stride + (w.dims[0] - 1) * spacing["dilation"][0] + 1
-    x = swap(x, 0, first)
-    starts, offsets = IOTA(size=steps) * (each * stride), IOTA(size=span)
+    steps = -(-count // each)
+    starts = IOTA(size=steps) * (each * slid.step)
+    given = [swap(x, 0, axis), IOTA(size=(each - 1) * slid.step + slid.reach), matrix]
+
     start = argument((), "int64")
-    table, inner_offsets, inner_matrix = (argument(y.dims, y.dtype) for y in (x, offsets, matrix))
-    slab = GATHER(table, minimum(start + inner_offsets, size_tensor(x.dims[0] - 1)), batch=0)
-    part = product(swap(slab, 0, first), inner_matrix, resized(places, first, each))
-    loop = Loop((), (start,), (table, inner_offsets, inner_matrix), (), (swap(part, 0, first),))
-    (parts,) = run_loop(loop, [starts, x, offsets, matrix], steps).stacks
+    table, offsets, weights = invariants = tuple(argument(y.dims, y.dtype) for y in given)
+    positions = minimum(start + offsets, size_tensor(table.dims[0] - 1))  # the last may be short
+    slab = swap(GATHER(table, positions, batch=0), 0, axis)
+    part = _product(conv, slab, weights, resized(conv.dims[:-1], axis, each))
+    loop = Loop((), (start,), invariants, (), (swap(part, 0, axis),), name="conv")
+
+    (parts,) = run_loop(loop, [starts, *given], steps).stacks
     whole = reshape(parts, (steps * each, *parts.dims[2:]))
-    return swap(narrow(whole, 0, 0, count), 0, first)
+    return swap(narrow(whole, 0, 0, count), 0, axis)

@@ -196,3 +196,35 @@ def test_the_manual_goes_from_a_trainer_to_a_running_program(tmp_path, monkeypat
     source = Path("echo.c").read_text()
     cli.main(["convert", "echo.safetensors", "echo.c", "--shape", "x=1,1,1"])
     assert Path("echo.c").read_text() == source
+
+
+def scratch_bytes(model, folder):
+    model.to_c(folder / "model.c")
+    return int(re.search(r"scratch\[(\d+)\]", (folder / "model.h").read_text())[1])
+
+
+def test_scratch_memory_does_not_grow_with_depth(tmp_path):
+    x = K.placeholder((64, 64))
+    sizes = []
+    for depth in (4, 16):
+        y = N.Sequence([N.Dense(64, "tanh") for _ in range(depth)])(x)
+        sizes.append(scratch_bytes(exported({"x": x}, {"y": y}), tmp_path))
+    assert sizes[1] < 1.5 * sizes[0]
+
+
+def test_a_large_convolution_copies_its_windows_in_parts(tmp_path, monkeypatch):
+    image = K.placeholder((1, 200, 200, 8))
+    model = exported({"x": image}, {"y": N.Conv(8, 9)(image)})
+    assert scratch_bytes(model, tmp_path) < 192 * 192 * 9 * 9 * 8 * 4 / 8
+
+    monkeypatch.setattr("odin.native.lower.windows._MOST_COPIED", 0)
+    monkeypatch.setattr("odin.native.lower.windows._COPIED_A_STEP", 100)
+    x = K.placeholder((2, 11, 3, 2))
+    outputs = {
+        "strided": N.Conv(3, 2, strides=(2, 1), dilation=(3, 1), pad="same")(x),
+        "line": N.Conv(1, 3, pad="causal")(x[:, :, 0]),
+        "spread": N.ConvTranspose(2, 3, 2, "same")(x),
+    }
+    model, data = exported({"x": x}, outputs), normal(2, 11, 3, 2)
+    for name, y in run(model, {"x": data}).items():
+        np.testing.assert_allclose(y, model(x=data)[name], atol=1e-5)
