@@ -26,6 +26,10 @@ def spread(x):
     return K.broadcast_to(x, (2, 3))
 
 
+def zeroed_if_zero(x):
+    return K.where(K.any(K.not_equal(x, 0), -1, keepdims=True), x, 0)
+
+
 # For each rule, a graph that needs it, and the ops that are left.
 CASES = {
     "transpose_that_moves_nothing": (TRANSPOSE(X, order=(0, 1)), ""),
@@ -51,6 +55,7 @@ CASES = {
         K.where(FLAGS, K.concatenate([X, Y], 1), 0),
         "broadcast broadcast where where concatenate",
     ),
+    "zeros_in_place_of_zeros": (zeroed_if_zero(X * FLAGS), "cast broadcast multiply"),
 }
 
 

@@ -19,6 +19,7 @@ from odin.graph.primitives.movement import (
     reshape,
     unbroadcast,
 )
+from odin.graph.primitives.reductions import SUM
 from odin.graph.tensor import Tensor
 
 # For each primitive, the operands that may be dropped when they hold this number.
@@ -176,6 +177,22 @@ def _mask_before_concatenation(node: Tensor) -> Tensor | None:
     return CONCAT(*parts, axis=axis)
 
 
+@rule(e.WHERE)
+def _zeros_in_place_of_zeros(node: Tensor) -> Tensor | None:
+    """`where(any(x != 0, axes), x, 0)` is `x`."""
+    condition, x, other = node.inputs
+    flags = unbroadcast(condition)
+    if not (_holds(other, 0) and flags.op is e.LESS and _holds(flags.inputs[0], 0)):
+        return None
+    source = flags.inputs[1]
+    for op in (SUM, e.CAST, e.NOT):
+        if source.op is not op:
+            return None
+        (source,) = source.inputs
+    is_test = source.op is e.EQUAL and source.inputs[0] is x and _holds(source.inputs[1], 0)
+    return x if is_test else None
+
+
 TRANSPOSES = _transpose_that_moves_nothing, _two_transposes, _transpose_before_broadcast
 RULES = (
     *TRANSPOSES,
@@ -193,4 +210,5 @@ RULES = (
     _same_choice_twice,
     _same_condition_twice,
     _mask_before_concatenation,
+    _zeros_in_place_of_zeros,
 )
