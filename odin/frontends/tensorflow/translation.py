@@ -31,7 +31,7 @@ _HAND_ON = {*COPIES, "If", "StatelessIf", "While", "StatelessWhile"}
 _TAKE_ARRAYS = {*_HAND_ON, "Assert", "Cast"}
 # What a rule raises for inputs that it does not take. A damaged file can give it any inputs.
 _REFUSALS = (
-    NotImplementedError,
+    RuntimeError,
     ValueError,
     TypeError,
     LookupError,

@@ -10,7 +10,13 @@ from numpy import ndarray as Array
 
 from odin import backend as K
 from odin.frontends.core.report import refuse_unless
-from odin.frontends.tensorflow.ops.operands import if_equal, library, sizes_in, through_graph
+from odin.frontends.tensorflow.ops.operands import (
+    MOST_PARTS,
+    if_equal,
+    library,
+    sizes_in,
+    through_graph,
+)
 from odin.frontends.tensorflow.registry import Kernel, op, op_and_rule, rule
 from odin.graph import sizes
 from odin.graph.dtypes import FLOATS
@@ -21,7 +27,6 @@ from odin.graph.primitives.definition import resized
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
-_WIDEST_POOL = 4096  # in a graph, each cell of a window is a node
 Padding = Literal["VALID", "SAME", "EXPLICIT"]
 Format = Literal["NHWC", "NCHW", "NDHWC", "NCDHW"]
 
@@ -166,7 +171,7 @@ def _pooling_rule(mode: str) -> Kernel:
     def pool(x: Tensor, *, ksize: list[int], explicit_paddings: Any = None, **attrs: Any) -> Tensor:
         geometry = _Geometry(**attrs, explicit=explicit_paddings)
         window = geometry.spatial("ksize", ksize, 1)
-        refuse_unless(max(window) <= _WIDEST_POOL, f"its window is over {_WIDEST_POOL} cells wide")
+        refuse_unless(max(window) <= MOST_PARTS, f"its window is over {MOST_PARTS} cells wide")
         x = geometry.extended(x, _lowest(x))
         return geometry.restore(K.pool(x, window, mode, geometry.strides, geometry.pad))
 

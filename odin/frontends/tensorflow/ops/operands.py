@@ -7,14 +7,18 @@ import numpy as np
 
 from odin import backend as K
 from odin.frontends.core.folding import folding, known, known_array
+from odin.frontends.core.report import refuse_unless
 from odin.frontends.tensorflow.registry import Kernel
 from odin.graph.dtypes import DTYPES
 from odin.graph.ops.coerce import as_tensor, compute_now
 from odin.graph.primitives.elementwise import CHECK, require
 from odin.graph.primitives.leaves import CONSTANT
 from odin.graph.requirements import Requirement
-from odin.graph.sizes import Dim, Dims
+from odin.graph.sizes import Dim, Dims, estimate
 from odin.graph.tensor import Tensor
+
+MOST_PARTS = 4096
+"""The limit on the cells, pieces or sizes of one op, each of which becomes a node."""
 
 
 def library(x: Any) -> Any:
@@ -29,7 +33,7 @@ def dims_of(x: Any) -> Dims:
 
 def sizes_in(x: Any) -> Any:
     """`x.tolist()`, for an operand that gives sizes. In a tensor they may be free."""
-    value = known(x) if isinstance(x, Tensor) else x
+    value = known(_short(x)) if isinstance(x, Tensor) else x
     if value is None:
         raise NotImplementedError("the shape of its result depends on the values of inputs")
     return value.tolist()
@@ -37,7 +41,14 @@ def sizes_in(x: Any) -> Any:
 
 def numbers_in(x: Any) -> Any:
     """`x.tolist()`, for an operand that gives axes or other settings."""
-    return (known_array(x, "its axes and settings") if isinstance(x, Tensor) else x).tolist()
+    if isinstance(x, Tensor):
+        x = known_array(_short(x), "its axes and settings")
+    return x.tolist()
+
+
+def _short(x: Tensor) -> Tensor:
+    refuse_unless(estimate(x.dims) <= MOST_PARTS, f"it has over {MOST_PARTS} sizes or axes")
+    return x
 
 
 def number_in(x: Any) -> Any:

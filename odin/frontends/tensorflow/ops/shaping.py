@@ -1,5 +1,6 @@
 """Ops that create arrays, or move their elements without looking at them."""
 
+import itertools
 import math
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from odin.frontends.core.folding import from_sizes, known, shape_of
 from odin.frontends.core.loops import take
 from odin.frontends.core.report import refuse_unless
 from odin.frontends.tensorflow.ops.operands import (
+    MOST_PARTS,
     dims_of,
     if_equal,
     if_valid,
@@ -110,20 +112,26 @@ def _cut(x: Any, axis: int, start: Dim, count: Dim) -> Any:
 
 def _split(x: Any, axis: int, counts: list[Dim]) -> list[Any]:
     x = if_equal(x, sum(counts), dims_of(x)[axis], "the parts add up to {}, and not to {}")
-    return [_cut(x, axis, sum(counts[:i]), count) for i, count in enumerate(counts)]
+    starts = itertools.accumulate(counts, initial=0)
+    return [_cut(x, axis, start, count) for start, count in zip(starts, counts, strict=False)]
+
+
+def _parts(x: Any, count: int) -> range:
+    refuse_unless(count <= MOST_PARTS or library(x) is np, f"it has over {MOST_PARTS} parts")
+    return range(count)
 
 
 @op_and_rule("Unpack")
 def unpack(x: Any, *, axis: int, num: int) -> list[Any]:
     x = if_equal(x, dims_of(x)[axis], num, "the axis has size {}, not {}")
     before = (slice(None),) * as_axis(axis, x.ndim)
-    return [x[(*before, i)] for i in range(num)]
+    return [x[(*before, i)] for i in _parts(x, num)]
 
 
 @op_and_rule("Split")
 def split(axis: Any, x: Any, *, num_split: int) -> list[Any]:
     along = as_axis(number_in(axis), x.ndim)
-    return _split(x, along, [dims_of(x)[along] // num_split] * num_split)
+    return _split(x, along, [dims_of(x)[along] // num_split for _ in _parts(x, num_split)])
 
 
 @op_and_rule("SplitV")
@@ -209,6 +217,12 @@ def reverse_sequence(x: Any, lengths: Any, *, seq_dim: int, batch_dim: int) -> A
     return xp.take_along_axis(x, xp.where(time < ends, ends - 1 - time, time), seq_dim)
 
 
+@op_and_rule("Roll")
+def roll(x: Any, shift: Any, axis: Any) -> Any:
+    xp, axes = library(x), np.ravel(numbers_in(axis)).tolist()
+    return xp.roll(x, list(xp.reshape(shift, len(axes))), axes)
+
+
 @rule("BroadcastArgs")
 def broadcast_shapes(a: Tensor, b: Tensor) -> Tensor:
     both = K.zeros(sizes_in(a)) + K.zeros(sizes_in(b))
@@ -234,9 +248,6 @@ table(
         "ConcatV2": lambda *xs: library(xs[0]).concatenate(xs[:-1], number_in(xs[-1])),
         "Tile": lambda x, multiples: library(x).tile(x, sizes_in(multiples)),
         "ReverseV2": lambda x, axes: library(x).flip(x, numbers_in(axes)),
-        "Roll": lambda x, shift, axis: library(x).roll(
-            x, [*library(x).reshape(shift, -1)], numbers_in(axis)
-        ),
     },
 )
 table(
