@@ -69,17 +69,20 @@ def first_prediction(predict: str, folder: Path, cache: str) -> tuple[float, flo
 def measure() -> list[dict]:
     """A row of time and a row of memory for each way that ODIN starts."""
     exported = ODIN.format("exported", "y")
+    imported = ODIN.format("imported", "output_0")
     ways = {
         "TensorFlow": (TENSORFLOW, "warm"),
         "exported LSTM, warm kernel cache": (exported, "warm"),
         "exported LSTM, empty kernel cache": (exported, "empty{}"),
-        "imported Keras LSTM": (ODIN.format("imported", "output_0"), "warm"),
+        "imported Keras LSTM, warm kernel cache": (imported, "warm"),
+        "imported Keras LSTM, empty kernel cache": (imported, "imported{}"),
     }
     runs: dict[str, list] = {label: [] for label in ways}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_models(folder)
         expected = first_prediction(exported, folder, "warm")[2]
+        first_prediction(imported, folder, "warm")
         for turn in range(ROUNDS):
             for label, (predict, cache) in ways.items():
                 *figures, prediction = first_prediction(predict, folder, cache.format(turn))
