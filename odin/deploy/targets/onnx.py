@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,8 +38,8 @@ from odin.graph.passes.unroll import is_short, written_out
 from odin.graph.passes.workarounds import rewrite_node
 from odin.graph.primitives.elementwise import cast
 from odin.graph.primitives.leaves import CONSTANT, argument, size_tensor
-from odin.graph.primitives.movement import BROADCAST, CONCAT, RESHAPE, reshape
-from odin.graph.primitives.scan import RESULT, SCAN
+from odin.graph.primitives.movement import BROADCAST, CONCAT, RESHAPE, filled, reshape
+from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
@@ -271,12 +271,15 @@ class _Writer:
         return str(self.made[key])
 
     def loop(self, scan: Tensor, names: Names) -> list[str]:
-        """A `Loop`, whose body reads sequences and invariants from outside. It has no totals."""
+        """A `Loop`, whose body reads sequences and invariants from outside. It has no totals.
+
+        One with outputs takes all of its steps, so that their shapes follow from the inputs' own.
+        """
         loop, count = scan.attrs["loop"], size_tensor(scan.attrs["length"])
         states, sequences, invariants = loop.named_inputs(scan.inputs)
         step, goes_on = argument((), "int64"), argument((), "bool")
         starts, continues = K.constant(True), goes_on
-        if loop.limit is not None:
+        if loop.limit is not None and not loop.outputs:
             count = K.minimum(count, _furthest(loop.limit_in(states)))
             if loop.stops_itself:
                 continues = step + 1 < _furthest(loop.limit_in(loop.nexts))
@@ -288,37 +291,62 @@ class _Writer:
         inner = self.inputs | outer | {x: self.fresh("argument", depth) for x in arguments}
         inner |= {a: outer[x] for a, x in zip(loop.invariants, invariants, strict=True)}
         time = count - 1 - step if loop.reverse else step
-        for element, x in zip(loop.sequences, sequences, strict=True):
-            inner[element] = self.value(onnx("Gather", element, x, time), inner)
-        results = []
-        for y in (continues, *loop.results):  # each must be a value of the body's own
-            copy = helper.make_node("Identity", [self.value(y, inner)], [self.fresh("next", depth)])
-            self.scopes[depth].append(copy)
-            results.append(_typed(copy.output[0], y, {}))
+
+        def one_step(seen: Names, *others: Tensor) -> list[str]:
+            for element, x in zip(loop.sequences, sequences, strict=True):
+                seen[element] = self.value(onnx("Gather", element, x, time), seen)
+            return [self.value(y, seen) for y in (*others, *loop.results)]
+
+        if loop.limit is not None and loop.outputs:
+            values = [inner[goes_on], *self.unless_skipped(loop, time, inner, one_step)]
+        else:
+            values = one_step(inner, continues)
         typed = [_typed(inner[x], x, {}) for x in arguments]
-        body = helper.make_graph(self.scopes.pop(), loop.name or "loop", typed, results)
+        body = self.closed(loop.name or "loop", typed, (continues, *loop.results), values)
         made = [self.fresh("Loop", depth - 1) for _ in loop.results]
         self.scopes[-1].append(helper.make_node("Loop", operands, made, body=body))
 
         finals, stacks, _ = loop.named_results(made)
         for i, y in enumerate(loop.outputs):
             names[stack := argument((scan.attrs["length"], *y.dims), y.dtype)] = stacks[i]
-            stacks[i] = self.value(_in_order(stack, loop.reverse, loop.limit is not None), names)
+            # With no steps, it has no shape.
+            stack = onnx("Reshape", stack, stack, vector(*stack.dims), allowzero=1)
+            stacks[i] = self.value(flip(stack, stack, 0) if loop.reverse else stack, names)
         return finals + stacks
+
+    def unless_skipped(
+        self, loop: Loop, time: Tensor, names: Names, one_step: Callable[[Names], list[str]]
+    ) -> list[str]:
+        """An `If` that gives the results of a step, or past the limit the old states and zeros."""
+        assert loop.limit is not None
+        seen = dict(names)
+        flag = self.value(time < _furthest(loop.limit), names)
+        zeros = [filled(0, y.dims, y.dtype) for y in loop.outputs]
+        unchanged = [self.value(y, names) for y in (*loop.carries, *zeros)]
+        self.scopes.append([])
+        skip = self.closed("skip", [], loop.results, unchanged)
+        self.scopes.append([])
+        seen |= {x: self.copied(names[x]) for x in (time, *loop.carries)}  # its work stays inside
+        run = self.closed("step", [], loop.results, one_step(seen))
+        made = [self.fresh("If", len(self.scopes) - 1) for _ in loop.results]
+        self.scopes[-1].append(
+            helper.make_node("If", [flag], made, then_branch=run, else_branch=skip)
+        )
+        return made
+
+    def copied(self, name: str) -> str:
+        """A copy of a value, which belongs to the innermost graph."""
+        copy = self.fresh("copy", len(self.scopes) - 1)
+        self.scopes[-1].append(helper.make_node("Identity", [name], [copy]))
+        return copy
+
+    def closed(
+        self, name: str, inputs: list[Any], results: Sequence[Tensor], values: list[str]
+    ) -> Any:
+        """End the innermost graph. Each of its results must be a value of its own."""
+        outputs = [_typed(self.copied(x), y, {}) for x, y in zip(values, results, strict=True)]
+        return helper.make_graph(self.scopes.pop(), name, inputs, outputs)
 
 
 def _furthest(limit: Tensor) -> Tensor:
     return K.max(CONCAT(reshape(limit, (sizes.product(limit.dims),)), vector(0), axis=0))
-
-
-def _in_order(stack: Tensor, reverse: bool, may_be_short: bool) -> Tensor:
-    """The outputs of a `Loop`, in the order of time, with zeros for the steps that it skipped."""
-    length = vector(stack.dims[0])
-    ran = onnx("Shape", length, stack, end=1) if may_be_short else length
-    shape = CONCAT(ran, vector(*stack.dims[1:]), axis=0)
-    stack = onnx("Reshape", stack, stack, shape, allowzero=1)  # with no steps, it has no shape
-    stack = flip(stack, stack, 0) if reverse else stack
-    if not may_be_short:
-        return stack
-    zeros = [vector(*[0] * count) for count in (stack.ndim, stack.ndim - 1)]
-    return onnx("Pad", stack, stack, CONCAT(zeros[0], length - ran, zeros[1], axis=0))
