@@ -95,7 +95,7 @@ def in_onnx_runtime(model: str, rate: int, xs: np.ndarray) -> Detector:
         for name, array in {"output": ys[t], "stateN": states[1 - t % 2]}.items():
             binding.bind_ortvalue_output(name, view(array))
 
-    def detect(_alive: object = (xs, sr)) -> np.ndarray:
+    def detect(_kept_alive: object = (xs, sr)) -> np.ndarray:
         states[0] = 0
         for binding in bindings:
             session.run_with_iobinding(binding)

@@ -68,12 +68,13 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "output", metavar="OUT", help="NAME.c (with NAME.h), NAME.onnx or NAME.safetensors"
     )
-    for option, form, parse, meaning in [
+    options: list[tuple[str, str, Callable[[str], Any], str]] = [
         ("--shape", "INPUT=SIZES", _sizes, "the shape of an input with free axes, as in x=1,1,8"),
         ("--state", "INPUT=OUTPUT", str, "an input that the output feeds in the next run"),
         ("--constant", "INPUT=VALUE", json.loads, "an input's one value, in JSON, as in sr=16000"),
         ("--time", "INPUT=AXIS", int, "the free axis along which each run continues the last"),
-    ]:
+    ]
+    for option, form, parse, meaning in options:
         pair = functools.partial(_pair, form, parse)
         convert.add_argument(
             option, action="append", default=[], type=pair, metavar=form, help=meaning

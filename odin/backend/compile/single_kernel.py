@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from odin.backend.compile.passes import Target, run_passes
+from odin.backend.compile.weights import Weights
 from odin.backend.debug.interpreter import Interpreter
 from odin.graph import walk
 from odin.graph.passes.rewrite import rewrite
 from odin.graph.primitives.elementwise import OR, cast
-from odin.graph.primitives.leaves import CONSTANT, IOTA, SIZE, VARIABLE, argument, scalar
+from odin.graph.primitives.leaves import CONSTANT, IOTA, SIZE, argument, scalar
 from odin.graph.primitives.movement import BROADCAST, reshape
 from odin.graph.primitives.scan import Loop
 from odin.graph.tensor import Tensor
@@ -69,9 +70,6 @@ class SingleKernel:
 
 def _known_beforehand(order: Sequence[Tensor]) -> set[Tensor]:
     """The nodes that need no input and no free size, but for those that cost no memory as is."""
-    known: set[Tensor] = set()
-    for node in order:
-        is_fixed = known.issuperset(node.inputs) and not walk.free_sizes(node)
-        if node.op is VARIABLE or (node.op.compute is not None and is_fixed):
-            known.add(node)
+    weights = Weights()
+    known = (x for x in order if x in weights)
     return {x for x in known if x.op is not BROADCAST and (x.op is not CONSTANT or x.dims)}

@@ -121,7 +121,7 @@ def _multiply_adds(results: Sequence[Tensor], sources: Iterable[Tensor]) -> int:
             total += sizes.product(output.dims[:-1]) * sizes.product(filters.dims)
         elif node.op.product:
             total += sizes.product(letter_sizes(node).values())
-    return sizes.estimate([total])
+    return sizes.estimate((total,))  # all sizes are fixed
 
 
 def _checked_shapes(program: ExportedProgram, shapes: Mapping[str, Sequence[int]]) -> Shapes:

@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 import odin
 from odin import backend as K, config
 from odin.backend.compile.passes import Target, run_passes
+from odin.backend.compile.weights import Weights
 from odin.backend.shapes import size_inputs
 from odin.deploy.exported import ExportedProgram
 from odin.deploy.imported import translated
@@ -32,7 +33,6 @@ from odin.deploy.targets.onnx_rules import (
     onnx,
     vector,
 )
-from odin.deploy.targets.weights import Weights
 from odin.graph import sizes, walk
 from odin.graph.passes.unroll import is_short, written_out
 from odin.graph.passes.workarounds import rewrite_node

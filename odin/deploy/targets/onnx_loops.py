@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from odin.backend.compile.weights import Weights
 from odin.deploy.targets.onnx_cells import Schedule, run_cell
 from odin.deploy.targets.polynomials import MismatchError
 from odin.deploy.targets.stock_cells import stock_cell
-from odin.deploy.targets.weights import Weights
 from odin.graph import sizes, walk
+from odin.graph.following import FIRST_AXIS
 from odin.graph.loops.analysis import Analysis
 from odin.graph.passes.unroll import written_out
 from odin.graph.primitives.elementwise import ADD, WHERE
@@ -76,13 +77,12 @@ class _CellLoop:
             inputs = dict(zip(features, self._over_time(features), strict=True))
             run = run_cell(cell, inputs, [self.firsts[x] for x in cell.states], schedule)
             new = pending[cell.states[0]]
-            output = self._sequence(run.outputs, new)
+            output = self._sequence(reshape(run.outputs, (self.length, *new.dims)))
             # Another carry may keep the last output.
             own = [x for x, y in pending.items() if y is new]
             outputs |= dict.fromkeys(own, output)
-            lasts = dict(zip(cell.states, run.lasts, strict=True)) | dict.fromkeys(
-                own, run.lasts[0]
-            )
+            lasts = dict(zip(cell.states, run.lasts, strict=True))
+            lasts |= dict.fromkeys(own, run.lasts[0])
             finals |= {x: schedule.final(last, self.firsts[x]) for x, last in lasts.items()}
             rest = [x for x in pending if x not in finals]
             nexts = walk.transform([pending[x] for x in rest], known={new: output})
@@ -101,7 +101,7 @@ class _CellLoop:
                 known[self._unmasked(new)] = output
                 if self.mask is not None:
                     held = schedule.held(self.sequences[output], self.firsts[carry])
-                    known[new] = self._sequence(held, new)
+                    known[new] = self._sequence(reshape(held, (self.length, *new.dims)))
         results = walk.transform(loop.outputs + loop.totals, known=known)
         # A cell computes nothing for a masked row, so no result may show what it would have.
         shown = [] if self.mask is None else walk.toposort(self._where_mask_is(False, results))
@@ -120,8 +120,7 @@ class _CellLoop:
             raise MismatchError
         if sizes.product(mask.dims) == 1 and all(x.dims[:1] == (1,) for x in loop.carries):
             return mask
-        place = Analysis(loop).rows.get(mask)
-        if place is None or place != (0, 1, 1) or sizes.product(mask.dims[1:]) != 1:
+        if Analysis(loop).rows.get(mask) != FIRST_AXIS or sizes.product(mask.dims[1:]) != 1:
             raise MismatchError
         return mask
 
@@ -151,10 +150,10 @@ class _CellLoop:
                         self.arrays[node] = self.weights.value(outside)
         return self.arrays[node]
 
-    def _sequence(self, stack: Tensor, like: Tensor) -> Tensor:
+    def _sequence(self, stack: Tensor) -> Tensor:
         """A new argument of the step, which takes the elements of `stack`."""
-        element = argument(like.dims, like.dtype)
-        self.sequences[element] = reshape(stack, (self.length, *like.dims))
+        element = argument(stack.dims[1:], stack.dtype)
+        self.sequences[element] = stack
         return element
 
     def _over_time(self, nodes: Sequence[Tensor]) -> list[Tensor]:
@@ -182,12 +181,9 @@ class _CellLoop:
         if matrix not in self.weights:
             return element
         for move in reversed(moves):
-            x = (
-                reshape(x, (*move.dims[:-1], x.dims[-1]))
-                if move.op is RESHAPE
-                else move.op(x, **move.attrs)
-            )
-        result = DOT(self._sequence(x, argument(x.dims[1:], x.dtype)), self._invariant(matrix))
+            attrs = {"dims": (*move.dims[:-1], x.dims[-1])} if move.op is RESHAPE else move.attrs
+            x = move.op(x, **attrs)
+        result = DOT(self._sequence(x), self._invariant(matrix))
         for bias in map(unbroadcast, biases):
             row = self._invariant(reshape(bias, bias.dims[-1:]))
             result = ADD(result, broadcast(row, result.dims))

@@ -1,4 +1,4 @@
-"""The values of a graph that no input changes, for a format that stores them ready-made."""
+"""The values of a graph that no input changes, which can be worked out beforehand."""
 
 import numpy as np
 
