@@ -19,8 +19,9 @@ from tests.frontends.tensorflow.paths import imported, interpreted, translated, 
 # TensorFlow still has these kernels, but only lets old graphs use them.
 RETIRED = {"SelfAdjointEig"}
 GPU_ONLY = {"CudnnRNNV3"}  # test_keras.py compares it with the loop that Keras runs on a CPU
-# Why some cases stay in the interpreter, though each of their ops has a rule.
+# Why some cases stay in the interpreter, though each of their ops has a rule; and with free axes.
 LIMITS = "main diagonal|be square|not be tall|in order|is empty|do not broadcast"
+NEED_SIZES = "may not have size 1|fixed depth|not be tall|the window's size|in order"
 
 
 @pytest.fixture(autouse=True)
@@ -73,13 +74,19 @@ def translations(model, inputs):
     integers = tuple(name for name, x in inputs.items() if x.dtype.kind == "i")
     found = []
     for constants in dict.fromkeys([(), integers, tuple(inputs)]):
-        translation = variant(model, inputs, constants)[0]._program.translation
-        if not isinstance(translation, str) and len(found) < 3:
-            found += [variant(model, inputs, constants, free) for free in (False, True)]
-    assert found or re.search(LIMITS, translation)
-    return [
-        (translated(x), rest) for x, rest in found if not isinstance(x._program.translation, str)
-    ]
+        fixed, rest = variant(model, inputs, constants)
+        if isinstance(fixed._program.translation, str):
+            assert constants != tuple(inputs) or re.search(LIMITS, fixed._program.translation)
+            continue
+        found.append((translated(fixed), rest))
+        free, _ = variant(model, inputs, constants, free=True)
+        if isinstance(free._program.translation, str):
+            assert re.search(NEED_SIZES, free._program.translation)
+        else:
+            found.append((translated(free), rest))
+        if constants == integers:
+            break
+    return found
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)

@@ -153,6 +153,13 @@ def reading_back(x):
     return tf.while_loop(lambda i, h: i < n, lambda i, h: (i + 1, h * x[n - 1 - i] + 1), (1, x[0]))
 
 
+def keeping_the_last(x):
+    items = tf.TensorArray(x.dtype, 1, dynamic_size=True)
+    n, step = tf.size(x), lambda i, items: (i + 1, items.write(0, x[i]))
+    _, items = tf.while_loop(lambda i, _: i < n, step, (0, items))
+    return items.stack(), items.size()
+
+
 def guarded_lookup(x, i):
     return tf.cond(i < tf.size(x), lambda: tf.gather(x, i), lambda: -x[0])
 
@@ -163,6 +170,7 @@ def guarded_lookup(x, i):
         (halving, [[floats(3, 40)], [floats(0.5)]]),
         (nested, [[real(2, 5)], [real(0, 3)], [real(3, 0)]]),
         (reading_back, [[real(4, 2)], [real(1, 2)]]),
+        (keeping_the_last, [[real(3)], [real(1)]]),
         (guarded_lookup, [[real(3), np.int32(i)] for i in (1, 7)]),
         (lambda x, y: [x // y, x % y, tf.truncatediv(x, y)], [[ints(7, -7), ints(-2, 2)]]),
         (lambda x: tf.reshape(x, [tf.size(x) // tf.shape(x)[1], -1]), [[real(3, 2)]]),

@@ -21,7 +21,7 @@ from odin.frontends.tensorflow.registry import Kernel, op, op_and_rule, rule
 from odin.graph import sizes
 from odin.graph.dtypes import FLOATS
 from odin.graph.long_sums import accumulator
-from odin.graph.ops.convolution import Window
+from odin.graph.ops.convolution import Window, windows as sliding
 from odin.graph.primitives.convolution import CONV_INPUT, padded, windows
 from odin.graph.primitives.definition import resized
 from odin.graph.sizes import Dim
@@ -61,8 +61,7 @@ class _Geometry:
 
     def slides(self, size: Sequence[Any]) -> list[Window]:
         """How a window of this `size` moves along each spatial axis."""
-        pads = [self.pad] * self.rank
-        return list(map(Window, size, self.strides, self.dilations, pads))
+        return sliding("a window", self.rank, size, self.strides, self.dilations, self.pad)
 
     def channels_last(self, x: Any) -> Any:
         others = [axis for axis in range(x.ndim) if axis != self.channel]
@@ -115,10 +114,11 @@ def _convolve_transposed(geometry: _Geometry, shape: Tensor, kernel: Tensor, y: 
     lengths, channels = sizes_in(shape), depth
     if len(lengths) > geometry.rank:  # otherwise the spatial sizes alone were given
         channels, _ = lengths.pop(geometry.channel), lengths.pop(0)
+    slides = geometry.slides(size)
     before: list[Dim] = [*geometry.explicit[0]]
     after: list[Dim] = [*geometry.explicit[1]]
     if geometry.pad == "same":
-        for i, slide in enumerate(geometry.slides(size)):
+        for i, slide in enumerate(slides):
             count = y.dims[i + 1]
             y = if_equal(y, count, slide.count(lengths[i]), "it has {} windows, not {}")
             total = sizes.maximum((count - 1) * slide.stride + slide.span - lengths[i], 0)

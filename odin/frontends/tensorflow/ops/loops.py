@@ -60,7 +60,7 @@ class _List:
     def stacked(self) -> Tensor:
         items = self.written.stacked()
         if self.overwrites:
-            return items[-1:]
+            return items[-1][None]
         padded: Tensor = K.pad(
             items, [(0, self.length() - self.count), *[(0, 0)] * (items.ndim - 1)]
         )
@@ -80,7 +80,7 @@ def set_item(
         tensors,
         written=tensors.written.appended(item),
         count=tensors.count + 1,
-        grows=tensors.grows or resize_if_index_out_of_bounds,
+        grows=not overwrites and (tensors.grows or resize_if_index_out_of_bounds),
         overwrites=overwrites,
     )
 

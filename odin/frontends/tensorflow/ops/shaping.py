@@ -25,7 +25,7 @@ from odin.frontends.tensorflow.registry import op, op_and_rule, rule, table
 from odin.graph import sizes, walk
 from odin.graph.dtypes import FLOATS
 from odin.graph.ops.coerce import as_axis
-from odin.graph.primitives.elementwise import CAST, require
+from odin.graph.primitives.elementwise import require
 from odin.graph.primitives.leaves import size_tensor
 from odin.graph.primitives.movement import narrow
 from odin.graph.requirements import Requirement
@@ -67,21 +67,16 @@ def arange(start: Array, limit: Array, delta: Array) -> Array:
 @rule("Range")
 def range_rule(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     values = [known(x) for x in (start, limit, delta)]
-    if start.dtype in FLOATS and all(value is not None for value in values):
+    if start.dtype in FLOATS and all(x is not None and x.dtype != object for x in values):
         return start + K.arange(_range_length(*values), dtype=start.dtype) * delta
-    first, last = map(_whole_number, (start, limit))
-    step = _whole_number(delta)
-    refuse_unless(isinstance(step, int), "its step must be constant")
-    span = (last - first) * int(np.sign(step))
+    step = number_in(delta)
+    first, last = sizes_in(start), sizes_in(limit)
+    terms = [step, *sizes.terms_of(first).values(), *sizes.terms_of(last).values()]
+    refuse_unless(all(n == int(n) for n in terms), "its length must follow from whole sizes")
+    first, last = (sizes_in(K.cast(x, "int64")) for x in (start, limit))
+    span = last - first if step > 0 else first - last
     leads = Requirement(0, span, False, f"steps of {step} do not lead to the end of a range")
-    return require(K.arange(first, last, step), leads)
-
-
-def _whole_number(x: Tensor) -> Any:
-    """The size in `x`, which may have been cast to a float."""
-    value = sizes_in(x.inputs[0] if x.op is CAST else x)
-    refuse_unless(not isinstance(value, float) or value.is_integer(), "its length must be a size")
-    return int(value) if isinstance(value, float) else value
+    return require(K.arange(first, last, int(step)), leads)
 
 
 @rule("LinSpace")
