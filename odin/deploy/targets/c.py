@@ -17,13 +17,12 @@ from odin.deploy.interface import ModelProgram
 from odin.deploy.names import check_names
 from odin.graph import sizes, walk
 from odin.graph.passes.normal_form import normal_form
-from odin.graph.passes.rewrite import map_loops
-from odin.graph.passes.unroll import written_out
+from odin.graph.passes.unroll import without_single_steps
 from odin.graph.primitives.convolution import CONV, CONV_INPUT, CONVOLUTIONS, parts
 from odin.graph.primitives.leaves import NOISE
 from odin.graph.primitives.printing import DEBUG_PRINT
 from odin.graph.primitives.products import letter_sizes
-from odin.graph.primitives.scan import SCAN, Results, run_loop
+from odin.graph.primitives.scan import SCAN
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 from odin.native.cpu import standalone
@@ -99,7 +98,8 @@ def _single_kernel(program: ExportedProgram, given: Shapes) -> tuple[SingleKerne
             for x, y in program.states.items()
             if inputs[x].shape != outputs[y].shape
         ]
-    results = map_loops(normal_form([*outputs.values()]), _without_single_steps)
+    # A loop of one step would only copy its states in and out.
+    results = without_single_steps(normal_form([*outputs.values()]))
     single = SingleKernel([*inputs.values()], results)
     for node in single.uncovered:
         problems.append(_ADVICE.get(node.op, f"{node.op.name}: the C generator does not cover it"))
@@ -176,9 +176,3 @@ def _for_runs(program: ExportedProgram, shapes: Shapes) -> ExportedProgram:
     if is_stream:
         raise streaming.misfit(*lengths[0])
     return program
-
-
-def _without_single_steps(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
-    """A loop of one step would only copy its states in and out."""
-    loop, length = scan.attrs["loop"], scan.attrs["length"]
-    return written_out(scan, inputs) if length == 1 else run_loop(loop, inputs, length)

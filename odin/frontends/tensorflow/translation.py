@@ -1,5 +1,6 @@
 """Translates an imported graph into ODIN's own, by the rule of each op."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +21,7 @@ from odin.graph import walk
 from odin.graph.dtypes import DTYPES
 from odin.graph.ops.coerce import as_tensor
 from odin.graph.origins import UNKNOWN, inheriting
+from odin.graph.passes.unroll import without_single_steps
 from odin.graph.primitives.elementwise import require
 from odin.graph.requirements import Requirement
 from odin.graph.tensor import Tensor
@@ -30,14 +32,7 @@ from odin.utils import nest
 _HAND_ON = {*COPIES, "If", "StatelessIf", "While", "StatelessWhile"}
 _TAKE_ARRAYS = {*_HAND_ON, "Assert", "Cast"}
 # What a rule raises for inputs that it does not take. A damaged file can give it any inputs.
-_REFUSALS = (
-    RuntimeError,
-    ValueError,
-    TypeError,
-    LookupError,
-    AttributeError,
-    ArithmeticError,
-)
+_REFUSALS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
 class _ReportedError(Exception):
@@ -53,31 +48,34 @@ def translate(
     axis has size 1 and is to be broadcast.
     """
     report = Report()
-    _note_obstacles(graph, report)
-    for name, (shape, dtype) in inputs.items():
-        if shape is None or dtype not in DTYPES:
-            report.add(
-                "Placeholder", name, _lacks(dtype) if shape is not None else "it has no rank"
-            )
-    if not report.places:
-        placeholders = [K.placeholder(x.shape or (), x.dtype, name) for name, x in inputs.items()]
-        try:
-            with folding(), inheriting() as inherit:
-                inherit(UNKNOWN)  # no line of the user's wrote these nodes
-                return placeholders, _outputs(_Body(graph, weights, report, set()), placeholders)
-        except _ReportedError:
-            pass
+    _note_obstacles(graph, inputs, report)
+    _raise_if_any(report)
+    placeholders = [K.placeholder(x.shape or (), x.dtype, name) for name, x in inputs.items()]
+    outputs = []
+    with folding(), inheriting() as inherit, contextlib.suppress(_ReportedError):
+        inherit(UNKNOWN)  # no line of the user's wrote these nodes
+        outputs = _outputs(_Body(graph, weights, report, set()), placeholders)
+    _raise_if_any(report)
+    # A stream would carry the state of such a loop, which TensorFlow starts again at each call.
+    return placeholders, without_single_steps(outputs)
+
+
+def _raise_if_any(report: Report) -> None:
     names = ", ".join(sorted({op for op, _ in report.places}))
     report.raise_if_any(f"imported TensorFlow ops ({names})")
-    raise AssertionError
 
 
 def _lacks(dtype: str | None) -> str:
     return f"ODIN has no dtype {dtype}"
 
 
-def _note_obstacles(graph: Graph, report: Report) -> None:
+def _note_obstacles(graph: Graph, inputs: Mapping[str, Spec], report: Report) -> None:
     """All that can be told from the names of ops and dtypes."""
+    for name, spec in inputs.items():
+        if spec.shape is None:
+            report.add("Placeholder", name, "the number of its axes is not known")
+        if spec.dtype not in DTYPES:
+            report.add("Placeholder", name, _lacks(spec.dtype))
     nodes = list(with_bodies(graph.nodes))
     results = {name for node in nodes for body in node.bodies for name in body.outputs}
     read = results.union(*(node.inputs for node in nodes))

@@ -1,6 +1,7 @@
 """Write out a short loop inside a step, so that its work can join that of the step."""
 
 import functools
+from collections.abc import Sequence
 
 from odin.graph import walk
 from odin.graph.ops.coerce import stacked
@@ -18,6 +19,16 @@ def unroll(loop: Loop) -> list[Tensor]:
     """The results of `loop`, without the short loops in its step."""
     has_loops = any(node.op is SCAN for node in walk.body(loop))
     return map_loops(loop.results, written_out) if has_loops else list(loop.results)
+
+
+def without_single_steps(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """`outputs`, with each loop of one step written out."""
+
+    def results(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
+        loop, length = scan.attrs["loop"], scan.attrs["length"]
+        return written_out(scan, inputs) if length == 1 else run_loop(loop, inputs, length)
+
+    return map_loops(outputs, results)
 
 
 def _copy_at(moment: tuple[str, int], node: Tensor, inputs: list[Tensor]) -> Tensor:

@@ -87,10 +87,11 @@ def test_a_loop_is_as_long_as_its_input(tagger):
 
 
 @pytest.mark.parametrize("steps", [1, 2])
-def test_a_fixed_number_of_steps(steps):
+def test_with_a_fixed_number_of_steps_each_call_stands_alone(steps):
     live = sequential(L.SimpleRNN(3, return_sequences=True), L.SimpleRNN(2), steps=steps)
-    result = translated(deploy.from_tensorflow(live))(x=X[:, :steps])["output_0"]
-    np.testing.assert_allclose(result, live(X[:, :steps]).numpy(), atol=1e-5)
+    stream = translated(deploy.from_tensorflow(live)).stream()
+    for x in np.split(X[:, : 2 * steps], 2, 1):
+        np.testing.assert_allclose(stream(x=x)["output_0"], live(x).numpy(), atol=1e-5)
 
 
 def test_it_runs_on_every_engine(tagger, engine, tmp_path):

@@ -22,6 +22,7 @@ from odin.frontends.tensorflow.ops.operands import if_equal, sizes_in
 from odin.frontends.tensorflow.registry import rule, table
 from odin.graph import sizes
 from odin.graph.ops.coerce import as_tensor
+from odin.graph.ops.tiling import extend
 from odin.graph.primitives.leaves import size_tensor
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
@@ -61,10 +62,7 @@ class _List:
         items = self.written.stacked()
         if self.overwrites:
             return items[-1][None]
-        padded: Tensor = K.pad(
-            items, [(0, self.length() - self.count), *[(0, 0)] * (items.ndim - 1)]
-        )
-        return padded
+        return extend(items, 0, 0, self.length() - self.count, (0, 0))
 
 
 @rule("TensorListSetItem")
@@ -109,13 +107,14 @@ def _unchecked(body: Body, inputs: Sequence[Any]) -> list[Any]:
 
 @rule("While", "StatelessWhile")
 def while_loop(*initial: Any, cond: Body, body: Body) -> list[Any]:
-    copied, graph = origins(body.graph.nodes), body.graph
-    pairs = enumerate(zip(graph.inputs, graph.outputs, strict=True))
+    copied = origins(body.graph.nodes)
+    pairs = enumerate(zip(body.graph.inputs, body.graph.outputs, strict=True))
     changing = [i for i, (old, new) in pairs if copied.get(new, new) != old]
-    latest = list(initial)
+    latest = list(initial)  # what the step gave when it was last translated
 
     def with_carried(base: Sequence[Any], carried: Sequence[Any], steps: Dim | None) -> list[Any]:
-        values = list(base)
+        """All values, after so many `steps` or after the loop. Each list is like that in `base`."""
+        values = list(initial)
         for i, x in zip(changing, carried, strict=True):
             if isinstance(x, TensorList):
                 count = x.length() if steps is None else base[i].count + steps
@@ -136,9 +135,7 @@ def while_loop(*initial: Any, cond: Body, body: Body) -> list[Any]:
 
     running = _is_true(*_unchecked(cond, initial))
     last, _ = loop(step, carried_in(initial), running, None, "while")
-    return with_carried(
-        [latest[i] if i in changing else x for i, x in enumerate(initial)], last, None
-    )
+    return with_carried(latest, last, None)
 
 
 def _side(body: Body, inputs: Sequence[Any], true: Tensor) -> Callable[[], list[Any]]:
