@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from odin.bridge.loop_runner import Runner, SiteMemory
+from odin.bridge.loop_runner import TOO_SHORT, Runner, SiteMemory
 from odin.frontends.torch.loops.following import follow, handling, is_handled
 from odin.frontends.torch.loops.rewriting import Site
 
-_UNREAD = "Python, because the source of its function is not to be had. Define that in a file."
+_UNREAD = "the source of its function is not to be had. Define that in a file."
 
 
 def compile(model: Any, *, strict: bool = False) -> Any:
@@ -44,7 +44,7 @@ class _Compiler:
 
     def __init__(self, original: Any, strict: bool) -> None:
         self.original, self.strict = original, strict
-        self._memories: dict[Site, SiteMemory] = {}
+        self._memories: dict[tuple[Site, Any], SiteMemory] = {}
         self._latest: tuple[dict[str, dict[str, None]], dict[str, int]] | None = None
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -54,10 +54,7 @@ class _Compiler:
             return follow(function)(*args, **kwargs)
         runner = Runner(self._memories, self.strict, getattr(self.original, "training", None))
         self._latest = runner.report, runner.short
-
-        def unread(place: str) -> None:
-            runner.note(place, _UNREAD, is_refusal=True)
-
+        unread = functools.partial(runner.refuse, why=_UNREAD)
         with handling(runner, unread, runner.substitutes()):
             return follow(function)(*args, **kwargs)
 
@@ -66,10 +63,7 @@ class _Compiler:
             return "nothing is compiled yet: the first call finds the loops"
         report, short = self._latest
         lines = [f"{place}: {'; at times '.join(verdicts)}" for place, verdicts in report.items()]
-        lines = lines or [
-            f"{place}: Python, because {count} steps are too few to gain. Pass longer sequences."
-            for place, count in short.items()
-        ]
+        lines = lines or [f"{place}: {TOO_SHORT.format(n)}" for place, n in short.items()]
         return "\n".join(lines) or "the latest call reached no loop over time"
 
 

@@ -24,7 +24,14 @@ from odin.utils.tensorfile import FormatError
 MISSING: Any = object()
 """Stands for the result of a node that could not be translated."""
 # What a rule, or an op of `K`, raises for a node that makes no sense.
-_MISFITS: Any = (ValueError, TypeError, AttributeError, LookupError, ArithmeticError, RecursionError)
+_MISFITS: Any = (
+    ValueError,
+    TypeError,
+    AttributeError,
+    LookupError,
+    ArithmeticError,
+    RecursionError,
+)
 _MISFITS += files.ONNX_ERRORS
 _signature = functools.cache(inspect.signature)
 

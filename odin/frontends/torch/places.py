@@ -45,6 +45,14 @@ def raised_at(error: BaseException) -> str:
     return line(*(own or lines)[-1])
 
 
+def innermost_place() -> str:
+    """The innermost line of the user's that is running."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and not is_cells(frame.f_code.co_filename):
+        frame = frame.f_back
+    return line(frame.f_code, frame.f_lineno)
+
+
 def first_line(function: Any) -> str:
     """The line on which a function is defined."""
     code = getattr(function, "__code__", None)

@@ -73,7 +73,9 @@ def _conv_transpose(
         before, after = crops[i]
         if output_shape or _IS_SAME[auto_pad]:
             is_settled = output_shape or window.span + added >= window.stride
-            refuse_unless(is_settled, "runtimes disagree on SAME with filters shorter than a stride")
+            refuse_unless(
+                is_settled, "runtimes disagree on SAME with filters shorter than a stride"
+            )
             wanted = output_shape[i - len(slides)] if output_shape else length * window.stride
             excess = (length - 1) * window.stride + window.span + added - wanted
             before, _ = _halves(sizes.maximum(excess, 0), auto_pad)

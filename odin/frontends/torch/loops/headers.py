@@ -4,6 +4,7 @@ import ast
 import copy
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from odin.frontends.torch.loops.following import Loop
 
 _OF_LISTS = {type(iter([0])), type(reversed([0]))}
 _COPIED = {*_OF_LISTS, *map(type, map(iter, [(), range(0), np.zeros(0)]))}
+_MOST, _SOME = 1 << 20, 1 << 12  # items to look at; the latter if the loop may end early
 _REVERSIBLE = (tuple, torch.Tensor, np.ndarray)
 # All that a helper may call. These give views and sizes, so they may as well run early.
 _FUNCTIONS = {"range", "len", "zip", "enumerate", "reversed", "tuple", "min", "max", "isinstance"}
@@ -30,10 +32,29 @@ _SYNTAX = (
 )
 
 
-def coming_items(iterator: Iterator[Any]) -> list[Any] | None:
-    """All that `iterator` would give, if a copy of it tells. It stays where it is."""
+def foreseen(loop: Loop) -> tuple[Iterator[Any], list[Any] | None]:
+    """An iterator for the header of `loop`, and its `coming_items`."""
+    iterator = iter(loop.iterable)
+    items = coming_items(iterator, loop)
+    if items is not None or not _may_run_early(iterator, loop):
+        return iterator, items
+    items = []
     try:
-        return list(_copied(iterator))
+        items.extend(iterator)
+    except Exception as error:
+        return _raising_after(items, error), None
+    return iter(tuple(items)), items
+
+
+def _raising_after(items: list[Any], error: Exception) -> Iterator[Any]:
+    yield from items
+    raise error
+
+
+def coming_items(iterator: Iterator[Any], loop: Loop) -> list[Any] | None:
+    """The items that `iterator` would give next, if a copy of it tells. It stays where it is."""
+    try:
+        return list(itertools.islice(_copied(iterator), _SOME if loop.site.may_leave else _MOST))
     except TypeError:
         return None
 
@@ -58,23 +79,27 @@ def _copied(iterator: Any) -> Any:
     if kind is enumerate:
         inner, start = iterator.__reduce__()[1]
         return enumerate(_copied(inner), start)
-    if kind in _COPIED or (
-        kind is reversed and isinstance(iterator.__reduce__()[1][0], _REVERSIBLE)
-    ):
+    if kind in _COPIED or _is_reversed_sequence(iterator):
         return copy.copy(iterator)
     raise TypeError(f"a {kind.__name__} cannot be copied")
 
 
-def may_run_early(iterator: Any, loop: Loop) -> bool:
+def _is_reversed_sequence(iterator: Any) -> bool:
+    return type(iterator) is reversed and isinstance(iterator.__reduce__()[1][0], _REVERSIBLE)
+
+
+def _may_run_early(iterator: Any, loop: Loop) -> bool:
     """Whether `iterator` may be run to its end before the first step of `loop`.
 
     A generator may, if it only cuts up tensors, and reads nothing that the body could change.
     """
+    if loop.site.may_leave:  # what is left of the iterator may be used afterwards
+        return False
     if parts := _parts(iterator):
-        return all(may_run_early(x, loop) for x in parts)
+        return all(_may_run_early(x, loop) for x in parts)
     if type(iterator) is not types.GeneratorType:
-        return type(iterator) in _COPIED - _OF_LISTS or type(iterator) is reversed
-    if loop.site.may_leave or inspect.getgeneratorstate(iterator) != inspect.GEN_CREATED:
+        return type(iterator) in _COPIED - _OF_LISTS or _is_reversed_sequence(iterator)
+    if inspect.getgeneratorstate(iterator) != inspect.GEN_CREATED:
         return False
     frame: Any = iterator.gi_frame
     code = iterator.gi_code
@@ -85,7 +110,7 @@ def may_run_early(iterator: Any, loop: Loop) -> bool:
         return False
     given = {name: x for name, x in frame.f_locals.items() if name != ".0"}
     given |= {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
-    if ".0" in frame.f_locals and not may_run_early(frame.f_locals[".0"], loop):
+    if ".0" in frame.f_locals and not _may_run_early(frame.f_locals[".0"], loop):
         return False
     return _only_cuts(tree, given)
 

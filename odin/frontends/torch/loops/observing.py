@@ -176,6 +176,8 @@ class Observation(MatchedStep):
             self.refuse("it takes items from an iterator. Put that in the loop's header, with zip")
         if owner is math or function in _OF_NUMBERS:
             return mapped(function, *args, **kwargs)
+        if function is getattr:
+            self._note_pick(args[0])
         try:
             return function(*args, **kwargs)
         except TypeError:
@@ -188,6 +190,7 @@ class Observation(MatchedStep):
         if type(holder) is list:
             self._list_reads.append((holder, index, len(holder)))
         if type(index) is not Varying or not isinstance(index, int | np.integer):
+            self._note_pick(holder)
             return holder[index]
         if type(holder) not in (list, tuple, range, np.ndarray):
             self.picks_modules |= isinstance(holder, torch.nn.Module)
@@ -203,6 +206,10 @@ class Observation(MatchedStep):
         self.picks_modules |= isinstance(first, torch.nn.Module | torch.nn.Parameter)
         self._list_reads.append((holder, None, len(holder)))
         return mapped(holder.__getitem__, index)
+
+    def _note_pick(self, holder: Any) -> None:
+        """A part of a module may have been picked by a name that holds the step's number."""
+        self.picks_modules |= self.horizon.is_named and isinstance(holder, torch.nn.Module)
 
     # What Python asks of PyTorch
 

@@ -196,7 +196,7 @@ class Snapshot:
         elif isinstance(x, type):
             self._open_class(x)
         elif isinstance(x, types.ModuleType):
-            if _is_users(x.__name__):
+            if is_users(x.__name__):
                 self._add(id(x), [("", _Named(vars(x), self._names.attributes & vars(x).keys()))])
             return
         elif isinstance(x, _OPAQUE) or hasattr(kind, "__length_hint__"):
@@ -215,8 +215,8 @@ class Snapshot:
         self._add(id(function), enumerate(function.__closure__ or ()))
 
     def _open_class(self, kind: type) -> None:
-        self._add(id(kind), [("", base) for base in kind.__bases__ if _is_users(base.__module__)])
-        if _is_users(kind.__module__):
+        self._add(id(kind), [("", base) for base in kind.__bases__ if is_users(base.__module__)])
+        if is_users(kind.__module__):
             names = self._names.attributes
             special = _special_methods(kind, kind.__name__ in names)
             self._add(id(kind), [("", _Named(kind, special | (names & vars(kind).keys())))])
@@ -231,7 +231,7 @@ class Snapshot:
         if type(held) is not dict:
             return
         is_module = isinstance(x, torch.nn.Module)
-        if not names.isdisjoint(_ANY_NAME) or not (is_module or _is_users(kind.__module__)):
+        if not names.isdisjoint(_ANY_NAME) or not (is_module or is_users(kind.__module__)):
             self._add(id(x), [("", held)])
             return
         self._owners.setdefault(id(held), []).append((id(x), ""))
@@ -304,7 +304,10 @@ def _state(x: Any) -> Any:
 
 
 @functools.lru_cache(1024)
-def _is_users(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
+    """Whether the module of this name may hold a model's code."""
+    if str(module).startswith("namedtuple_"):  # Python writes their `__new__`
+        return False
     path = getattr(sys.modules.get(module or ""), "__file__", None)
     return is_cells(path) if path else str(module).partition(".")[0] not in _LIBRARIES
 

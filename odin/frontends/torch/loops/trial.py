@@ -11,7 +11,7 @@ from odin.frontends.torch.effects import isolated
 from odin.frontends.torch.loops.following import AbandonedError
 from odin.frontends.torch.loops.observing import GIVE_TENSORS, PRINTS, WRITERS, Observation
 from odin.frontends.torch.loops.refusals import RefusalError, UnforeseenError
-from odin.frontends.torch.loops.snapshot import Names
+from odin.frontends.torch.loops.snapshot import Names, is_users
 from odin.frontends.torch.places import is_cells, place
 from odin.frontends.torch.program import Recording
 from odin.frontends.torch.recording import TO_PYTHON, Recorder
@@ -52,6 +52,7 @@ class StepRecorder(Recorder):
         self._originals: dict[int, torch.Tensor] = {}
 
     def refuse(self, what: str, where: str | None = None) -> None:
+        self.problems[what, where or place()] = None  # should the step catch even this error
         raise AbandonedError(what, where or place())
 
     def _profile(self, frame: types.FrameType, event: str, value: Any) -> None:
@@ -61,11 +62,14 @@ class StepRecorder(Recorder):
             self.refuse(PRINTS, place(frame))
         elif event == "call" and code is _MARK_DIRTY:
             self.refuse("an autograd.Function changes its input in place. Return a new tensor")
-        elif event == "call" and is_cells(code.co_filename):
-            self.is_unforeseen = self._names.add_code(code, frame.f_globals)
-            if self.is_unforeseen:
-                self.refuse("each step runs other code")
+        elif event == "call" and self._is_new(code, frame.f_globals):
+            self.is_unforeseen = True
+            self.refuse("each step runs other code")
         super()._profile(frame, event, value)
+
+    def _is_new(self, code: types.CodeType, scope: dict[str, Any]) -> bool:
+        is_own = is_cells(code.co_filename) and is_users(scope.get("__name__"))
+        return is_own and self._names.add_code(code, scope)
 
     def slot(self, x: torch.Tensor) -> int:
         """The slot of a tensor. One that the step has not used gets a new one."""
@@ -79,6 +83,10 @@ class StepRecorder(Recorder):
     def is_written(self, slot: int) -> bool:
         """Whether the step writes into the memory of `slot`."""
         return self._memory[slot] in self._written
+
+    def shape(self, slot: int) -> torch.Size:
+        """That of the tensor in a slot."""
+        return self._tensors[slot].shape
 
     def ranks(self) -> tuple[int, ...]:
         """The number of axes of each slot."""
@@ -164,6 +172,7 @@ class Trial(Observation):
         try:
             with isolated(), plain_ops():
                 yield
+            self._raise_problem()
         except AbandonedError as error:
             kind = UnforeseenError if self.recorder.is_unforeseen else RefusalError
             raise kind(*error.args) from None
@@ -175,12 +184,17 @@ class Trial(Observation):
                 torch.set_rng_state(random_state)
 
     def conclude(self) -> None:
+        self._raise_problem()
         error = self.loop.error
         if isinstance(error, AbandonedError):
             raise error
         if error is not None:
             raise RefusalError(f"its step cannot be recorded: {error!r}")
         super().conclude()
+
+    def _raise_problem(self) -> None:
+        for problem in self.recorder.problems:
+            raise AbandonedError(*problem)
 
     def _looking(self) -> contextlib.AbstractContextManager[Any]:
         return self.recorder.recording()

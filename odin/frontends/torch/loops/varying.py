@@ -27,6 +27,7 @@ class Horizon:
 
     def __init__(self, steps: int) -> None:
         self.steps = steps
+        self.is_named = False  # whether a number has been made a part of a string
         self.why: tuple[str, str | None] = "it has too few steps", None  # what ends them, where
 
     def limit(self, steps: int, what: str, where: str | None = None) -> None:
@@ -134,7 +135,11 @@ def _operator(function: Callable[..., Any], is_reflected: bool = False) -> Calla
 
 
 def _conversion(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: function(self.fixed(), *args, **kwargs)
+    def method(self: Varying, *args: Any, **kwargs: Any) -> Any:
+        self.horizon.is_named |= function in (str, format)
+        return function(self.fixed(), *args, **kwargs)
+
+    return method
 
 
 for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split():  # noqa: SIM905

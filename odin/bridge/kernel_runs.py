@@ -1,0 +1,198 @@
+"""Run one loop: its first steps and its last in Python, and all the others in a kernel.
+
+Step 0 settles what starts as None. Step 1 is observed, which tells whether it is a known step, and
+where its states and sequences are. The last step leaves all variables as Python would. Until a
+kernel's results are put in place, Python can go on from where it is, so a refusal costs only time.
+"""
+
+import collections
+import itertools
+from collections.abc import Generator, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from odin.bridge import costs, free_sizes
+from odin.bridge.modes import why_not_now
+from odin.bridge.stacks import Stacks
+from odin.bridge.step_kernels import Results, StepKernel, kernel_for
+from odin.frontends.torch.loops import headers
+from odin.frontends.torch.loops.advancing import Advance
+from odin.frontends.torch.loops.following import Loop
+from odin.frontends.torch.loops.observing import Observation, numbers_of
+from odin.frontends.torch.loops.refusals import RefusalError, UnforeseenError, UnsteadyError
+from odin.frontends.torch.loops.snapshot import Names
+from odin.frontends.torch.loops.step import Wiring, described
+from odin.frontends.torch.loops.trial import Trial
+from odin.frontends.torch.matching import Matcher
+
+FEWEST = 5  # steps of a loop, or of a stretch of it, that a kernel is tried for
+_STRETCH = 16  # the same for a stretch that ends before the loop does
+_ATTEMPTS = 8  # to find a step that stands for the following ones
+_PROBES = {"retain_grad", "register_hook", "grad"}
+_PROBED = (
+    "its function asks for the gradients of single tensors, which may be those that it collects. "
+    "Move the loop to a function of its own"
+)
+_STRAYS = "it branches on a value, and not the same way at each step. Choose with torch.where"
+_LEAVES = "it leaves the loop depending on a value. Run all steps, and mask the result"
+
+
+class _Known(NamedTuple):
+    """How to run the steps that end at one node of a matcher."""
+
+    kernel: StepKernel
+    wiring: Wiring
+    sizes: list[int]
+    numbers: list[torch.Tensor]  # for the constants that are inputs of the kernel
+    draws: bool
+
+
+class KnownSteps:
+    """The steps that the runs of one loop in the source have taken."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.names = Names(loop.site.names)
+        self.names.add_globals(loop.scope, loop.site.variables - loop.cells.keys())
+        self.matcher: Matcher[_Known | RefusalError] = Matcher()
+        self.wavering: set[str] = set()  # the lines of the branches that have gone both ways
+
+
+class _TooShortError(UnsteadyError):
+    """Too few steps go the way of the observed one."""
+
+
+class KernelRun:
+    """One run of `loop`, with `length` items in `iterator`. With `insists`, speed is no bar."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        iterator: Iterator[Any],
+        length: int,
+        known: KnownSteps,
+        stacks: Stacks,
+        insists: bool,
+    ) -> None:
+        self._loop, self._iterator, self.length = loop, iterator, length
+        self._known, self._stacks, self._insists = known, stacks, insists
+        self._earlier: dict[str, Any] = {}  # the body's numbers before the latest step
+        self.is_over_time = True
+        self.calls = 0  # of PyTorch, in the latest observed step
+        self.draws = False
+
+    def steps(self) -> Iterator[Any]:
+        """The items for which the body is to run. RefusalError leaves the rest to Python."""
+        if why := why_not_now():
+            raise RefusalError(why)
+        yield from self._in_python(1)
+        refusal, attempts, has_run = RefusalError("too few of its steps are alike"), 0, False
+        while attempts < _ATTEMPTS and self.is_over_time:
+            items = headers.coming_items(self._iterator, self._loop) or []
+            if has_run and len(items) < _STRETCH:
+                return
+            if len(items) < 3:
+                break
+            roots, known = headers.iterated_lists(self._iterator), self._known
+            step = Observation(self._loop, known.matcher, known.names, items, self._earlier, roots)
+            self._earlier = numbers_of(self._loop)
+            yield from step.step_once(self._iterator)
+            self.calls = step.calls
+            self.is_over_time &= step.calls > 0 and not step.picks_modules
+            try:
+                yield from self._advance(step) if self.is_over_time else ()
+            except UnsteadyError as error:
+                refusal, attempts = RefusalError(*error.reason), attempts + 1
+                yield from self._in_python(
+                    step.horizon.steps - 1 if type(error) is _TooShortError else 0
+                )
+            else:
+                attempts, has_run = 0, self.is_over_time
+                yield from self._in_python(1)
+        raise refusal
+
+    def _in_python(self, count: int) -> Iterator[Any]:
+        for item in itertools.islice(self._iterator, count):
+            self._earlier = numbers_of(self._loop)
+            yield item
+
+    def _advance(self, step: Observation) -> Iterator[Any]:
+        """Take the loop from the observed `step` up to the last one that goes its way."""
+        try:
+            step.conclude()
+        except UnsteadyError:
+            if step.horizon.steps > 1:  # or else the horizon tells the cause
+                raise
+        is_to_the_end = step.horizon.steps >= len(step.items) - 1
+        if step.horizon.steps < (3 if is_to_the_end else FEWEST if self._insists else _STRETCH):
+            raise _TooShortError(*step.horizon.why)
+        is_probed = not _PROBES.isdisjoint(self._loop.frame.f_code.co_names)
+        if is_probed and any(x.requires_grad for x in step.changes.appended):
+            raise RefusalError(_PROBED)
+        key, known = yield from self._found(step)
+        self.draws |= known.draws
+        advance = Advance(step, known.wiring, step.horizon.steps - 2)
+        results = self._run_kernel(key, known, advance)
+        if results.fails or any(results.strays):
+            yield from self._iterator  # if that is an error, Python raises it here
+            lines = list(itertools.compress(known.wiring.branches, results.strays))
+            self._known.wavering.update(lines)
+            self._known.matcher.kept[key] = RefusalError(_STRAYS, *lines[:1])
+            raise RefusalError(_STRAYS, *lines[:1])
+        advance.commit(results.finals, results.stacks, self._stacks.unstack)
+        collections.deque(itertools.islice(self._iterator, advance.steps), 0)
+
+    def _run_kernel(self, key: Hashable, known: _Known, advance: Advance) -> Results:
+        kernel = known.kernel
+        tensors = [*map(advance.sequence, kernel.reads), *advance.starts(), *advance.invariants()]
+        try:
+            results = kernel([advance.steps, *known.sizes], tensors + known.numbers)
+            why = kernel.why_not_native()
+        except Exception as error:  # if the model is at fault, Python will raise at that step
+            raise RefusalError(f"its kernel raised {error!r}") from None
+        if why:
+            self._known.matcher.kept[key] = RefusalError(why)
+            raise RefusalError(why)
+        return results
+
+    def _found(self, step: Observation) -> Generator[Any, None, tuple[Hashable, _Known]]:
+        """How to run `step`, after its key. For a new one the body runs once more, as a trial."""
+        matcher, written, node = self._known.matcher, step.written(), step.node
+        known = matcher.kept.get((node, written))
+        if known is None and step.follow_backwards(learns=False):
+            known = matcher.kept.get((step.node, written))
+        if known is None:
+            try:
+                known = yield from self._traced(step, node)
+            except UnforeseenError:
+                raise
+            except RefusalError as refusal:
+                known, step.node = type(refusal)(*refusal.reason), node  # without its frames
+            matcher.kept[step.node, written] = known
+            matcher.make_room()
+        if isinstance(known, RefusalError):
+            raise type(known)(*known.reason)
+        return (step.node, written), known
+
+    def _traced(self, real: Observation, node: int) -> Generator[Any, None, _Known]:
+        trial = Trial(real, self._earlier)
+        with trial.undone():
+            yield from trial.step_once(iter(()))
+            trial.conclude()
+            if trial.node != node:
+                raise UnsteadyError(
+                    "it does something else at each step. Keep what changes in tensors"
+                )
+            step, wiring = described(trial, real)
+        if not real.follow_backwards(learns=False):
+            raise RefusalError("the backward of an autograd.Function differs from step to step")
+        if wiring.branches and self._loop.site.may_leave:
+            raise RefusalError(_LEAVES, wiring.branches[0])
+        if lines := self._known.wavering.intersection(wiring.branches):
+            raise RefusalError(_STRAYS, min(lines))
+        if not self._insists and (why := costs.why_python_is_quicker(trial.recorder)):
+            raise RefusalError(why)
+        kernel = kernel_for(step, self.length)
+        numbers = [torch.from_numpy(x.array()) for x in kernel.number_inputs(step)]
+        sizes = free_sizes.sizes_in(kernel.form, step)
+        return _Known(kernel, wiring, sizes, numbers, trial.recorder.draws)
