@@ -78,7 +78,8 @@ class KernelRun:
         self._known, self._stacks, self._insists = known, stacks, insists
         self._earlier: dict[str, Any] = {}  # the body's numbers before the latest step
         self.is_over_time = True
-        self.calls = 0  # of PyTorch, in the latest observed step
+        self.calls = 0  # of PyTorch, in an observed step
+        self.has_run = False  # whether a kernel has
         self.draws = False
 
     def steps(self) -> Iterator[Any]:
@@ -86,10 +87,10 @@ class KernelRun:
         if why := why_not_now():
             raise RefusalError(why)
         yield from self._in_python(1)
-        refusal, attempts, has_run = RefusalError("too few of its steps are alike"), 0, False
+        refusal, attempts = RefusalError("too few of its steps are alike"), 0
         while attempts < _ATTEMPTS and self.is_over_time:
             items = headers.coming_items(self._iterator, self._loop) or []
-            if has_run and len(items) < _STRETCH:
+            if self.has_run and len(items) < _STRETCH:
                 return
             if len(items) < 3:
                 break
@@ -97,18 +98,21 @@ class KernelRun:
             step = Observation(self._loop, known.matcher, known.names, items, self._earlier, roots)
             self._earlier = numbers_of(self._loop)
             yield from step.step_once(self._iterator)
-            self.calls = step.calls
-            self.is_over_time &= step.calls > 0 and not step.picks_modules
+            self.calls = max(self.calls, step.calls)
+            self.is_over_time &= not step.picks_modules
+            if not self.is_over_time:
+                break
             try:
-                yield from self._advance(step) if self.is_over_time else ()
+                yield from self._advance(step)
+            except _TooShortError as error:
+                refusal, attempts = RefusalError(*error.reason), attempts + 1
+                yield from self._in_python(step.horizon.steps - 1)
             except UnsteadyError as error:
                 refusal, attempts = RefusalError(*error.reason), attempts + 1
-                yield from self._in_python(
-                    step.horizon.steps - 1 if type(error) is _TooShortError else 0
-                )
             else:
-                attempts, has_run = 0, self.is_over_time
+                attempts, self.has_run = 0, True
                 yield from self._in_python(1)
+        self.is_over_time &= self.calls > 0
         raise refusal
 
     def _in_python(self, count: int) -> Iterator[Any]:
@@ -118,6 +122,8 @@ class KernelRun:
 
     def _advance(self, step: Observation) -> Iterator[Any]:
         """Take the loop from the observed `step` up to the last one that goes its way."""
+        if not step.calls:
+            raise _TooShortError(*step.horizon.why)
         try:
             step.conclude()
         except UnsteadyError:

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from odin.bridge import costs, stock_rnns
 from odin.bridge.kernel_runs import FEWEST, KernelRun, KnownSteps
 from odin.bridge.stacks import Stacks
 from odin.frontends.torch.loops import headers
-from odin.frontends.torch.loops.following import Loop
+from odin.frontends.torch.loops.following import Loop, follow
 from odin.frontends.torch.loops.refusals import RefusalError
 from odin.frontends.torch.loops.rewriting import Site
 from odin.frontends.torch.places import innermost_place, is_cells
@@ -55,7 +56,8 @@ class Runner:
 
     def substitutes(self) -> dict[int, Any]:
         """What the call is to use in place of some of PyTorch's functions, by their ids."""
-        found = {id(f): functools.partial(self._stacks.joined, f) for f in (torch.stack, torch.cat)}
+        found: dict[int, Any] = {id(f): functools.partial(self._stacks.joined, f) for f in (torch.stack, torch.cat)}
+        found[id(checkpoint)] = _checkpoint_followed
         return found | {id(f): functools.partial(self._stock, f) for f in stock_rnns.FUNCTIONS}
 
     def refuse(self, place: str, why: str) -> None:
@@ -115,6 +117,9 @@ class Runner:
         self._around.append(run)
         try:
             yield from run.steps()
+        except GeneratorExit:  # the body has left the loop
+            self.report |= {place: {NATIVE: None}} if run.has_run else {}
+            raise
         except RefusalError as refusal:
             memory.verdict = str(refusal) if run.is_over_time else None
             is_final = not self._strict and (run.calls or not run.is_over_time)
@@ -154,6 +159,11 @@ class Runner:
         place = f"{innermost_place()}, in nn.{function.__name__.partition('_')[0].upper()}"
         self.report[place][f"PyTorch's own loop, because {why}" if why else NATIVE] = None
         return result
+
+
+def _checkpoint_followed(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """So that the loops under a checkpoint are found, and reported."""
+    return checkpoint(lambda *args, **kwargs: follow(function)(*args, **kwargs), *args, **kwargs)
 
 
 class _CallCount(torch.overrides.TorchFunctionMode):

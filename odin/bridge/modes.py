@@ -7,8 +7,11 @@ def why_not_now() -> str | None:
     """The mode of PyTorch that is on, and that a kernel would not honour, if there is one."""
     if torch.is_autocast_enabled("cpu"):
         return "it runs under autocast, and kernels compute in float32 or float64. Turn that off"
-    if torch._C._autograd._top_saved_tensors_default_hooks(True):  # nothing public tells
-        return "it runs under checkpoint, or other hooks on saved tensors. Call it outside them"
+    # A checkpoint runs the code twice, and needs the same ops and noise. Nothing public tells.
+    is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    is_in_backward = torch._C._current_graph_task_id() >= 0
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) or is_in_function or is_in_backward:
+        return "it runs under checkpoint, or inside autograd in another way. Call it outside that"
     is_transformed = torch._C._are_functorch_transforms_active()
     if is_transformed or torch.autograd.forward_ad._current_level >= 0:
         return "it runs under torch.func, or with forward-mode derivatives. Use backward()"

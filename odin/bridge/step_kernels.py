@@ -61,11 +61,15 @@ class StepKernel:
         sequences = [self._sequences[i][0] for i in self.reads]
         length = size_tensor(self._clock.dims[0])
         finals, (stacks, flags) = K.scan(step, self._starts, sequences, length)
+        results = [
+            y if ref.tracked else nest.map_leaves(K.stop_gradient, y)
+            for y, ref in zip([*finals, *stacks], form.program.results, strict=False)
+        ]
         steps = form.program.steps
         custom = next((x.place for x in steps if isinstance(x, Custom)), None)
         self._operation = Operation(
             [self._clock, *sequences, *self._starts, *self._others.values()],
-            [*finals, *stacks, *map(K.any, flags)],
+            [*results, *map(K.any, flags)],
             custom and f"a compiled loop that has the autograd.Function {custom}",
         )
 

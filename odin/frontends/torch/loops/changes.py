@@ -87,7 +87,7 @@ class Changes:
         for x in self.leaves(growth.items):
             if isinstance(x, torch.Tensor):
                 self.appended.append(x)
-            elif isinstance(x, int | float):
+            elif type(x) is Varying:
                 raise UnsteadyError(_COLLECTS)
         pairs: list[Pair] = []
         self._compare(tail, growth.items, name, pairs)

@@ -87,7 +87,11 @@ def handling(
 @contextlib.contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
     """A block in which all loops are plain ones, and `watcher` sees what Python asks of objects."""
-    token = _HANDLING.set(_PLAINLY._replace(watcher=watcher))
+    
+    def handler(loop: Loop) -> Any:
+        return watcher.builtin(iter)(loop.iterable)
+
+    token = _HANDLING.set(_PLAINLY._replace(handler=handler, watcher=watcher))
     try:
         yield
     finally:

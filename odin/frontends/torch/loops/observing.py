@@ -285,7 +285,8 @@ class Observation(MatchedStep):
             if not is_plain or not x.is_cpu or x.is_nested:
                 self.refuse("a tensor is not a plain one on the CPU. On a GPU, use TorchRNN")
                 return None
-            self._first_seen.append((x, version(x), x.requires_grad))
+            with self._unseen():
+                self._first_seen.append((x, _version(x), x.requires_grad))
             return super()._key_of_new(x)
         key = argument_key(x, self._key)
         if key is None:
@@ -380,7 +381,7 @@ class Observation(MatchedStep):
 
     def written(self) -> tuple[bool, ...]:
         """For each tensor from outside, whether the step has written into its memory."""
-        return tuple([version(x) != before for x, before, _ in self._first_seen])
+        return tuple([_version(x) != before for x, before, _ in self._first_seen])
 
     def follow_backwards(self, learns: bool) -> bool:
         """Run the backward of each `autograd.Function`. False unless those are known ones."""
@@ -406,7 +407,7 @@ def numbers_of(loop: Loop) -> dict[str, Any]:
     return found
 
 
-def version(x: torch.Tensor) -> int:
+def _version(x: torch.Tensor) -> int:
     """A number that changes with each write. Under `inference_mode` PyTorch keeps none."""
     return 0 if x.is_inference() else int(x._version)
 

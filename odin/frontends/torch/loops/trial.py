@@ -109,6 +109,8 @@ class StepRecorder(Recorder):
             args = self._swapped(args)
             kwargs = {name: self._swapped(x) for name, x in kwargs.items()}
         result = super().call(function, args, kwargs)
+        if isinstance(result, tuple | list) and any(id(x) in self._originals for x in result):
+            return type(result)([self._originals.get(id(x), x) for x in result])
         return self._originals.get(id(result), result)
 
     def _swapped(self, x: Any) -> Any:

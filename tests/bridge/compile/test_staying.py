@@ -1,0 +1,325 @@
+"""Loops that must stay in Python: they give PyTorch's results, and `explain()` says why."""
+
+import logging
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import odin
+from tests.bridge.compile.comparing import explained
+
+pytestmark = pytest.mark.usefixtures("_unbuilt")
+CASES = []
+
+
+def because(reason):
+    return lambda function: CASES.append(pytest.param(function, reason, id=function.__name__))
+
+
+@because("branches on a value")
+def a_branch_on_values(x):
+    h = x[0]
+    for t, x_t in enumerate(x):
+        h = h + x_t if (x_t * 0 + t).sum() < 200 else h * x_t
+    return h
+
+
+@because("leaves the loop")
+def an_end_on_values(x):
+    h = x[0] * 0
+    for x_t in x:
+        h = h + x_t.abs()
+        if h.mean() > 15:
+            break
+    return h
+
+
+@because("reads a tensor's value in Python")
+def a_value_as_a_number(x):
+    h = x[0]
+    for x_t in x:
+        h = h * min(x_t.abs().max().item(), 0.1) + x_t
+    return h
+
+
+@because("branch keeps changing")
+def every_other_step(x):
+    h = x[0]
+    for t in range(len(x)):
+        h = h + x[t] if t % 2 else h * 0.5
+    return h
+
+
+@because("slice whose length changes")
+def all_of_the_past(x):
+    ys = []
+    for t in range(1, len(x)):
+        ys.append(x[:t].mean(0))
+    return ys
+
+
+@because("needs the step's number itself")
+def the_time_as_a_size(x):
+    h = x[0]
+    for t in range(len(x)):
+        h = h + torch.ones(t, 3).sum(0) * (type(t) is int)
+    return h
+
+
+@because("does not keep its form")
+def a_growing_state(x):
+    past = x[:1]
+    for x_t in x:
+        past = torch.cat([past, (x_t + past.mean(0))[None]])
+    return past
+
+
+@because("more than the last items")
+def the_length_of_a_list(x):
+    ys = []
+    for x_t in x:
+        ys.append(x_t * 2 if len(ys) < 20 else -x_t)
+    return ys
+
+
+@because("more than the last items")
+def an_early_item_of_a_list(x):
+    ys = [x[0], x[1]]
+    for x_t in x:
+        ys.append(x_t + ys[-2])
+    return ys
+
+
+@because("something else at each step")
+def all_of_a_list(x):
+    ys = [x[0]]
+    for x_t in x:
+        ys.append(x_t + sum((*ys,)) / 50)
+    return ys
+
+
+@because("origin it cannot tell")
+def a_list_that_is_unpacked(x):
+    ys = [x[0], x[1]]
+    for x_t in x:
+        older = (*ys,)[-2]
+        ys.append(x_t + older)
+    return ys
+
+
+@because("`count` changes")
+def a_counter_in_an_attribute(x):
+    h, holder = x[0], nn.Module()
+    holder.count = 0
+    for x_t in x:
+        holder.count += 1
+        h = h + x_t if holder.count != 25 else -h
+    return h, holder.count
+
+
+@because("`rate` changes")
+def a_number_that_decays(x):
+    h, rate = x[0], 1.0
+    for x_t in x:
+        h = h + rate * x_t
+        rate *= 0.9
+    return h, rate
+
+
+@because("ndarray")
+def a_counter_in_an_array(x):
+    h, count = x[0], np.zeros(1)
+    for x_t in x:
+        h = h + x_t
+        count[0] += 1
+    return h, int(count[0])
+
+
+@because("collects Python values")
+def times_in_a_list(x):
+    h, times = x[0], []
+    for t in range(len(x)):
+        h = h + x[t]
+        times.append(t)
+    return h, times
+
+
+@because("also kept elsewhere")
+def one_tensor_appended_again_and_again(x):
+    h, ys = torch.zeros(4, 3), []
+    for x_t in x:
+        h += x_t
+        ys.append(h)
+    return ys
+
+
+@because("also kept elsewhere")
+def an_output_that_the_next_step_changes(x):
+    h, ys = torch.zeros(4, 3), []
+    for x_t in x:
+        h.mul_(0.5)
+        h = h + x_t
+        ys.append(h)
+    return ys
+
+
+@because("also reads in another way")
+def a_view_of_what_is_written(x):
+    out = torch.zeros_like(x)
+    tenth, h = out[10], x[0]
+    for t in range(len(x)):
+        h = 0.5 * h + x[t] + tenth
+        out[t] = h
+    return out
+
+
+@because("also reads in another way")
+def a_header_that_is_written(x):
+    y = x.detach().clone()
+    for t, y_t in enumerate(y[:-1]):
+        y[t + 1] += 0.5 * y_t
+    return y
+
+
+@because("at times other than")
+def a_long_delay_in_what_is_written(x):
+    y = x.clone()
+    for t in range(5, len(x)):
+        y[t] += 0.5 * y[t - 5]
+    return y
+
+
+@because("iterator")
+def an_iterator_in_the_body(x):
+    h, parts = x[0], (y * 2 for y in x)
+    for _ in range(len(x) - 1):
+        h = h + next(parts)
+    return h, next(parts)
+
+
+@because("not known beforehand")
+def a_helper_that_reads_the_state(x):
+    h = x[0]
+
+    def inputs():
+        for x_t in x:
+            yield x_t * h
+
+    for x_t in inputs():
+        h = torch.tanh(x_t + 1)
+    return h
+
+
+@because("`while` loop")
+def a_while_loop(x):
+    h, t = x[0], 0
+    while t < len(x):
+        h, t = h + x[t], t + 1
+    return h
+
+
+@because("`random`")
+def draws_from_python(x):
+    random.seed(0)
+    h = x[0]
+    for x_t in x:
+        h = h + x_t if random.random() < 0.95 else h * x_t
+    return h, random.random()
+
+
+@because("Generator")
+def draws_from_its_own_generator(x):
+    h, generator = x[0], torch.Generator().manual_seed(0)
+    for x_t in x:
+        h = h + x_t * torch.rand(3, generator=generator)
+    return h
+
+
+@because("no rule for the op")
+def an_op_without_a_rule(x):
+    h = x[0]
+    for x_t in x:
+        try:
+            h = torch.special.bessel_j0(h.detach()) + x_t
+        except:  # noqa: E722
+            h = x_t
+    return h
+
+
+@because("parameter or buffer in place")
+def running_statistics(x):
+    norm, ys = nn.BatchNorm1d(3), []
+    for x_t in x:
+        ys.append(norm(x_t))
+    return ys, norm.running_mean, norm.num_batches_tracked
+
+
+@because("hook")
+def a_hook_on_each_state(x):
+    h = x[0]
+    for x_t in x:
+        h = torch.tanh(h + x_t)
+        h.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+    return h
+
+
+@because("gradients of single tensors")
+def gradients_by_the_states(x):
+    h, hs = x[0], []
+    for x_t in x:
+        h = torch.tanh(h + x_t)
+        hs.append(h)
+    return torch.autograd.grad(h.sum(), hs[30], retain_graph=True)
+
+
+@because("autocast")
+def under_autocast(x):
+    h = x[0]
+    with torch.autocast("cpu"):
+        for x_t in x:
+            h = (h + x_t) @ x[0, :3].tanh() / 3
+    return h.float()
+
+
+def _running_sum(x):
+    h = x[0]
+    for x_t in x:
+        h = torch.tanh(h + x_t)
+    return h
+
+
+@because("checkpoint")
+def under_checkpoint(x):
+    return checkpoint(_running_sum, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize(("function", "reason"), CASES)
+def test_the_loop_stays_in_python(function, reason):
+    x = torch.randn(40, 4, 3, requires_grad=True)
+    explanation = explained(function, x)
+    assert explanation.startswith(f"{__file__}:")
+    assert reason in explanation.partition(": Python, because ")[2], explanation
+    with pytest.raises(NotImplementedError, match="odin.compile cannot make a kernel"):
+        odin.compile(function, strict=True)(x)
+
+
+@pytest.mark.parametrize("say", [print, logging.getLogger("a model").warning])
+def test_each_step_prints_once(say, capsys, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("a model"), "handlers", [logging.StreamHandler(sys.stdout)])
+
+    def function(x):
+        h = x[0]
+        for x_t in x:
+            h = h + x_t
+            say("a step")
+        return h
+
+    compiled = odin.compile(function)
+    compiled(torch.ones(20, 2))
+    assert capsys.readouterr().out == "a step\n" * 20
+    assert "prints" in compiled.explain()
