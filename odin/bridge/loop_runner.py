@@ -56,7 +56,9 @@ class Runner:
 
     def substitutes(self) -> dict[int, Any]:
         """What the call is to use in place of some of PyTorch's functions, by their ids."""
-        found: dict[int, Any] = {id(f): functools.partial(self._stacks.joined, f) for f in (torch.stack, torch.cat)}
+        found: dict[int, Any] = {
+            id(f): functools.partial(self._stacks.joined, f) for f in (torch.stack, torch.cat)
+        }
         found[id(checkpoint)] = _checkpoint_followed
         return found | {id(f): functools.partial(self._stock, f) for f in stock_rnns.FUNCTIONS}
 

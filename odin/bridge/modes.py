@@ -10,7 +10,11 @@ def why_not_now() -> str | None:
     # A checkpoint runs the code twice, and needs the same ops and noise. Nothing public tells.
     is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     is_in_backward = torch._C._current_graph_task_id() >= 0
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) or is_in_function or is_in_backward:
+    if (
+        torch._C._autograd._top_saved_tensors_default_hooks(True)
+        or is_in_function
+        or is_in_backward
+    ):
         return "it runs under checkpoint, or inside autograd in another way. Call it outside that"
     is_transformed = torch._C._are_functorch_transforms_active()
     if is_transformed or torch.autograd.forward_ad._current_level >= 0:

@@ -240,7 +240,9 @@ def test_hooks_and_clipping_outside_the_loop():
             optimizer.step()
         return [*seen, *model.parameters()]
 
-    assert_same(trained(lambda model: odin.compile(model, strict=True)), trained(lambda model: model))
+    assert_same(
+        trained(lambda model: odin.compile(model, strict=True)), trained(lambda model: model)
+    )
 
 
 def test_second_derivatives_and_pytorchs_tracers():
@@ -253,7 +255,10 @@ def test_second_derivatives_and_pytorchs_tracers():
     assert_same(*[outcome(penalty(run), [x], model.parameters()) for run in (compiled, model)])
     assert is_native(compiled.explain())
     pure = odin.compile(nn.GRU(3, 2))
-    assert_same(torch.func.vjp(pure, x.transpose(0, 1).repeat(5, 1, 1))[0], pure(x.transpose(0, 1).repeat(5, 1, 1)))
+    assert_same(
+        torch.func.vjp(pure, x.transpose(0, 1).repeat(5, 1, 1))[0],
+        pure(x.transpose(0, 1).repeat(5, 1, 1)),
+    )
 
 
 def test_a_probe_of_a_collected_tensor_raises():
@@ -289,7 +294,9 @@ def test_a_file_that_was_edited_is_not_believed(tmp_path):
 def test_pytorchs_own_loops(layer):
     model = layer()
     compiled, x = odin.compile(model), data(20, 20).to(model.weight_hh_l0.dtype)
-    ours, theirs = [torch.manual_seed(0) and outcome(f, [x], model.parameters()) for f in (compiled, model)]
+    ours, theirs = [
+        torch.manual_seed(0) and outcome(f, [x], model.parameters()) for f in (compiled, model)
+    ]
     assert_same(ours, theirs)
     assert is_native(compiled.explain())
     compiled(x[:3, :3])

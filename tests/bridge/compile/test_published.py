@@ -1,9 +1,6 @@
 """Models from their installed packages, with no line changed, and the tools that train them."""
 
 import copy
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,7 +19,9 @@ def test_a_published_model_runs_as_kernels(name):
     compiled = odin.compile(model)
     for size in [(3, 20), (5, 13)]:
         args, weights = inputs(*size), list(model.parameters())
-        ours, theirs = (outcome(lambda *x, f=f: output(f(*x)), args, weights) for f in (compiled, model))
+        ours, theirs = (
+            outcome(lambda *x, f=f: output(f(*x)), args, weights) for f in (compiled, model)
+        )
         assert_same(ours, theirs, 1e-4)
         assert is_native(compiled.explain().splitlines()[-1]), compiled.explain()
 
@@ -46,7 +45,9 @@ def test_lightning_trains_a_compiled_module():
 
     plain, batches = Task(), list(torch.randn(3, 3, 20, 16))
     before, compiled = copy.deepcopy(plain), odin.compile(copy.deepcopy(plain))
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
     for task in (plain, compiled):
         trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", gradient_clip_val=0.1, **quiet)
         trainer.fit(task, torch.utils.data.DataLoader(batches, batch_size=None))

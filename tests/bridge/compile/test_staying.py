@@ -310,7 +310,9 @@ def test_the_loop_stays_in_python(function, reason):
 
 @pytest.mark.parametrize("say", [print, logging.getLogger("a model").warning])
 def test_each_step_prints_once(say, capsys, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("a model"), "handlers", [logging.StreamHandler(sys.stdout)])
+    monkeypatch.setattr(
+        logging.getLogger("a model"), "handlers", [logging.StreamHandler(sys.stdout)]
+    )
 
     def function(x):
         h = x[0]

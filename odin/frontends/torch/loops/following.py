@@ -87,7 +87,7 @@ def handling(
 @contextlib.contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
     """A block in which all loops are plain ones, and `watcher` sees what Python asks of objects."""
-    
+
     def handler(loop: Loop) -> Any:
         return watcher.builtin(iter)(loop.iterable)
 
