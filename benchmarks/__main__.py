@@ -21,6 +21,7 @@ from benchmarks import (
     gallery,
     gpu,
     imported_keras,
+    imported_onnx,
     long,
     loops,
     models,
@@ -55,6 +56,7 @@ GROUPS = {
     "bridge": bridge.measure,
     "trainer": trainer.measure,
     "imported_keras": imported_keras.measure,
+    "imported_onnx": imported_onnx.measure,
     "startup": startup.measure,
 }
 LIBRARIES = ["numpy", "torch", "tensorflow", "keras", "pytensor", "jax", "onnxruntime"]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from odin.frontends.core.folding import known
+from odin.frontends.core.folding import checkpoint, known
 from odin.frontends.core.lists import Value
 from odin.frontends.core.report import refuse_unless
 from odin.graph import walk
@@ -35,22 +35,32 @@ def branch(condition: Tensor, then: Side, otherwise: Side) -> list[Value]:
     if value is not None and value.dtype != object:
         return list(then() if value else otherwise())
     outer = MadeBefore(next_serial())
-    firsts, seconds = list(then()), list(otherwise())
+    firsts = list(then())
+    forget_second = checkpoint()
+    seconds = list(otherwise())
     pairs = [
         (a, b) for a, b in zip(firsts, seconds, strict=True) if a is not b or _is_new(a, outer)
     ]
     is_alike = all(_are_alike(a, b) for a, b in pairs)
     if value is not None and not is_alike and all(isinstance(x, Tensor) for x in firsts):
+        forget_second()
         taken = Requirement(value.item(), 1, True, _OTHER_SIDE)
         return [require(x, taken) for x in firsts if isinstance(x, Tensor)]
     refuse_unless(is_alike, "its sides give different shapes or lists, so it needs a constant flag")
     chosen = _only_if(flag, [a for a, _ in pairs if isinstance(a, Tensor)], outer)
     others = _only_if(~flag, [b for _, b in pairs if isinstance(b, Tensor)], outer)
-    merged = {
-        pair: select(broadcast(flag, a.dims), a, b)
-        for pair, a, b in zip(pairs, chosen, others, strict=True)
-    }
+    merged = {pair: _chosen(flag, a, b) for pair, a, b in zip(pairs, chosen, others, strict=True)}
     return [merged.get((a, b), a) for a, b in zip(firsts, seconds, strict=True)]
+
+
+def _chosen(flag: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    message = (
+        "both sides of a branch run, but they give the shapes {} and {}. Import the model again, "
+        "with `shapes` or `constants` that decide the branch"
+    )
+    pairs = zip(a.dims, b.dims, strict=True)
+    a = require(a, *(Requirement(m, n, True, message, (a.dims, b.dims)) for m, n in pairs))
+    return select(broadcast(flag, a.dims), a, b)
 
 
 def _is_new(x: Value, outer: MadeBefore) -> bool:

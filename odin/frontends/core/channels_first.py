@@ -73,11 +73,11 @@ def _overhang(length: Dim, window: Window, pad: Pad, ceil: bool) -> tuple[Pad, D
     if not ceil:
         return pad, 0
     before, after = pad
-    padded = before + length + after
-    last = sizes.floordiv(padded - window.span + window.stride - 1, window.stride)
-    last = sizes.minimum(last, sizes.floordiv(before + length - 1, window.stride))
-    missing = last * window.stride + window.span - padded
-    return (before, sizes.maximum(after + sizes.minimum(missing, 0), 0)), sizes.maximum(missing, 0)
+    cells = sizes.minimum(after + window.stride - 1, window.span - 1)
+    if isinstance(unread := before + length + cells - window.span, int):
+        cells = sizes.maximum(cells - unread % window.stride, 0)
+    reached = sizes.minimum(after, cells)
+    return (before, reached), cells - reached
 
 
 def taps(x: Tensor, axis: int, window: Window) -> list[Tensor]:

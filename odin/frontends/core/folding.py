@@ -6,20 +6,21 @@ like any others, and asks here where a rule needs the value. Only that much is c
 
 import enum
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from odin.frontends.core.size_arithmetic import SizeArithmetic
+from odin.frontends.core.report import refuse_unless
+from odin.frontends.core.size_arithmetic import SizeArithmetic, factors
 from odin.graph import sizes, walk
 from odin.graph.context import holding
 from odin.graph.dtypes import FLOATS
 from odin.graph.ops.coerce import as_tensor, stacked
 from odin.graph.primitives.convolution import CONVOLUTIONS
-from odin.graph.primitives.elementwise import cast
+from odin.graph.primitives.elementwise import cast, require
 from odin.graph.primitives.leaves import ARGUMENT, CONSTANT, SIZE, argument, size_tensor
 from odin.graph.primitives.linalg import CHOLESKY, LU, SOLVE
 from odin.graph.primitives.movement import reshape
@@ -31,7 +32,12 @@ from odin.utils.tensorfile import FormatError
 MOST_ELEMENTS = 2**26
 """The limit on one value that a model makes from constants alone, and on all that is computed."""
 _MOST_SIZES = 64  # in one array of sizes
+_MOST_FACTORS = 2048  # in the size of an axis, written out. A slice may multiply them.
 _COSTLY = (*CONVOLUTIONS, CHOLESKY, LU, SOLVE)  # as products do, they outgrow their elements
+
+
+class UnknownValueError(NotImplementedError):
+    """A rule needs a value that only a call can tell."""
 
 
 class _Source(enum.IntEnum):
@@ -50,6 +56,7 @@ class _Folding:
         self.values: dict[Tensor, np.ndarray | None] = {}
         self.arithmetic = SizeArithmetic()
         self.computed = 0
+        self.measured: dict[Tensor, None] = {}  # the nodes behind each shape that was read
 
     def source(self, x: Tensor) -> _Source:
         for node in walk.toposort([x], self.sources):
@@ -152,7 +159,7 @@ def known_array(x: Tensor, what: str) -> np.ndarray:
     """The numbers in `x`, or else NotImplementedError, which says that `what` must be constant."""
     value = known(x)
     if value is None or value.dtype == object:
-        raise NotImplementedError(f"{what} must be constant")
+        raise UnknownValueError(f"{what} must be constant")
     return value
 
 
@@ -160,7 +167,7 @@ def known_sizes(x: Tensor, what: str) -> Dims:
     """The integers or free sizes in `x`, in order, or else NotImplementedError about `what`."""
     value = known(x)
     if value is None:
-        raise NotImplementedError(f"{what} must follow from constants and shapes")
+        raise UnknownValueError(f"{what} must follow from constants and shapes")
     return tuple(value.ravel().tolist())
 
 
@@ -172,10 +179,35 @@ def from_sizes(values: Sequence[Dim], dtype: str = "int64") -> Tensor:
 
 
 def shape_of(x: Tensor, dtype: str = "int64") -> Tensor:
-    """The vector of the sizes of `x`."""
-    for size in x.dims:
+    """The vector of the sizes of `x`. They hold only `with_size_checks`."""
+    measured = _current.get().measured
+    nodes = [node for node in walk.toposort([x], measured) if node not in measured]
+    measured.update(dict.fromkeys(nodes))
+    bounds = [r.right - r.left for r in walk.requirements(nodes) if not r.exact]
+    for size in (*x.dims, *bounds):
         arithmetic().note_nonnegative(size)
     return from_sizes(x.dims, dtype)
+
+
+def with_size_checks(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """A model's `outputs`, with the requirements of the nodes that gave only their shapes."""
+    kept = set(walk.toposort(outputs))
+    dropped = (node for node in _current.get().measured if node not in kept)
+    requirements = walk.requirements(walk.with_bodies(dropped))
+    return [require(y, *requirements) for y in outputs]
+
+
+def checkpoint() -> Callable[[], None]:
+    """A function that forgets the shapes read from now on, for a part that may be thrown away."""
+    found = _current.get()
+    count, least = len(found.measured), dict(found.arithmetic.least)
+
+    def forget() -> None:
+        found.arithmetic.least = dict(least)
+        while len(found.measured) > count:
+            found.measured.popitem()
+
+    return forget
 
 
 def folded(x: Tensor) -> Tensor:
@@ -186,6 +218,10 @@ def folded(x: Tensor) -> Tensor:
     Raises:
         FormatError: if `x` is made from constants, and has grown beyond `MOST_ELEMENTS`.
     """
+    refuse_unless(
+        all(factors(size) <= _MOST_FACTORS for size in x.dims),
+        "its free sizes take too long a formula. Fix them with `shapes`",
+    )
     source = _current.get().source(x)
     if source is _Source.INPUTS or x.op is CONSTANT or isinstance(x, Variable):
         return x

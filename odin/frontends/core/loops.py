@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from odin import backend as K
 from odin.frontends.core.folding import (
     arithmetic,
+    checkpoint,
     counts_steps,
     folded,
     known,
@@ -144,8 +145,7 @@ class _Trial:
 
     def element(self, x: Tensor, position: Dim, axis: int) -> Tensor | None:
         """The entry of `axis` at `position`, if the steps walk along that axis and stay on it."""
-        made = (y for y in walk.toposort([x], self.outer) if y not in self.outer)
-        if self.length is None or any(y.op in (ARGUMENT, NOISE) for y in made):
+        if self.length is None:
             return None
         t, size = self.time, x.dims[axis]
         is_backward = counts_steps(position - t)
@@ -154,6 +154,11 @@ class _Trial:
         # Two free sizes may be equal under other names, which the call then checks.
         may_stay = start == 0 and not is_backward and not isinstance(size - self.length, int)
         if counts_steps(start) or not (stays or may_stay):
+            return None
+        if any(
+            y.op in (ARGUMENT, NOISE) and y not in self.outer
+            for y in walk.toposort([x], self.outer)
+        ):
             return None
         rows = transpose(x, [axis, *range(axis), *range(axis + 1, x.ndim)])
         element = argument(rows.dims[1:], x.dtype)
@@ -220,7 +225,13 @@ def loop(
         elif _is_integer(x) and x.ndim <= 1 and known(x) is not None:
             rates[i] = 1 if sizes.product(x.dims) == 1 else 0
     revised: set[int] = set()
-    trial = _Trial(step, initial, most, rates, most)
+    forget = checkpoint()
+
+    def tried(rates: dict[int, Dim], length: Dim | None) -> _Trial:
+        forget()
+        return _Trial(step, initial, most, rates, length)
+
+    trial = tried(rates, most)
     while True:
         found = {i: trial.rate(i) for i in range(len(initial))}
         wrong = {i for i, rate in trial.rates.items() if found[i] != rate}
@@ -229,10 +240,10 @@ def loop(
         revised |= better.keys()
         if not wrong and not better:
             break
-        trial = _Trial(step, initial, most, rates | better, trial.steps(running))
+        trial = tried(rates | better, trial.steps(running))
     length = trial.steps(running)
     if length != trial.length:
-        trial = _Trial(step, initial, most, rates, length)
+        trial = tried(rates, length)
     _check_types(trial)
     if length is None:
         return _open_ended(trial, running, name), []

@@ -123,7 +123,7 @@ class SizeArithmetic:
         result = np.asarray(result, object)
         if not any(isinstance(size, Size) for size in result.flat):
             return result.astype("float64" if node.dtype in FLOATS else "int64").astype(node.dtype)
-        return result if max(map(_factors, result.flat)) <= _MOST_FACTORS else None
+        return result if max(map(factors, result.flat)) <= _MOST_FACTORS else None
 
     def _rule(self, node: Tensor) -> Callable[..., Dim] | None:
         if node.dtype == "bool" and node.op in self.logic:
@@ -166,9 +166,10 @@ def _constant_term(size: Dim) -> int:
     return sizes.terms_of(size).get(frozenset(), 0)
 
 
-def _factors(size: Dim) -> int:
+def factors(size: Dim) -> int:
+    """The length of the formula of `size`."""
     return sum(
-        power * (1 + _factors(atom.left) + _factors(atom.right))
+        power * (1 + factors(atom.left) + factors(atom.right))
         if isinstance(atom, SizeFunction)
         else power
         for monomial in sizes.terms_of(size)

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper, numpy_helper, version_converter
+from onnx import external_data_helper, numpy_helper
 
 from odin.utils.tensorfile import FormatError
 
-OLDEST_OPSET = 7  # before it, broadcasting and much else had other meanings
 ONNX_ERRORS = onnx.checker.ValidationError, onnx.shape_inference.InferenceError
 
 
@@ -29,24 +28,13 @@ def read(source: Any) -> tuple[Any, Path | None]:
         raise TypeError(f"the source must be a path or a ModelProto, not {type(source).__name__}")
     if not (model.graph.output and model.opset_import):
         raise FormatError("the ONNX model is incomplete: it lacks its outputs or its opset")
-    version = opsets(model).get("", OLDEST_OPSET)
+    version = opsets(model).get("", 0)
     if version > onnx.defs.onnx_opset_version():
         raise NotImplementedError(
             f"the model has opset {version}, which onnx {onnx.__version__} does not know. "
             "Upgrade it with: pip install --upgrade onnx"
         )
-    return (model if version >= OLDEST_OPSET else _converted(model, version)), folder
-
-
-def _converted(model: Any, version: int) -> Any:
-    try:
-        return version_converter.convert_version(model, OLDEST_OPSET)
-    except ONNX_ERRORS as error:
-        raise FormatError(f"the ONNX model is inconsistent: {error}") from error
-    except (RuntimeError, version_converter.ConvertError) as error:
-        raise NotImplementedError(
-            f"the model has opset {version}, which ONNX cannot convert to {OLDEST_OPSET}: {error}"
-        ) from error
+    return model, folder
 
 
 def domain_of(proto: Any) -> str:

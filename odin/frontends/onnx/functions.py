@@ -15,6 +15,7 @@ from odin.utils.tensorfile import FormatError
 
 MOST_NODES = 2**20
 """The limit on the nodes that the calls of a model's functions stand for."""
+_OLDEST = 7  # before this opset, broadcasting and much else had other meanings
 Key = tuple[str, str, str]
 
 
@@ -72,9 +73,12 @@ def resolved(node: Any, given: Mapping[str, Any] | None) -> Any:
 def schema_of(op: str, opset: int) -> Any:
     """ONNX's description of a standard op."""
     try:
-        return onnx.defs.get_schema(op, opset)
+        schema = onnx.defs.get_schema(op, opset)
     except onnx.defs.SchemaError as error:
         raise FormatError(f"the ONNX model has opset {opset}, which has no op {op}") from error
+    is_outdated = opset < _OLDEST and schema.since_version < schema_of(op, _OLDEST).since_version
+    refuse_unless(not is_outdated, f"it is supported only from opset {_OLDEST}")
+    return schema
 
 
 def tensor_type(dtype: Any, shape: Sequence[int | None]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from odin.frontends.core.folding import folding
+from odin.frontends.core.folding import folding, with_size_checks
 from odin.frontends.core.report import Report
 from odin.frontends.core.weights import constant
 from odin.frontends.onnx import files
@@ -57,12 +57,14 @@ def import_model(
         else:
             given[name] = placeholder(_chosen_shape(name, shapes.get(name), shape), dtype, name)
     with folding():
-        results = Translation(model, folder, report).run(given)
-    outputs = {}
-    for output, y in zip(model.graph.output, results, strict=True):
-        if _is_output(output, y, report):
-            outputs[files.text(output.name)] = y
-    report.raise_if_any("the ONNX model")
+        results = zip(
+            model.graph.output, Translation(model, folder, report).run(given), strict=True
+        )
+        outputs = {
+            files.text(output.name): y for output, y in results if _is_output(output, y, report)
+        }
+        report.raise_if_any("the ONNX model")
+        outputs = dict(zip(outputs, with_size_checks([*outputs.values()]), strict=True))
     metadata = {files.text(entry.key): files.text(entry.value) for entry in model.metadata_props}
     inputs = {name: given[name] for name in fed}
     states = _listed_states(metadata.pop(_STATES, "{}"), declared, outputs)

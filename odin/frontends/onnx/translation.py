@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from odin.frontends.core.folding import folded
+from odin.frontends.core.folding import UnknownValueError, folded
 from odin.frontends.core.lists import TensorList
 from odin.frontends.core.report import Report, refuse_unless
 from odin.frontends.core.weights import constant, weight
@@ -107,6 +107,9 @@ class Translation:
         try:
             if self.is_known(node, scope.opsets) and not any(x is MISSING for x in inputs):
                 return self.translate(functions.resolved(node, scope.attributes), inputs, scope)
+        except UnknownValueError as error:
+            advice = "`constants` fixes an input, and `shapes` a size"
+            self.report.add(_op_name(blamed), _place(blamed), f"{error}; {advice}")
         except NotImplementedError as error:
             self.report.add(_op_name(blamed), _place(blamed), str(error))
         except _IncompleteError:

@@ -8,7 +8,6 @@ from odin import backend as K
 from odin.frontends.core.folding import from_sizes, known, known_array, known_sizes, shape_of
 from odin.frontends.core.weights import constant
 from odin.frontends.onnx.ops.table import expect, own_dtype, rule
-from odin.graph import sizes
 from odin.graph.dtypes import INTEGERS
 from odin.graph.ops.coerce import as_axis
 from odin.graph.primitives.movement import reshape
@@ -42,7 +41,7 @@ def _shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
 
 @rule("Size")
 def _size(x: Tensor) -> Any:
-    return K.squeeze(from_sizes([sizes.product(x.dims)]), 0)
+    return K.prod(shape_of(x))
 
 
 @rule("Range")

@@ -1,12 +1,12 @@
 """Ops that work element by element."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
 
 from odin import backend as K
+from odin.frontends.core import formulas
 from odin.frontends.core.folding import known
 from odin.frontends.core.report import refuse_unless
 from odin.frontends.core.weights import constant
@@ -19,7 +19,10 @@ from odin.graph.tensor import Tensor
 _SAME_NAMES = "Abs Add Ceil Cos Equal Erf Exp Expm1 Floor Greater Less Log Log1p Mish Round Sigmoid"
 _SAME_NAMES += " Sign Sin Softplus Sqrt Tanh Where"
 RULES.update({name: getattr(K, name.lower()) for name in _SAME_NAMES.split()})
+_FORMULAS = "Tan Asin Acos Sinh Cosh Asinh Acosh Atanh"
+RULES.update({name: getattr(formulas, name.lower()) for name in _FORMULAS.split()})
 RULES.update(
+    Atan=K.arctan,
     Sub=K.subtract,
     Mul=K.multiply,
     Neg=K.negative,
@@ -40,13 +43,6 @@ RULES.update(
     BitwiseOr=K.bitwise_or,
     BitwiseXor=K.bitwise_xor,
     BitwiseNot=K.invert,
-    Tan=lambda x: K.sin(x) / K.cos(x),
-    Atan=K.arctan,
-    Asin=lambda x: K.arctan2(x, K.sqrt((1 - x) * (1 + x))),
-    Acos=lambda x: K.arctan2(K.sqrt((1 - x) * (1 + x)), x),
-    Sinh=lambda x: _sinh_of_half(x) * (K.exp(x / 2) + K.exp(-x / 2)),
-    Cosh=lambda x: 1 + 2 * K.square(_sinh_of_half(x)),
-    Atanh=lambda x: (K.log1p(x) - K.log1p(-x)) / 2,
     Relu=lambda x: K.relu(x),
     PRelu=lambda x, slope: K.where(x < 0, slope * x, x),
     LeakyRelu=lambda x, alpha=0.01: K.where(x < 0, alpha * x, x),
@@ -57,32 +53,11 @@ RULES.update(
     HardSigmoid=lambda x, alpha=0.2, beta=0.5: K.clip(alpha * x + beta, 0, 1),
     Softsign=lambda x: x / (1 + abs(x)),
 )
-_LARGE = 1e9  # from here on, `x * x + 1` rounds to `x * x`
-
-
-def _sinh_of_half(x: Tensor) -> Any:
-    """By way of the half, `sinh` and `cosh` overflow no sooner than their results do."""
-    return (K.expm1(x / 2) - K.expm1(-x / 2)) / 2
 
 
 def _elu(x: Tensor, alpha: float, width: float = 1.0) -> Any:
     negative = K.where(x > 0, 0, x)  # or the exponential of a large `x` would reach the gradient
     return K.where(x > 0, x, alpha * K.expm1(negative / width))
-
-
-@rule("Asinh")
-def _asinh(x: Tensor) -> Any:
-    size = K.where(x < 0, -x, x)
-    low, high = K.minimum(size, _LARGE), K.maximum(size, _LARGE)
-    near = K.log1p(low + low * low / (1 + K.sqrt(1 + low * low)))
-    y = K.where(size < _LARGE, near, K.log(high) + math.log(2))
-    return K.where(x < 0, -y, y)
-
-
-@rule("Acosh")
-def _acosh(x: Tensor) -> Any:
-    near = K.log1p(x - 1 + K.sqrt(x - 1) * K.sqrt(x + 1))
-    return K.where(x < _LARGE, near, K.log(x) + math.log(2))
 
 
 @rule("Shrink")
@@ -117,7 +92,7 @@ def divide(a: Tensor, b: Tensor) -> Any:
 @rule("Mod")
 def _mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Any:
     if a.dtype in FLOATS:
-        return K.where(a < 0, -(abs(a) % abs(b)), abs(a) % abs(b)) if fmod else a % b
+        return formulas.fmod(a, b) if fmod else a % b
     _, rest, differs = _floored(a, b)
     return K.where(differs, rest - b, rest) if fmod else rest
 

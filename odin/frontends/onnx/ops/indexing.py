@@ -61,8 +61,16 @@ def _cut(x: Tensor, axis: int, start: Dim, end: Dim, step: int) -> Tensor:
         start = sizes.maximum(start, -length)
     if isinstance(start, int) and abs(start) >= _FAR:
         start = length if start > 0 else 0
+    first = _from_start(start, length)
+    last = length if is_open else _from_start(end, length)
+    if step == 1 and all(map(arithmetic().is_nonnegative, (first, last - first, length - last))):
+        return narrow(x, axis, first, last - first)  # nothing is clamped, so its size stays plain
     is_first = start == (0 if step > 0 else -1)
     return cut(x, axis, slice(None if is_first else start, None if is_open else end, step))
+
+
+def _from_start(bound: Dim, length: Dim) -> Dim:
+    return bound + arithmetic().less(bound, 0) * length
 
 
 @rule("Gather")
