@@ -56,7 +56,7 @@ class _Folding:
         self.values: dict[Tensor, np.ndarray | None] = {}
         self.arithmetic = SizeArithmetic()
         self.computed = 0
-        self.measured: dict[Tensor, None] = {}  # the nodes behind each shape that was read
+        self.measured: dict[Tensor, None] = {}  # the nodes behind each shape or value that was read
 
     def source(self, x: Tensor) -> _Source:
         for node in walk.toposort([x], self.sources):
@@ -81,6 +81,8 @@ class _Folding:
             return np.asarray(node.attrs["value"])
         if node.op is SIZE:
             return np.array(node.attrs["size"], object)
+        if node.requirements:
+            self.measured[node] = None
         operands: list[Any] = [self.values[x] for x in node.inputs]
         count = _elements(node)
         if count is None or walk.free_sizes(node) or any(x is None for x in operands):
@@ -190,7 +192,7 @@ def shape_of(x: Tensor, dtype: str = "int64") -> Tensor:
 
 
 def with_size_checks(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """A model's `outputs`, with the requirements of the nodes that gave only their shapes."""
+    """A model's `outputs`, with the requirements of the nodes that folding left out."""
     kept = set(walk.toposort(outputs))
     dropped = (node for node in _current.get().measured if node not in kept)
     requirements = walk.requirements(walk.with_bodies(dropped))

@@ -16,11 +16,11 @@ class TensorList:
 
     Attributes:
         stacks: its elements in order, in runs that lie along axis 0. A run's length may be free.
-        is_tail: it is only what one step of a loop has appended, so it cannot be read.
+        head: in a step of a loop, a token for the earlier elements, which cannot be read there.
     """
 
     stacks: tuple[Tensor, ...] = ()
-    is_tail: bool = False
+    head: object = None
 
     def appended(self, x: Tensor) -> "TensorList":
         """The list with the element `x` at its end."""
@@ -32,7 +32,7 @@ class TensorList:
 
     def runs(self) -> tuple[Tensor, ...]:
         """The `stacks` of a list that can be read."""
-        refuse_unless(not self.is_tail, "a loop cannot read a list that it appends to")
+        refuse_unless(self.head is None, "a loop cannot read a list that it appends to")
         return self.stacks
 
     def length(self) -> Dim:

@@ -83,7 +83,7 @@ class _Trial:
     def _carried(self, i: int, x: Value) -> Value:
         if i in self.rates:
             return _after(x, self.rates[i], self.counter)
-        return argument(x.dims, x.dtype) if isinstance(x, Tensor) else TensorList(is_tail=True)
+        return argument(x.dims, x.dtype) if isinstance(x, Tensor) else TensorList(head=object())
 
     def rate(self, i: int) -> Dim | None:
         """What the step adds to the value at position `i`, if that is one size for all steps."""
@@ -132,7 +132,8 @@ class _Trial:
         bounds: list[Any] = self.bounds(self.result.goes_on)
         if starts is None or counts_steps(starts) or any(n is None for n in bounds):
             return None
-        algebra, limit = arithmetic(), [] if self.most is None else [self.most]
+        algebra = arithmetic()
+        limit = [] if self.most is None else [self.most]
         bounds = [n for n in dict.fromkeys(bounds) if not _is_endless(n)]
         bounds = [n for n in bounds if not any(algebra.is_nonnegative(n - m) for m in limit)]
         if not bounds + limit:
@@ -155,10 +156,8 @@ class _Trial:
         may_stay = start == 0 and not is_backward and not isinstance(size - self.length, int)
         if counts_steps(start) or not (stays or may_stay):
             return None
-        if any(
-            y.op in (ARGUMENT, NOISE) and y not in self.outer
-            for y in walk.toposort([x], self.outer)
-        ):
+        made = (y for y in walk.toposort([x], self.outer) if y not in self.outer)
+        if any(y.op in (ARGUMENT, NOISE) for y in made):
             return None
         rows = transpose(x, [axis, *range(axis), *range(axis + 1, x.ndim)])
         element = argument(rows.dims[1:], x.dtype)
@@ -252,12 +251,11 @@ def loop(
 
 def _check_types(trial: _Trial) -> None:
     for old, new in zip(trial.carried, trial.result.carried, strict=True):
-        if isinstance(old, TensorList) or isinstance(new, TensorList):
-            is_appended = (
-                isinstance(old, TensorList) and isinstance(new, TensorList) and new.is_tail
-            )
-            refuse_unless(new is old or is_appended, "a loop can change a list only by appending")
+        if isinstance(old, TensorList) and isinstance(new, TensorList):
+            refuse_unless(new.head is old.head, "a loop can change a list only by appending")
             continue
+        if isinstance(old, TensorList) or isinstance(new, TensorList):
+            raise TypeError("a value that a loop carries is a list at only some steps")
         growth = [m - n for m, n in zip(new.dims, old.dims, strict=False)]
         refuse_unless(
             old.ndim == new.ndim and not any(isinstance(n, int) and n for n in growth),
@@ -268,9 +266,16 @@ def _check_types(trial: _Trial) -> None:
 def _states(trial: _Trial) -> dict[int, tuple[Any, Any, Any]]:
     """For the position of each true state: its first value, its argument and its next value."""
     columns = zip(trial.initial, trial.carried, trial.result.carried, strict=True)
-    return {
-        i: x for i, x in enumerate(columns) if i not in trial.rates and isinstance(x[0], Tensor)
-    }
+    changing = ((i, values) for i, values in enumerate(columns) if i not in trial.rates)
+    return {i: values for i, values in changing if isinstance(values[0], Tensor)}
+
+
+def _last_values(trial: _Trial, steps: Tensor, finals: Sequence[Tensor]) -> list[Value]:
+    """What is carried after so many `steps`, given the last value of each of the `_states`."""
+    last = [_after(x, trial.rates.get(i, 0), steps) for i, x in enumerate(trial.initial)]
+    for i, final in zip(_states(trial), finals, strict=True):
+        last[i] = final
+    return last
 
 
 def _counted(trial: _Trial, length: Dim, name: str) -> tuple[list[Value], list[Tensor]]:
@@ -291,11 +296,7 @@ def _counted(trial: _Trial, length: Dim, name: str) -> tuple[list[Value], list[T
     inputs = [*(first for first, _, _ in states.values()), *sequences.values()]
     finals, stacks, _ = run_loop(*close(body, inputs, length, trial.outer), length)
 
-    last = [
-        _after(x, trial.rates.get(i, 0), size_tensor(length)) for i, x in enumerate(trial.initial)
-    ]
-    for i, final in zip(states, finals, strict=True):
-        last[i] = final
+    last = _last_values(trial, size_tensor(length), finals)
     for (i, tail), stack in zip(appended.items(), stacks, strict=False):
         head = last[i]
         assert isinstance(head, TensorList)
@@ -328,7 +329,4 @@ def _open_ended(trial: _Trial, running: Tensor, name: str) -> list[Value]:
     start = [reshape(running, ()), size_tensor(0), *(first for first, _, _ in states.values())]
     limit = 2**40 if trial.most is None else trial.most
     _, count, *finals = K.while_loop(lambda values: values[0], body, start, limit)
-    last = [_after(x, trial.rates.get(i, 0), count) for i, x in enumerate(trial.initial)]
-    for i, final in zip(states, finals, strict=True):
-        last[i] = final
-    return last
+    return _last_values(trial, count, finals)

@@ -113,9 +113,8 @@ class SizeArithmetic:
             result = node.op.compute(*operands, **node.attrs)
         elif node.op in (SUM, PROD, MAX) and len(node.attrs["axes"]) == 1 and not is_float:
             combine = {SUM: operator.add, PROD: operator.mul, MAX: self.maximum}[node.op]
-            result = np.frompyfunc(combine, 2, 1).reduce(
-                exact[0], node.attrs["axes"], keepdims=True
-            )
+            reduce = np.frompyfunc(combine, 2, 1).reduce
+            result = reduce(exact[0], node.attrs["axes"], keepdims=True)
         elif rule := self._float_rule(node, exact) if is_float else self._rule(node):
             result = np.frompyfunc(rule, len(exact), 1)(*exact)
         else:
@@ -137,17 +136,15 @@ class SizeArithmetic:
         divisors = operands[1].flat if node.op is e.DIVIDE else ()
         if any(isinstance(size, Size) or size == 0 for size in divisors):
             return None
-        return (
-            self.on_floats.get(node.op) if rounds or (is_exact and node.op is not e.CAST) else None
-        )
+        is_followed = rounds or (is_exact and node.op is not e.CAST)
+        return self.on_floats.get(node.op) if is_followed else None
 
 
 def _as_sizes(array: np.ndarray) -> np.ndarray:
     if array.dtype == object:
         return array
-    return np.asarray(
-        np.frompyfunc(Fraction if array.dtype.kind == "f" else int, 1, 1)(array), object
-    )
+    convert = np.frompyfunc(Fraction if array.dtype.kind == "f" else int, 1, 1)
+    return np.asarray(convert(array), object)
 
 
 def _denominator(size: Dim) -> int:

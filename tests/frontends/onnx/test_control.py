@@ -77,6 +77,25 @@ def test_a_branch_on_free_sizes_chooses_at_the_call_or_says_that_it_cannot():
     assert deploy.from_onnx(squeezing, shapes={"x": (3, 2)}).outputs["y"].shape == (3, 2)
 
 
+def test_constants_from_a_branch_on_free_sizes_hold_only_for_those_sizes():
+    model = parsed(f"""(float[N] x) => (y) <{NUMBERS}> {{
+        n = Size(x)  single = Equal(n, one)
+        shape = If(single) <then_branch = a() => (p) {{ p = Constant<value_ints=[2]>() }},
+                            else_branch = b() => (q) {{ q = Constant<value_ints=[2, 3]>() }}>
+        y = ConstantOfShape(shape) }}""")
+    with pytest.raises(ValueError, match="take the other side of a branch"):
+        agree(model, [[1]])(x=[1, 2])
+
+
+def test_a_loop_that_exchanges_two_lists_is_refused():
+    model = parsed("""(float[2] x) => (y) <int64 n = {3}> { none = SequenceEmpty()
+        as, bs = Loop(n, , none, none) <body = s(t, c, a, b) => (c, a2, b2) {
+            minus = Neg(x)  a2 = SequenceInsert(b, x)  b2 = SequenceInsert(a, minus) }>
+        y = ConcatFromSequence<axis=0>(as) }""")
+    with pytest.raises(NotImplementedError, match="only by appending"):
+        deploy.from_onnx(model)
+
+
 def test_a_constant_branch_needs_only_its_own_ops():
     model = parsed("""(float x, bool c) => (float y) {
         y = If(c) <then_branch = a() => (p) { p = Neg(x) },
