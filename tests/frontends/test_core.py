@@ -33,6 +33,7 @@ ARITHMETIC = [
     lambda s: K.cast(K.ceil(K.cast(s - 4, "float32") / -3), "int64"),
     lambda s: K.cast(1.5 * K.cast(s, "float32") - 3.25, "int32"),
     lambda s: (K.cast(s, "float32") / 2 < 1.5) ^ (K.floor(K.cast(s, "float64") / 3) <= 1),
+    lambda s: K.cast(K.sqrt(K.cast(3 * s, "float64")), "int64"),
     lambda s: K.take(K.pad(s, 1), [3, 0, 1]),
 ]
 

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from odin.frontends.core.report import refuse_unless
-from odin.frontends.core.size_arithmetic import SizeArithmetic, factors
+from odin.frontends.core.size_arithmetic import SizeArithmetic, factors, whole_roots
 from odin.graph import sizes, walk
 from odin.graph.context import holding
-from odin.graph.dtypes import FLOATS
+from odin.graph.dtypes import FLOATS, INTEGERS
 from odin.graph.ops.coerce import as_tensor, stacked
 from odin.graph.primitives.convolution import CONVOLUTIONS
-from odin.graph.primitives.elementwise import cast, require
+from odin.graph.primitives.elementwise import CAST, SQRT, cast, require
 from odin.graph.primitives.leaves import ARGUMENT, CONSTANT, SIZE, argument, size_tensor
 from odin.graph.primitives.linalg import CHOLESKY, LU, SOLVE
 from odin.graph.primitives.movement import reshape
@@ -84,6 +84,10 @@ class _Folding:
         if node.requirements:
             self.measured[node] = None
         operands: list[Any] = [self.values[x] for x in node.inputs]
+        if node.op is CAST and node.dtype in INTEGERS and node.inputs[0].op is SQRT:
+            squares = self.values[node.inputs[0].inputs[0]]
+            if squares is not None and squares.dtype == object:
+                return whole_roots(squares)
         count = _elements(node)
         if count is None or walk.free_sizes(node) or any(x is None for x in operands):
             return None

@@ -38,7 +38,7 @@ class SizeArithmetic:
             e.NOT: lambda a: -1 - a,
             e.CAST: lambda a: a,
             e.FLOOR_DIVIDE: sizes.floordiv,
-            e.MOD: lambda a, b: a - sizes.floordiv(a, b) * b if b != 0 else 0,
+            e.MOD: self.remainder,
             e.MAXIMUM: self.maximum,
             e.MINIMUM: self.minimum,
             e.ABS: lambda a: self.maximum(a, -a),
@@ -46,7 +46,7 @@ class SizeArithmetic:
             e.LESS: self.less,
             e.LESS_EQUAL: lambda a, b: self.less(a, b + 1),
             e.EQUAL: lambda a, b: 1 - self.differ(a, b),
-            e.WHERE: lambda flag, a, b: b + flag * (a - b),
+            e.WHERE: self.chosen,
         }
         self.logic: dict[Any, Callable[..., Dim]] = {
             e.AND: lambda a, b: a if a == b else a * b,
@@ -67,8 +67,9 @@ class SizeArithmetic:
 
     def note_nonnegative(self, size: Dim) -> None:
         """Remember that `size`, such as the `n - 2` after a convolution, is not negative."""
-        offset = _constant_term(size)
-        self.least[size - offset] = max(self.least.get(size - offset, -offset), -offset)
+        if not self.is_nonnegative(size):
+            offset = _constant_term(size)
+            self.least[size - offset] = -offset
 
     def is_nonnegative(self, size: Dim) -> bool:
         """Whether `size` is known to be 0 or more."""
@@ -79,12 +80,26 @@ class SizeArithmetic:
     def maximum(self, a: Dim, b: Dim) -> Dim:
         if self.is_nonnegative(a - b):
             return a
-        return b if self.is_nonnegative(b - a) else sizes.maximum(a, b)
+        larger = b if self.is_nonnegative(b - a) else sizes.maximum(a, b)
+        self.note_nonnegative(larger - b)
+        return larger
 
     def minimum(self, a: Dim, b: Dim) -> Dim:
         if self.is_nonnegative(a - b):
             return b
         return a if self.is_nonnegative(b - a) else sizes.minimum(a, b)
+
+    def remainder(self, a: Dim, b: Dim) -> Dim:
+        rest = a - sizes.floordiv(a, b) * b if b != 0 else 0
+        if self.is_nonnegative(a) and self.is_nonnegative(b):
+            self.note_nonnegative(rest)
+        return rest
+
+    def chosen(self, flag: Dim, a: Dim, b: Dim) -> Dim:
+        result = b + flag * (a - b)
+        if self.is_nonnegative(a) and self.is_nonnegative(b):
+            self.note_nonnegative(result)
+        return result
 
     def less(self, a: Dim, b: Dim) -> Dim:
         return self.minimum(self.maximum(b - a, 0), 1)
@@ -138,6 +153,13 @@ class SizeArithmetic:
             return None
         is_followed = rounds or (is_exact and node.op is not e.CAST)
         return self.on_floats.get(node.op) if is_followed else None
+
+
+def whole_roots(squares: np.ndarray) -> np.ndarray | None:
+    """The square roots of free sizes, rounded down; None unless all are whole and not negative."""
+    if any(_denominator(size) != 1 or not sizes.is_nonnegative(size) for size in squares.flat):
+        return None
+    return np.asarray(np.frompyfunc(lambda a: sizes.root(_floor(a), 0), 1, 1)(squares), object)
 
 
 def _as_sizes(array: np.ndarray) -> np.ndarray:
