@@ -63,3 +63,8 @@ def line(code: types.CodeType, number: int) -> str:
     """A line of code, as a traceback shows it."""
     text = linecache.getline(code.co_filename, number).strip()
     return f"{code.co_filename}:{number} `{text}`" if text else f"{code.co_filename}:{number}"
+
+
+def as_text(place: str) -> str:
+    """`place` for the message of a requirement or a check, in which `{}` stands for a size."""
+    return place.replace("{}", "{ }")

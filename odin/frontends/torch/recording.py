@@ -44,7 +44,7 @@ BRANCH = "it reads a tensor's value in Python, as a branch on it does. Choose wi
 _OFFSET = "its backward turns a zero gradient into another. Add such a penalty to the loss"
 _COUNT = "it reads the size of x[mask], which depends on values. Use mask.sum()"
 _STALE = "its backward reads a tensor that was changed in place. Clone it"
-_BUFFER = (
+BUFFER = (
     "it changes a parameter or buffer in place, so it carries state by itself. Pass that in "
     "`state`; put batch norm in eval(), or use LayerNorm"
 )
@@ -336,7 +336,7 @@ class Recorder(TorchDispatchMode):
             given = tuple(map(self._number, given))
             options = {key: self._number(value) for key, value in options.items()}
         if name == "native_batch_norm" and args[5] and args[3] is not None:
-            self.refuse(_BUFFER)
+            self.refuse(BUFFER)
             args = (*args[:3], None, None, *args[5:])  # so that the buffers stay as they are
         if isinstance(target, torch.Tensor):
             kind = "write" if torch.is_grad_enabled() or not target.requires_grad else "overwrite"
@@ -390,7 +390,7 @@ class Recorder(TorchDispatchMode):
         slot = self._slot(x)
         base, memory = self._base[slot], self._memory[slot]
         if memory in self.outside and not self._may_write(x):
-            self.refuse(_BUFFER)
+            self.refuse(BUFFER)
             return slot
         if varies:
             self._varying.add(memory)

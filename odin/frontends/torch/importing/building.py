@@ -11,6 +11,7 @@ from odin.frontends.core.folding import counts_steps, known
 from odin.frontends.torch.importing import buffers
 from odin.frontends.torch.importing.buffers import Buffer, Row
 from odin.frontends.torch.importing.passes import AnyStep, PythonLoop, aligned, made_by, same_line
+from odin.frontends.torch.places import as_text
 from odin.frontends.torch.program import Ref, Step
 from odin.frontends.torch.replay import Failure, Replay
 from odin.graph import sizes
@@ -215,7 +216,7 @@ class _RolledLoop:
         for old in self.replaced:
             if self.is_uniform and self.loop.later[old] == second:
                 return self._old(old)
-        message = f"the loop at {self.loop.place.replace('{}', '{ }')} must take a step"
+        message = f"the loop at {as_text(self.loop.place)} must take a step"
         needed = Requirement(1, self.loop.count, False, message)
         return nest.map_leaves(lambda x: require(K.zeros_like(x), needed), self.ahead.value(first))
 

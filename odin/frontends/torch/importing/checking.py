@@ -9,6 +9,7 @@ import numpy as np
 from odin import backend as K, config
 from odin.frontends.torch.importing.interface import Hints, Interface, as_real
 from odin.frontends.torch.importing.sizes import Claim
+from odin.frontends.torch.places import as_text
 from odin.graph import sizes, walk
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim, Symbol
@@ -65,8 +66,15 @@ class Checker:
                     return True
         return verdict
 
-    def _arrays(self, tensors: Any) -> list[np.ndarray]:
-        return [as_real(y).numpy(force=True) for y in self._interface.plain_call(tensors).values()]
+    def _arrays(self, tensors: Any, calls: int = 1) -> list[np.ndarray]:
+        results = self._interface.plain_call(tensors, calls).values()
+        return [as_real(y).numpy(force=True) for y in results]
+
+    def repeats(self) -> bool:
+        """Whether a second call of the module gives what the first gave."""
+        tensors = self._interface.examples(self._all(self._hints))
+        first = self._arrays(tensors)
+        return all(map(_is_close, self._arrays(tensors, calls=2), first, first))
 
     def disagreement(self, lengths: Sequence[Dim]) -> str | None:
         """Shapes at which the two differ, if any are found. Loops run over the `lengths`."""
@@ -110,22 +118,27 @@ class Checker:
         linked_claim = claim.substitute(self._links)
         if linked_claim.holds():
             return None
+        message = f"the model does not take inputs of these sizes: see {as_text(place)}"
+        distance = sizes.maximum(claim.size, -claim.size)
         others = list(self._other_side(linked_claim))
-        if others and self._interface.elements(self._all(others[0])) <= MOST_ELEMENTS:
-            verdict = self._agrees(others[0])
-            if verdict and len(others) == 1 and len(sizes.symbols(linked_claim.size)) == 1:
+        is_in_reach = others and self._interface.elements(self._all(others[0])) <= MOST_ELEMENTS
+        verdict = self._agrees(others[0]) if is_in_reach else None
+        if verdict is None:  # the module raises there too, or it is too large to try
+            if claim.kind == "nonzero":
+                return Requirement(1, distance, False, message)
+            return Requirement(0, claim.size, claim.kind == "zero", message)
+        symbols = sizes.symbols(linked_claim.size)
+        if len(others) == len(symbols) == 1:  # a short cut for one size, which can be tried
+            if verdict:
                 return None
-            if verdict is not None:
-                raise NotImplementedError(
-                    f"it branches on a free size, and goes the other way for "
-                    f"{self._shapes(others[0])}. Do without the branch, or fix the axis in `shapes`"
-                )
-        message = (
-            f"the module does not take inputs of these sizes: see {place.replace('{}', '{ }')}"
+            rest = self._hints.keys() - symbols
+            if claim.kind == "nonzero" and self._agrees(others[0] | dict.fromkeys(rest, 1)):
+                count = sizes.product(map(sizes.of_atom, rest))  # it is right for a single row
+                return Requirement(count - 1, distance * count, False, message)
+        raise NotImplementedError(
+            f"it branches on a free size, and goes the other way for {self._shapes(others[0])}. "
+            "Do without the branch, or fix the axis in `shapes`"
         )
-        if claim.kind == "nonzero":
-            return Requirement(1, sizes.maximum(claim.size, -claim.size), False, message)
-        return Requirement(0, claim.size, claim.kind == "zero", message)
 
     def _other_side(self, claim: Claim) -> Iterator[Hints]:
         """Sizes at which `claim` is false. Each differs from the hints in one place."""

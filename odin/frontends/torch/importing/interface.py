@@ -1,6 +1,7 @@
 """The inputs and outputs of an imported module: their names, and tensors to run it on."""
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -123,13 +124,17 @@ class Interface:
             return named_outputs(function(**arguments))
         return named_outputs(function(*arguments.values()))
 
-    def plain_call(self, tensors: list[torch.Tensor]) -> dict[str, Any]:
-        """What PyTorch gives. The module stays as it is."""
+    def plain_call(self, tensors: list[torch.Tensor], calls: int = 1) -> dict[str, Any]:
+        """What PyTorch gives at the last of so many `calls`. The module stays as it is."""
         with CellSnapshot(self.module), torch.no_grad():
+            copies: dict[int, Any] = {}
             for part in self.module.modules():
-                own = part.named_buffers(recurse=False)
-                part._buffers.update({name: x.clone() for name, x in own})
-            return self.call(tensors)
+                for held in (part._parameters, part._buffers):
+                    for name, x in held.items():
+                        if x is not None and id(x) not in copies:
+                            copies[id(x)] = copy.deepcopy(x) if x.is_leaf else x.clone()
+                        held[name] = copies.get(id(x))
+            return [self.call(tensors) for _ in range(calls)][-1]
 
 
 def _keywords(function: Any) -> set[str]:

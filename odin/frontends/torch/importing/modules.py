@@ -18,8 +18,9 @@ from odin.frontends.torch.importing.interface import Hints, Interface, as_real
 from odin.frontends.torch.importing.python import Python
 from odin.frontends.torch.importing.recorder import ModuleRecorder, TooSmallError
 from odin.frontends.torch.importing.weights import Weights
-from odin.frontends.torch.places import OUTERMOST, first_line, raised_at
+from odin.frontends.torch.places import OUTERMOST, as_text, first_line, raised_at
 from odin.frontends.torch.program import Recording
+from odin.frontends.torch.recording import BUFFER
 from odin.frontends.torch.replay import Failure
 from odin.frontends.torch.tracer import plain_ops
 from odin.graph.context import holding
@@ -50,13 +51,21 @@ def import_module(
     fixed = {n for x in interface.inputs for n in x.dims if isinstance(n, int) and n >= _LONG}
     with isolated(), torch.enable_grad(), _evaluating(module), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        attempt = _Import(interface, fixed)
-        try:
-            return interface.placeholders, attempt.outputs()
-        except NotImplementedError:
-            if not attempt.has_fixed_loops:
-                raise
-        return interface.placeholders, _Import(interface, set()).outputs()
+        return interface.placeholders, _outputs(interface, fixed)
+
+
+def _outputs(interface: Interface, fixed: set[int]) -> dict[str, Tensor]:
+    """Those of the first attempt that works. The error is that of the module as it is written."""
+    if fixed:
+        with contextlib.suppress(NotImplementedError):
+            return _Import(interface, fixed).outputs()
+    try:
+        return _Import(interface, set()).outputs()
+    except NotImplementedError:
+        with contextlib.suppress(NotImplementedError):
+            # Libraries leave out their short cuts on values if they hear of a compiler.
+            return _Import(interface, set(), as_compiler=True).outputs()
+        raise
 
 
 @contextlib.contextmanager
@@ -73,12 +82,11 @@ def _evaluating(module: torch.nn.Module) -> Iterator[None]:
 class _Import:
     """One attempt. The loops along axes of the `fixed` sizes stay loops too."""
 
-    def __init__(self, interface: Interface, fixed: set[int]) -> None:
-        self._interface, self._fixed = interface, fixed
+    def __init__(self, interface: Interface, fixed: set[int], as_compiler: bool = False) -> None:
+        self._interface, self._fixed, self._as_compiler = interface, fixed, as_compiler
         self._name = type(interface.module).__name__
         self._weights = Weights(interface.module)
         self._report = Report()
-        self.has_fixed_loops = False
 
     def outputs(self) -> dict[str, Tensor]:
         """Raises NotImplementedError, with all that the graph cannot hold."""
@@ -88,7 +96,8 @@ class _Import:
             replay = ModuleReplay(dict(enumerate(self._interface.inputs)) | values)
             replay.build(recording.steps, recorder.loops)
             results = [as_real(replay.tensor(y)) for y in recording.results]
-        outputs = dict(zip(names, results, strict=True))
+        lengths = [x for loop in recorder.loops for x in loop.requirements()]
+        outputs = {name: require(y, *lengths) for name, y in zip(names, results, strict=True)}
         checker = Checker(self._interface, outputs, recorder.hints, recorder.draws)
         requirements: list[Requirement] = []
         for claim, where in recorder.claims.items():
@@ -96,6 +105,8 @@ class _Import:
                 requirements += filter(None, [checker.requirement(claim, where)])
             except NotImplementedError as error:
                 self._report.add(self._name, where, str(error))
+        if recorder.prepares and not checker.repeats():
+            self._report.add(self._name, recorder.prepares, BUFFER)
         self._report.raise_if_any("the module")
         if shapes := checker.disagreement([loop.count for loop in recorder.loops]):
             where = first_line(self._interface.module.forward)
@@ -147,11 +158,8 @@ class _Import:
             stack.enter_context(holding(IMPORT, python))
             stack.enter_context(holding(OUTERMOST, sys._getframe()))
             stack.enter_context(recorder.recording())
-            try:
-                with python.watching():
-                    outputs = self._interface.call(recorder.arguments, follows=True)
-            finally:
-                self.has_fixed_loops |= python.has_fixed_loops
+            with python.watching(self._as_compiler):
+                outputs = self._interface.call(recorder.arguments, follows=True)
             if others := [name for name, y in outputs.items() if not torch.is_tensor(y)]:
                 kinds = {name: type(outputs[name]).__name__ for name in others}
                 recorder.refuse(f"it must return only tensors, but has {kinds}", self._start)
@@ -190,5 +198,5 @@ def _checked(y: Tensor, failures: list[Failure]) -> Tensor:
     """`y`, whose call fails where PyTorch would raise."""
     for where, _, message in failures:
         valid = K.broadcast_to(~K.any(where), y.dims)
-        y = CHECK(y, valid, message=message.replace("{}", "{ }"), size=0)
+        y = CHECK(y, valid, message=as_text(message), size=0)
     return y

@@ -63,7 +63,6 @@ class Python:
 
     def __init__(self, recorder: ModuleRecorder, module: Any, fixed: set[int]) -> None:
         self.recorder, self._module, self._fixed = recorder, module, fixed
-        self.has_fixed_loops = False
         self._active: list[following.Loop] = []
         self._seen: list[Objects] = []  # what the body reaches, after each pass
         stand_ins: dict[Any, Any] = {
@@ -91,12 +90,13 @@ class Python:
         self._stand_ins = {id(function): other for function, other in stand_ins.items()}
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """The block in which the module runs."""
-        with (
-            following.handling(self._handle, watcher=self, in_generators=True),
-            FreeCalls(self._split),
-        ):
+    def watching(self, as_compiler: bool) -> Iterator[None]:
+        """The block in which the module runs. `as_compiler` is what `is_compiling` tells it."""
+        answers = {id(torch.compiler.is_compiling): lambda: as_compiler}
+        handling = following.handling(
+            self._handle, substitutes=answers, watcher=self, in_generators=True
+        )
+        with handling, FreeCalls(self._split):
             yield
         if (loop := self.recorder.loop) is not None:
             self.recorder.refuse(_LEFT, loop.place)
@@ -124,8 +124,10 @@ class Python:
         leads = loop is None
         if loop is None:
             loop, self._seen = recorder.begin_loop(count), []
-        elif isinstance(count - loop.count, int):
+        elif concrete(recorder.number(count - loop.count)):
             loop.count = sizes.minimum(count, loop.count)
+        else:
+            loop.other_counts.append(count)
         for number in range(PASSES):
             if loop.running != number:
                 raise NotImplementedError(_NESTED)
@@ -157,9 +159,7 @@ class Python:
 
     def _is_fixed_loop(self, count: int) -> bool:
         """Whether so many steps go along a long axis of an input, whose size is fixed."""
-        is_long = not self._fixed.isdisjoint([count, count + 1])
-        self.has_fixed_loops |= is_long
-        return is_long and self.recorder.loop is None
+        return self.recorder.loop is None and not self._fixed.isdisjoint([count, count + 1])
 
     def _split(self, x: torch.Tensor, dim: int, keeps_axis: bool) -> FreeSequence | None:
         length = x.shape[dim]

@@ -30,7 +30,8 @@ from odin.frontends.torch.loops.source import is_in_a_check
 from odin.frontends.torch.places import place
 from odin.frontends.torch.program import Ref, Step, refs
 from odin.frontends.torch.recording import Recorder
-from odin.graph import sizes
+from odin.graph import sizes, walk
+from odin.graph.primitives.leaves import NOISE, PLACEHOLDER
 from odin.graph.sizes import Dim, Size, Symbol
 from odin.graph.tensor import Tensor
 from odin.utils import nest
@@ -73,6 +74,7 @@ class ModuleRecorder(Recorder):
         arguments: what to call the module with.
         claims: all that its Python took for granted about the free sizes, each with its place.
         loops: those that have begun.
+        prepares: a place at which it changes a weight, whatever the inputs are.
     """
 
     def __init__(
@@ -85,14 +87,15 @@ class ModuleRecorder(Recorder):
         self.hints, self._weights = dict(hints), weights
         self.claims: dict[Claim, str] = {}
         self.loops: list[PythonLoop] = []
+        self.prepares: str | None = None
         self._passes: dict[int, tuple[PythonLoop, int]] = {}  # which has made a slot
         self._replay = ModuleReplay(dict(enumerate(inputs)))
         self._takes_numbers = False  # whether the running call has free numbers for arguments
         super().__init__([])
-        self.arguments = []
-        for x in examples:
-            x = self._freed(self._new(x, varies=True, tracked=True))
-            self.arguments.append(x.requires_grad_(x.is_floating_point() or x.is_complex()))
+        with self._paused():
+            self.arguments = [self._freed(self._new(x, True, True)) for x in examples]
+        for x in self.arguments:
+            x.requires_grad_(x.is_floating_point() or x.is_complex())
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -194,7 +197,7 @@ class ModuleRecorder(Recorder):
         if name == "_pack_padded_sequence":
             raise NotImplementedError(_PACKED)
         self._takes_numbers = any(map(is_free, nest.flatten([args, kwargs])))
-        if name in ("__bool__", "equal", "allclose") and is_in_a_check():
+        if name in ("__bool__", "equal", "allclose") and self._is_foregone(args):
             return self._asserted(name, args, kwargs)
         if name not in recurrent.RULES or function is not getattr(torch, name):
             return super().call(function, args, kwargs)
@@ -204,8 +207,19 @@ class ModuleRecorder(Recorder):
         self.draws = drew or bool(args[5] and args[6])
         return tuple(y.requires_grad_().clone() for y in results)  # so autograd goes on from there
 
+    def _is_foregone(self, args: tuple[Any, ...]) -> bool:
+        """Whether a test of these tensors is an `assert`, or else hangs on sizes alone."""
+        tensors = [x for x in args if torch.is_tensor(x)]
+        with self._paused():
+            if not self._varies(tensors):
+                return False
+        values = nest.flatten([self._replay.get(Ref(self._slot(x), True)) for x in tensors])
+        nodes = walk.toposort(x for x in values if isinstance(x, Tensor))
+        reads_inputs = any(x.op in (PLACEHOLDER, NOISE) for x in nodes)
+        return is_in_a_check() or not (reads_inputs or self.loop)
+
     def _asserted(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """The truth of a tensor in an `assert`. The graph fails where it is another."""
+        """The truth of a tensor. A call of the graph fails if it is another there."""
         flag = args[0]
         if name != "__bool__":
             compared = self.call(torch.eq if name == "equal" else torch.isclose, args, kwargs)
@@ -240,7 +254,13 @@ class ModuleRecorder(Recorder):
         """No call is matched with this run, and a free size has no hash."""
 
     def _write(self, x: torch.Tensor, varies: bool) -> int:
-        return super()._write(x, varies or self.loop is not None)
+        """A module may prepare a weight. The graph does that to its own, and `x` stays as it is."""
+        slot = self._slot(x)
+        if self._memory[slot] not in self.outside or varies or self.loop is not None:
+            return super()._write(x, varies or self.loop is not None)
+        self._varying.add(self._memory[slot])
+        self.prepares = place()
+        return slot
 
     def _argument(self, x: Any) -> Any:
         if isinstance(x, torch.SymBool):
