@@ -135,7 +135,7 @@ class Replay:
         rule = self._rule(step.name, is_complex)
 
         def apply(*args: Any) -> list[Tensor]:
-            if dtype and isinstance(args[0], Tensor | Complex) and step.name not in TAKE_DTYPE:
+            if dtype and isinstance(step.args[0], Ref) and step.name not in TAKE_DTYPE:
                 args = (_as_operand(args[0], dtype), *args[1:])
             extra = {"dtype": dtypes[0]} if step.name in TAKE_DTYPE else {}
             with config.override(floatx=floatx):

@@ -214,6 +214,14 @@ def the_last_of_a_list(self, x):
     return torch.stack(ys[-30:], 1), torch.stack([ys[t] * t for t in range(len(ys))])
 
 
+def last_step_apart(self, x):
+    h, ys, length = x.new_zeros(len(x), 3), [], x.shape[1]
+    for t, (a, b) in enumerate(zip(x.unbind(1), frames(x), strict=True)):
+        h = torch.tanh(self.mix(h) + a) if t < length - 1 else h + b
+        ys.append(h + (x[:, t + 1] if t + 1 != length else 0))
+    return torch.stack(ys, 1)
+
+
 def over_the_batch(self, x):
     return torch.stack([self.mix(row).mean(0) for row in x])
 
@@ -222,7 +230,7 @@ STREAMS = [appended, from_none, written, written_in_parts, first_step_apart, rea
 STREAMS += [in_place, attributes, helper_and_zip, layers, list_after_list, second_order]
 STREAMS += [before_the_step, one_step_of_an_lstm, complex_states, torch_rnn, ring]
 OTHERS = [backwards, from_the_second, one_row_more, wraps_round, totals, windows]
-OTHERS += [the_last_of_a_list, over_the_batch]
+OTHERS += [the_last_of_a_list, last_step_apart, over_the_batch]
 
 
 def net(function):
@@ -241,6 +249,18 @@ def test_a_loop_keeps_its_length_free(function):
     assert "scan" in model.describe()
     if function in STREAMS:
         check_stream(module, model)
+
+
+def test_a_few_first_steps_may_differ():
+    def function(self, x):
+        out = torch.zeros_like(x)
+        for t in range(x.shape[1]):
+            out[:, t] = x[:, t] + 0.5 * out[:, t - 3] if t >= 3 else t
+        return out
+
+    model = check(Net(function), [(1, 3), (2, 4), (3, 40)])
+    with pytest.raises((ValueError, IndexError)):
+        model(x=torch.ones(1, 2, 3).numpy())
 
 
 def test_a_tensor_that_is_filled_by_index_is_not_carried():

@@ -43,6 +43,7 @@ def by_sizes(self, x):
     batch, length, _ = x.shape
     y = F.pad(x, (0, 0, 0, -length % 4)).reshape(batch, -1, 12)
     head = x[:, : int(length / 2) + math.ceil(length / 8)].sum(1) * length**-0.5
+    y = y + x[:, length - 1 :, :1] * x[:, -1:, :1] + torch.eye(length, dtype=x.dtype).sum()
     tail = x[:, -5:].flatten(1) / min(length, 5)
     return y, head, tail, x.view(-1, 3).unsqueeze_(0)[0].roll(batch)
 

@@ -92,7 +92,8 @@ def _scatter(write: Rule) -> Rule:
     def rule(x: Tensor, dim: int, indices: Tensor, source: Any) -> Tensor:
         if isinstance(source, Tensor) and source.ndim:
             source = _corner(source, indices)
-        require(_corner(x, indices, dim) is x, "indices that are smaller on the other axes")
+        is_whole = _corner(x, indices, dim).shape == x.shape
+        require(is_whole, "indices that are smaller on the other axes")
         source = K.broadcast_to(as_tensor(source, x.dtype), indices.dims)
         return write(x, _unsigned(indices, x, dim), source, dim)
 

@@ -44,7 +44,12 @@ def _is_whole(step: AnyStep) -> bool:
 
 
 def _takes_all(start: Any = None, end: Any = None, stride: Any = 1) -> bool:
-    return not start and stride == 1 and (end is None or (type(end) is int and end >= _ENDLESS))
+    return not start and stride == 1 and is_endless(end)
+
+
+def is_endless(end: Any) -> bool:
+    """Whether a slice with this `end` has none."""
+    return end is None or (type(end) is int and end >= _ENDLESS)
 
 
 def _accesses(steps: Sequence[AnyStep]) -> Iterator[tuple[int, Any, bool]]:

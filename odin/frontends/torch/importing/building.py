@@ -21,7 +21,7 @@ from odin.graph.primitives.elementwise import require
 from odin.graph.primitives.leaves import size_tensor
 from odin.graph.primitives.movement import narrow
 from odin.graph.requirements import Requirement
-from odin.graph.sizes import Dim, Size
+from odin.graph.sizes import Dim, Dims, Size
 from odin.graph.tensor import Tensor
 from odin.utils import nest
 
@@ -33,14 +33,21 @@ def _by_step(x: Any) -> bool:
     return isinstance(x, Size) and counts_steps(x)
 
 
-def stepwise(step: Step) -> Step:
-    """`step`, with an op of its own if it picks elements by the number of a loop's step."""
+def stepwise(step: Step, dims: Dims) -> Step:
+    """`step`, with an op of its own if it picks elements by the number of a loop's step.
+
+    So too if it slices one element out of a free axis. Its first argument has these `dims`.
+    """
     if step.name == "select" and _by_step(step.args[2]):
         return step._replace(name="at_step")
-    if step.name == "slice" and len(step.args) > 3 and step.args[4:] in ((), (1,)):
-        x, dim, start, end = step.args[:4]
-        if _by_step(start) and end is not None and isinstance(end - start, int):
-            return step._replace(name="window", args=(x, dim, start, end - start))
+    if step.name != "slice" or len(step.args) < 4 or step.args[4:] not in ((), (1,)):
+        return step
+    x, dim, start, end = step.args[:4]
+    start = start or 0
+    length = (dims[dim] if buffers.is_endless(end) else end) - start
+    is_single = length == 1 and isinstance(dims[dim], Size) and end != 0
+    if is_single or (_by_step(start) and isinstance(length, int)):
+        return step._replace(name="window", args=(x, dim, start, length))
     return step
 
 
@@ -87,10 +94,10 @@ class ModuleReplay(Replay):
             position = position + 1
         return _at_step(x, dim, position)
 
-    def _window(self, x: Any, dim: int, start: Tensor, length: int) -> Any:
+    def _window(self, x: Any, dim: int, start: Any, length: int) -> Any:
         """Where a slice would be cut short, the indices are out of range."""
         if length == 1:
-            return self._element(x, dim, start[None])
+            return self._element(x, dim, as_tensor(start)[None])
         start = K.where(start < 0, size_tensor(x.dims[dim]), start)
         return _at_step(x, dim, start + K.arange(length))
 
@@ -157,7 +164,7 @@ class _RolledLoop:
         x, dim, _ = step.args
         if self.ahead.value(x.slot).dims[dim] != self.loop.count:
             return step
-        return stepwise(step._replace(args=(x, dim, sizes.of_atom(self.loop.index))))
+        return step._replace(name="at_step", args=(x, dim, sizes.of_atom(self.loop.index)))
 
     def _entry_values(self, used_at: dict[int, int]) -> dict[int, Any]:
         """Run the first pass before the loop. Returns what the step starts from there."""

@@ -30,6 +30,7 @@ class Checker:
         self, interface: Interface, outputs: Mapping[str, Tensor], hints: Hints, draws: bool
     ) -> None:
         self._interface, self._names, self._draws = interface, list(outputs), draws
+        self.requirements: list[Requirement] = []
         with config.override(backend="numpy", device="cpu", fusion=False):
             self._function = K.function([*interface.placeholders.values()], [*outputs.values()])
         equal = equations(walk.toposort(outputs.values()))
@@ -87,19 +88,26 @@ class Checker:
                 break
         if verdict is False:
             return self._shapes(hints)
-        ones = dict.fromkeys(self._hints, 1)  # where PyTorch may drop an axis, or broadcast
-        return self._shapes(ones) if ones and self._differs_in_values(ones) else None
+        # At a size of 1, PyTorch may drop an axis or broadcast along it.
+        ones = [self._hints | {symbol: 1} for symbol in self._hints]
+        ones += [dict.fromkeys(self._hints, 1)] if len(ones) > 1 else []
+        return next(map(self._shapes, filter(self._differs_in_values, ones)), None)
 
     def _differs_in_values(self, hints: Hints) -> bool:
         """As `not _agrees`, but the graph may raise, or keep an axis that `squeeze()` drops."""
         tensors = self._interface.examples(self._all(hints))
         try:
-            ours = self._function(*[as_real(x).numpy(force=True) for x in tensors])
+            for requirement in self.requirements:
+                requirement.substitute(self._all(hints)).settled()
+            with np.errstate(all="ignore"):
+                ours = self._function(*[as_real(x).numpy(force=True) for x in tensors])
             theirs = self._arrays(tensors)
         except Exception:
             return False
         if [x.shape for x in ours] == [x.shape for x in theirs]:
             return self._agrees(hints) is False
+        if len(ours) != len(theirs):  # a loop without steps has left None
+            return False
         return [x.squeeze().shape for x in ours] != [x.squeeze().shape for x in theirs]
 
     def _shapes(self, hints: Hints) -> str:
@@ -110,10 +118,14 @@ class Checker:
         }
         return str(shapes)
 
-    def requirement(self, claim: Claim, place: str) -> Requirement | None:
+    def settle(self, claim: Claim, place: str) -> None:
+        """Add to `requirements` if need be. Raises NotImplementedError if that will not do."""
+        self.requirements += filter(None, [self._requirement(claim, place)])
+
+    def _requirement(self, claim: Claim, place: str) -> Requirement | None:
         """What a call must meet for the module's branch at `place` to go the recorded way.
 
-        None if the other way does the same. Raises NotImplementedError if it does something else.
+        None if the other way does the same.
         """
         linked_claim = claim.substitute(self._links)
         if linked_claim.holds():

@@ -12,7 +12,7 @@ from odin import backend as K
 from odin.frontends.pairs import PARTS, Complex
 from odin.frontends.torch.dtypes import DTYPE_NAMES
 from odin.frontends.torch.effects import CellSnapshot
-from odin.frontends.torch.loops.following import follow
+from odin.frontends.torch.loops.following import follow, handling
 from odin.graph import sizes
 from odin.graph.arrays import as_dtype
 from odin.graph.sizes import Symbol
@@ -126,7 +126,8 @@ class Interface:
 
     def plain_call(self, tensors: list[torch.Tensor], calls: int = 1) -> dict[str, Any]:
         """What PyTorch gives at the last of so many `calls`. The module stays as it is."""
-        with CellSnapshot(self.module), torch.no_grad():
+        without_kernels = handling(lambda loop: loop.iterable)  # for what `odin.compile` has made
+        with CellSnapshot(self.module), torch.no_grad(), without_kernels:
             copies: dict[int, Any] = {}
             for part in self.module.modules():
                 for held in (part._parameters, part._buffers):

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,7 @@ from odin.frontends.torch.importing.checking import MOST_ELEMENTS, Checker
 from odin.frontends.torch.importing.interface import Hints, Interface, as_real
 from odin.frontends.torch.importing.python import Python
 from odin.frontends.torch.importing.recorder import ModuleRecorder, TooSmallError
+from odin.frontends.torch.importing.stepping import Stepper
 from odin.frontends.torch.importing.weights import Weights
 from odin.frontends.torch.places import OUTERMOST, as_text, first_line, raised_at
 from odin.frontends.torch.program import Recording
@@ -30,11 +31,25 @@ from odin.graph.tensor import Tensor
 
 # The sizes to try for a free first axis, and for the other free axes. Strides need multiples.
 _HINTS = ((11, 11), (3, 96), (96, 3), (32, 32), (3, 1920), (3, 15360), (15360, 3), (4, 4))
+_MOST_PEELED = 4  # steps of one loop
 _LONG = 16  # a loop along a fixed axis of this size or more is not written out
 _DIFFERS = (
     "its results differ from those of its graph for {}. Its Python depends on a size in a way "
     "that a graph cannot hold, or its steps change tensors that share memory"
 )
+
+
+class _OwnError(Exception):
+    """The plain module raises too, and its error is the cause of this one."""
+
+
+class _Run(NamedTuple):
+    """`names` are those of the outputs. `lengths` is what its loops require."""
+
+    recorder: ModuleRecorder
+    recording: Recording
+    names: list[str]
+    lengths: list[Requirement]
 
 
 def import_module(
@@ -59,12 +74,13 @@ def _outputs(interface: Interface, fixed: set[int]) -> dict[str, Tensor]:
     if fixed:
         with contextlib.suppress(NotImplementedError):
             return _Import(interface, fixed).outputs()
+    attempt = _Import(interface, set())
     try:
-        return _Import(interface, set()).outputs()
+        return attempt.outputs()
     except NotImplementedError:
-        with contextlib.suppress(NotImplementedError):
-            # Libraries leave out their short cuts on values if they hear of a compiler.
-            return _Import(interface, set(), as_compiler=True).outputs()
+        if attempt.was_asked:  # libraries leave out their short cuts on values for a compiler
+            with contextlib.suppress(NotImplementedError):
+                return _Import(interface, set(), as_compiler=True).outputs()
         raise
 
 
@@ -87,22 +103,22 @@ class _Import:
         self._name = type(interface.module).__name__
         self._weights = Weights(interface.module)
         self._report = Report()
+        self.was_asked = False  # whether a compiler is at work
+        self._peeled: dict[int, tuple[int, int]] = {}
 
     def outputs(self) -> dict[str, Tensor]:
         """Raises NotImplementedError, with all that the graph cannot hold."""
         with folding():
-            recorder, recording, names = self._recorded()
+            recorder, recording, names, lengths = self._recorded()
             values = {slot: self._weights(x) for slot, x in recorder.outside.items()}
             replay = ModuleReplay(dict(enumerate(self._interface.inputs)) | values)
             replay.build(recording.steps, recorder.loops)
             results = [as_real(replay.tensor(y)) for y in recording.results]
-        lengths = [x for loop in recorder.loops for x in loop.requirements()]
         outputs = {name: require(y, *lengths) for name, y in zip(names, results, strict=True)}
         checker = Checker(self._interface, outputs, recorder.hints, recorder.draws)
-        requirements: list[Requirement] = []
         for claim, where in recorder.claims.items():
             try:
-                requirements += filter(None, [checker.requirement(claim, where)])
+                checker.settle(claim, where)
             except NotImplementedError as error:
                 self._report.add(self._name, where, str(error))
         if recorder.prepares and not checker.repeats():
@@ -113,11 +129,11 @@ class _Import:
             self._report.add(self._name, where, _DIFFERS.format(shapes))
         self._report.raise_if_any("the module")
         return {
-            name: _checked(require(y, *requirements), replay.failures)
+            name: _checked(require(y, *checker.requirements), replay.failures)
             for name, y in outputs.items()
         }
 
-    def _recorded(self) -> tuple[ModuleRecorder, Recording, list[str]]:
+    def _recorded(self) -> _Run:
         """A run at the first sizes that the module takes."""
         interface, failures = self._interface, []
         tried: list[Hints] = []
@@ -127,18 +143,12 @@ class _Import:
                 continue
             tried.append(hints)
             examples = interface.examples(hints)
-            recorder = ModuleRecorder(interface.inputs, examples, hints, self._weights)
             try:
-                found = self._run(recorder)
+                return self._recorded_at(examples, hints)
             except TooSmallError:
                 continue
-            except Exception as error:
-                if (own := _error_of(interface, examples)) is not None:
-                    failures.append(own)
-                    continue
-                self._refuse(recorder, error)
-            self._refuse(recorder, None)
-            return recorder, *found
+            except _OwnError as error:
+                failures.append(error.__cause__)
         if not failures:
             raise NotImplementedError(
                 f"from_torch: in {self._name}, a size that follows from free ones stays under 2, "
@@ -149,22 +159,50 @@ class _Import:
             f"that was tried for the free axes. At first: {failures[0]!r}"
         ) from failures[0]
 
-    def _run(self, recorder: ModuleRecorder) -> tuple[Recording, list[str]]:
-        module = self._interface.module
-        python = Python(recorder, module, self._fixed)
+    def _recorded_at(self, examples: list[torch.Tensor], hints: Hints) -> _Run:
+        """It runs again as long as peeling a few more steps off a loop may help."""
+        interface = self._interface
+        recorder = ModuleRecorder(interface.inputs, examples, hints, self._weights)
+        stepper = Stepper(recorder, interface.module, self._peeled)
+        error = None
+        try:
+            recording, names = self._run(stepper)
+        except Exception as raised:
+            error = raised
+        if recorder.peel is not None:
+            number, more_front, more_back = recorder.peel
+            front, back = self._peeled.get(number, (0, 0))
+            if 0 < more_front + more_back <= _MOST_PEELED - front - back:
+                self._peeled[number] = front + more_front, back + more_back
+                return self._recorded_at(examples, hints)
+        if error is not None:
+            try:
+                interface.plain_call(examples)
+            except Exception as own:
+                raise _OwnError from own
+        self._refuse(recorder, error)
+        return _Run(recorder, recording, names, stepper.requirements)
+
+    def _run(self, stepper: Stepper) -> tuple[Recording, list[str]]:
+        module, recorder = self._interface.module, stepper.recorder
+        python = Python(stepper, self._fixed)
         with contextlib.ExitStack() as stack:
             stack.enter_context(CellSnapshot(module))
             stack.enter_context(plain_ops())
             stack.enter_context(holding(IMPORT, python))
             stack.enter_context(holding(OUTERMOST, sys._getframe()))
             stack.enter_context(recorder.recording())
-            with python.watching(self._as_compiler):
+            with python.watching(self._is_compiling):
                 outputs = self._interface.call(recorder.arguments, follows=True)
             if others := [name for name, y in outputs.items() if not torch.is_tensor(y)]:
                 kinds = {name: type(outputs[name]).__name__ for name in others}
                 recorder.refuse(f"it must return only tensors, but has {kinds}", self._start)
                 return Recording((), (), ()), []
             return recorder.finish(list(outputs.values())), list(outputs)
+
+    def _is_compiling(self) -> bool:
+        self.was_asked = True
+        return self._as_compiler
 
     @property
     def _start(self) -> str:
@@ -183,15 +221,6 @@ class _Import:
             self._report.raise_if_any("the module")
         except NotImplementedError as refusal:
             raise refusal from error
-
-
-def _error_of(interface: Interface, examples: list[torch.Tensor]) -> Exception | None:
-    """What the plain module raises for these inputs."""
-    try:
-        interface.plain_call(examples)
-    except Exception as error:
-        return error
-    return None
 
 
 def _checked(y: Tensor, failures: list[Failure]) -> Tensor:

@@ -8,9 +8,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from odin.frontends.torch.places import as_text
 from odin.frontends.torch.program import Custom, PlainNumber, Ref, Step, refs, replaced
-from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim, Symbol
 
 PASSES = 3
@@ -23,7 +21,6 @@ class PythonLoop:
 
     Attributes:
         starts: the position of each pass among the recorded steps, and then that of the end.
-        other_counts: those of the other sequences in a `zip`, which must be the same.
         later: for each slot that the second pass reads or makes, the same of the third.
         histories: for each slot that holds a value from all steps, that of the first two passes.
         lasts: the slots that are read after the loop.
@@ -33,7 +30,6 @@ class PythonLoop:
     count: Dim
     place: str
     starts: list[int]
-    other_counts: list[Dim] = dataclasses.field(default_factory=list)
     later: dict[int, int] = dataclasses.field(default_factory=dict)
     histories: dict[int, tuple[int, int]] = dataclasses.field(default_factory=dict)
     lasts: set[int] = dataclasses.field(default_factory=set)
@@ -42,12 +38,6 @@ class PythonLoop:
     def running(self) -> int:
         """The number of the pass that is running, from 0. After the loop it is `PASSES`."""
         return len(self.starts) - 1
-
-    def requirements(self) -> list[Requirement]:
-        """What the lengths of its sequences must meet."""
-        message = f"the lengths {{}} and {{}} must agree, in the loop at {as_text(self.place)}"
-        pairs = [(self.count, other) for other in self.other_counts]
-        return [Requirement(*pair, True, message, pair) for pair in pairs]
 
     def steps(self, recorded: Sequence[AnyStep], number: int) -> Sequence[AnyStep]:
         """Those of one pass."""

@@ -1,10 +1,9 @@
 """What the module's Python gets in place of `range`, `len` and others that need a plain number.
 
-A sequence whose length is free is a `FreeSequence`. A loop over one makes three passes.
+A sequence whose length is free is a `FreeSequence`.
 """
 
 import builtins
-import collections
 import contextlib
 import functools
 import math
@@ -14,19 +13,16 @@ from typing import Any
 import torch
 
 from odin.frontends.torch.importing.calls import FreeCalls
-from odin.frontends.torch.importing.objects import Objects
-from odin.frontends.torch.importing.passes import FAR_BACK, PASSES, PythonLoop
-from odin.frontends.torch.importing.recorder import ModuleRecorder
+from odin.frontends.torch.importing.passes import PASSES
 from odin.frontends.torch.importing.sizes import applied, concrete, is_free, size_of
+from odin.frontends.torch.importing.stepping import Stepper
 from odin.frontends.torch.loops import following
 from odin.graph import sizes
 from odin.graph.sizes import Dim
 from odin.utils import nest
 
 _FUNCTIONS = ("sqrt", "log", "exp", "sin", "cos")  # `math` and `K` both have them
-_NESTED = "a loop over a free axis runs inside another. Fix one of the two axes in `shapes`"
 _LEFT = "it leaves a loop over a free axis early. Run all steps, and mask the result"
-_COUNTER = "the Python number `{}` changes from step to step. Use `enumerate`, or a tensor"
 
 
 class FreeSequence:
@@ -41,7 +37,7 @@ class FreeSequence:
         return self._python.recorder.number(self.count)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.item, self._python.indices(self.count))
+        return map(self.item, self._python.stepper.indices(self.count))
 
     def __reversed__(self) -> "FreeSequence":
         return FreeSequence(self._python, self.count, lambda i: self.item(self.length - 1 - i))
@@ -59,12 +55,10 @@ class FreeSequence:
 
 
 class Python:
-    """Watches the followed code of `module`. A loop over one of the `fixed` lengths is one too."""
+    """Watches a module's followed code. A loop over one of the `fixed` lengths is one too."""
 
-    def __init__(self, recorder: ModuleRecorder, module: Any, fixed: set[int]) -> None:
-        self.recorder, self._module, self._fixed = recorder, module, fixed
-        self._active: list[following.Loop] = []
-        self._seen: list[Objects] = []  # what the body reaches, after each pass
+    def __init__(self, stepper: Stepper, fixed: set[int]) -> None:
+        self.stepper, self.recorder, self._fixed = stepper, stepper.recorder, fixed
         stand_ins: dict[Any, Any] = {
             builtins.range: self.range,
             builtins.len: self._len,
@@ -90,16 +84,16 @@ class Python:
         self._stand_ins = {id(function): other for function, other in stand_ins.items()}
 
     @contextlib.contextmanager
-    def watching(self, as_compiler: bool) -> Iterator[None]:
-        """The block in which the module runs. `as_compiler` is what `is_compiling` tells it."""
-        answers = {id(torch.compiler.is_compiling): lambda: as_compiler}
+    def watching(self, is_compiling: Callable[[], bool]) -> Iterator[None]:
+        """The block in which the module runs. `is_compiling` stands in for PyTorch's."""
+        answers = {id(torch.compiler.is_compiling): is_compiling}
         handling = following.handling(
             self._handle, substitutes=answers, watcher=self, in_generators=True
         )
         with handling, FreeCalls(self._split):
             yield
-        if (loop := self.recorder.loop) is not None:
-            self.recorder.refuse(_LEFT, loop.place)
+        if self.stepper.walk is not None:
+            self.recorder.refuse(_LEFT, self.stepper.walk.place)
 
     def builtin(self, function: Any) -> Any:
         """What to call in place of a function that is written in C."""
@@ -112,32 +106,11 @@ class Python:
         run = self._run_in(holder)
         if run is None:
             is_recent = is_free(index) and 0 < len(holder) - concrete(index) < PASSES
-            if is_recent and self.recorder.loop and self._has_grown(holder):
+            if is_recent and self.recorder.loop and self.stepper.has_grown(holder):
                 return holder[concrete(index)]  # as `states[t - 1]`
             return holder[index]
         after = len(holder) - run - PASSES
         return (holder if _is_plain(index, run, after) else self._iterable(holder))[index]
-
-    def indices(self, count: Dim) -> Iterator[Any]:
-        """The numbers of the steps. They go along with a loop that is starting, as in zip."""
-        recorder, loop = self.recorder, self.recorder.loop
-        leads = loop is None
-        if loop is None:
-            loop, self._seen = recorder.begin_loop(count), []
-        elif concrete(recorder.number(count - loop.count)):
-            loop.count = sizes.minimum(count, loop.count)
-        else:
-            loop.other_counts.append(count)
-        for number in range(PASSES):
-            if loop.running != number:
-                raise NotImplementedError(_NESTED)
-            yield recorder.number(sizes.of_atom(loop.index))
-            if leads:
-                recorder.end_pass(loop)
-                cells = {name: x for each in self._active for name, x in each.cells.items()}
-                self._seen.append(Objects(self._module, cells))
-        if leads:
-            self._check_objects(loop)
 
     def range(self, *bounds: Any) -> Any:
         """`range`, whose bounds may be free."""
@@ -159,7 +132,7 @@ class Python:
 
     def _is_fixed_loop(self, count: int) -> bool:
         """Whether so many steps go along a long axis of an input, whose size is fixed."""
-        return self.recorder.loop is None and not self._fixed.isdisjoint([count, count + 1])
+        return self.stepper.walk is None and not self._fixed.isdisjoint([count, count + 1])
 
     def _split(self, x: torch.Tensor, dim: int, keeps_axis: bool) -> FreeSequence | None:
         length = x.shape[dim]
@@ -169,11 +142,11 @@ class Python:
         return FreeSequence(self, size_of(length), pick)
 
     def _handle(self, loop: following.Loop) -> Iterator[Any]:
-        self._active.append(loop)
+        self.stepper.bodies.append(loop)
         try:
             yield from self._iterable(loop.iterable)
         finally:
-            self._active.remove(loop)
+            self.stepper.bodies.remove(loop)
 
     def _run_in(self, items: Any) -> int | None:
         """Where in a list the three items are that a loop has left, if it has left any."""
@@ -208,20 +181,18 @@ class Python:
         if self._run_in(items) is not None:
             return self._iterable(items).length
         loop = self.recorder.loop
-        if loop is not None and loop.running == PASSES - 1 and self._has_grown(items):
-            earlier, before = (len(seen.lists[id(items)]) for seen in self._seen)
+        if loop is not None and loop.running == PASSES - 1 and self.stepper.has_grown(items):
+            earlier, before = (len(seen.lists[id(items)]) for seen in self.stepper.seen)
             steps = sizes.of_atom(loop.index) - loop.running
             return self.recorder.number(len(items) + steps * (before - earlier))
         return len(items)
 
     def _enumerate(self, items: Iterable[Any], start: Any = 0) -> Iterator[tuple[Any, Any]]:
-        outer = self.recorder.loop
+        outer = self.stepper.walk
         for i, item in enumerate(self._iterable(items)):
-            loop = self.recorder.loop
-            is_step = loop is not None and (loop is not outer or isinstance(items, FreeSequence))
-            if loop is not None and is_step and loop.running == i:
-                i = self.recorder.number(sizes.of_atom(loop.index))
-            yield start + i, item
+            walk = self.stepper.walk
+            goes_along = walk is not outer or isinstance(items, FreeSequence)
+            yield start + (walk.index if walk and goes_along and walk.turn == i else i), item
 
     def _sum(self, items: Iterable[Any], start: Any = 0) -> Any:
         for item in self._iterable(items):
@@ -238,19 +209,6 @@ class Python:
         if is_free(data):
             return torch.full((), data, **options)
         return torch.stack([self._tensor(x, **options) for x in data])
-
-    def _has_grown(self, items: Any) -> bool:
-        """Whether `items` may be a list that gains items at each step, as far as is known yet."""
-        lengths = {len(seen.lists[id(items)]) for seen in self._seen if id(items) in seen.lists}
-        return isinstance(items, list | collections.deque) and len(lengths) == len(self._seen)
-
-    def _check_objects(self, loop: PythonLoop) -> None:
-        before, after = self._seen[-2:]
-        for path in before.changed_numbers(after):
-            self.recorder.refuse(_COUNTER.format(path), loop.place)
-        for slot in map(self.recorder.slot_of, before.in_moving_places(after)):
-            if slot is not None and loop.later.get(slot) == slot:
-                self.recorder.refuse(FAR_BACK, loop.place)
 
 
 def _is_plain(index: Any, before: int, after: int) -> bool:

@@ -5,6 +5,7 @@ results, and PyTorch hands those on to later ops and to the module's Python.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -37,11 +38,13 @@ from odin.graph.tensor import Tensor
 from odin.utils import nest
 
 aten = torch.ops.aten
+# These ask for plain sizes, but only to check them.
+_ONLY_CHECK = ("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "max_pool1d")
 _PLAIN = (
     "it needs a free size as a plain number. Compute with that size in tensors, or fix the axis "
     "in `shapes`"
 )
-_BY_STEP = "it branches on the number of the step. Only `t == 0` may; else use torch.where"
+_BY_STEP = "it branches on the number of a step that is not near either end. Use torch.where"
 _EARLIER = "it reads a tensor of a step that is not the last. Stack the list, and index that"
 _PACKED = "a PackedSequence has sizes that depend on values. Use a mask, as TorchRNN does"
 
@@ -74,6 +77,7 @@ class ModuleRecorder(Recorder):
         arguments: what to call the module with.
         claims: all that its Python took for granted about the free sizes, each with its place.
         loops: those that have begun.
+        peel: steps to run outside a loop next time, if it branched on their numbers.
         prepares: a place at which it changes a weight, whatever the inputs are.
     """
 
@@ -87,10 +91,10 @@ class ModuleRecorder(Recorder):
         self.hints, self._weights = dict(hints), weights
         self.claims: dict[Claim, str] = {}
         self.loops: list[PythonLoop] = []
+        self.peel: tuple[int, int, int] | None = None
         self.prepares: str | None = None
         self._passes: dict[int, tuple[PythonLoop, int]] = {}  # which has made a slot
         self._replay = ModuleReplay(dict(enumerate(inputs)))
-        self._takes_numbers = False  # whether the running call has free numbers for arguments
         super().__init__([])
         with self._paused():
             self.arguments = [self._freed(self._new(x, True, True)) for x in examples]
@@ -114,12 +118,8 @@ class ModuleRecorder(Recorder):
         return symbolic(self, sizes.evaluate(size, self.hints), size)
 
     def pinned(self) -> None:
-        """Code gets a hint as a plain number.
-
-        An op may ask for the sizes of its tensors, to check them. Should it compute with one, the
-        comparison at other sizes shows that.
-        """
-        if not self._is_paused and (self._in_call is None or self._takes_numbers):
+        """Code gets a hint as a plain number."""
+        if not self._is_paused and self._in_call not in _ONLY_CHECK:
             self.refuse(_PLAIN)
 
     def branched(self, claims: Sequence[Claim] | None) -> None:
@@ -129,12 +129,23 @@ class ModuleRecorder(Recorder):
         if claims is None:
             self.refuse(_PLAIN)
         for claim in claims or ():
-            for loop in self.loops:
-                claim = self._for_all_steps(claim, loop)
-            if not claim.substitute(self.hints).holds():
+            wider = functools.reduce(self._for_all_steps, self.loops, claim)
+            if not wider.substitute(self.hints).holds():
                 self.refuse(_BY_STEP)
-            elif not claim.holds():
-                self.claims.setdefault(claim, place())
+                self.peel = self.peel or self._steps_apart(claim)
+            elif not wider.holds():
+                self.claims.setdefault(wider, place())
+
+    def _steps_apart(self, claim: Claim) -> tuple[int, int, int] | None:
+        """The number of the loop, and how many steps at its start or its end `claim` sets apart."""
+        loop = self.loop
+        if loop is None:
+            return None
+        count = sizes.evaluate(loop.count, self.hints)
+        at_steps = (claim.substitute(self.hints | {loop.index: i}) for i in range(count))
+        turn = next((i for i, x in enumerate(at_steps) if i and not x.holds()), 0)
+        number = len(self.loops) - 1
+        return (number, 0, count - turn) if 2 * turn > count else (number, turn, 0)
 
     def _for_all_steps(self, claim: Claim, loop: PythonLoop) -> Claim:
         """A claim without the loop's index, that is as good for the steps that this pass means."""
@@ -196,7 +207,6 @@ class ModuleRecorder(Recorder):
             return function(*args, **kwargs)
         if name == "_pack_padded_sequence":
             raise NotImplementedError(_PACKED)
-        self._takes_numbers = any(map(is_free, nest.flatten([args, kwargs])))
         if name in ("__bool__", "equal", "allclose") and self._is_foregone(args):
             return self._asserted(name, args, kwargs)
         if name not in recurrent.RULES or function is not getattr(torch, name):
@@ -295,7 +305,9 @@ class ModuleRecorder(Recorder):
         result = super()._op(_OnHints(op), args, kwargs)
         if len(self.steps) == count:
             return result
-        step = self.steps[-1] = stepwise(self.steps[-1])
+        step = self.steps[-1]
+        if step.kind == "view":
+            step = self.steps[-1] = stepwise(step, tuple(map(size_of, args[0].shape)))
         slots = [slot for slot, _ in step.results]
         if any(map(is_free, nest.flatten([args, kwargs]))):
             self._varying.update(self._memory[slot] for slot in slots)

@@ -1,0 +1,108 @@
+"""Which steps of a Python loop over a free axis really run.
+
+Those are three passes, which stand for all steps. A few steps at either end may do something else,
+as after `if t == length - 1`. They are **peeled** off: they run before or after the loop.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from odin.frontends.torch.importing.objects import Objects
+from odin.frontends.torch.importing.passes import FAR_BACK, PASSES, PythonLoop
+from odin.frontends.torch.importing.recorder import ModuleRecorder
+from odin.frontends.torch.importing.sizes import concrete
+from odin.frontends.torch.loops import following
+from odin.frontends.torch.places import as_text, place
+from odin.graph import sizes
+from odin.graph.requirements import Requirement
+from odin.graph.sizes import Dim
+
+Peeled = Mapping[
+    int, tuple[int, int]
+]  # by the number of a loop: steps at its start and end
+_NESTED = "a loop over a free axis runs inside another. Fix one of the two axes in `shapes`"
+_COUNTER = "the Python number `{}` changes from step to step. Use `enumerate`, or a tensor"
+
+
+@dataclasses.dataclass
+class Walk:
+    """A loop of `count` steps. Its body is running for the time `turn`, as the step `index`."""
+
+    count: Dim
+    place: str
+    turn: int = 0
+    index: Any = 0
+
+
+class Stepper:
+    """Gives out the numbers of the steps, for the loops of one run of `module`.
+
+    Attributes:
+        bodies: the `for` statements that are running.
+        seen: what they reach, after each pass of the latest loop.
+        requirements: what the lengths of the loops must meet.
+    """
+
+    def __init__(self, recorder: ModuleRecorder, module: Any, peeled: Peeled) -> None:
+        self.recorder, self._module, self._peeled = recorder, module, peeled
+        self.walk: Walk | None = None
+        self.bodies: list[following.Loop] = []
+        self.seen: list[Objects] = []
+        self.requirements: list[Requirement] = []
+
+    def indices(self, count: Dim) -> Iterator[Any]:
+        """Those of a sequence. It goes along with a loop that is just starting, as in `zip`."""
+        if self.walk is not None:
+            yield from self._along(self.walk, count)
+            return
+        walk = self.walk = Walk(count, place())
+        for index in self._steps(walk):
+            walk.index = index
+            yield index
+            walk.turn += 1
+        self.walk = None
+
+    def _steps(self, walk: Walk) -> Iterator[Any]:
+        recorder = self.recorder
+        front, back = self._peeled.get(len(recorder.loops), (0, 0))
+        yield from range(front)
+        loop, self.seen = recorder.begin_loop(walk.count - front - back), []
+        for _ in range(PASSES):
+            yield recorder.number(sizes.of_atom(loop.index) + front)
+            loop.count = walk.count - front - back  # a `zip` may have shortened it
+            recorder.end_pass(loop)
+            cells = {name: x for body in self.bodies for name, x in body.cells.items()}
+            self.seen.append(Objects(self._module, cells))
+        self._check_objects(loop)
+        yield from (recorder.number(walk.count - left) for left in range(back, 0, -1))
+        if front or back:
+            message = f"the loop at {as_text(walk.place)} needs {front + back} steps or more"
+            self.requirements.append(Requirement(front + back, walk.count, False, message))
+
+    def _along(self, walk: Walk, count: Dim) -> Iterator[Any]:
+        if concrete(self.recorder.number(count - walk.count)):
+            walk.count = sizes.minimum(count, walk.count)
+        else:
+            message = f"the lengths {{}} and {{}} must agree, in the loop at {as_text(walk.place)}"
+            pair = walk.count, count
+            self.requirements.append(Requirement(*pair, True, message, pair))
+        for turn in itertools.takewhile(lambda _: self.walk is walk, itertools.count()):
+            if turn != walk.turn:
+                raise NotImplementedError(_NESTED)
+            yield walk.index
+
+    def has_grown(self, items: Any) -> bool:
+        """Whether `items` may be a list that gains items at each step, as far as is known yet."""
+        lengths = {len(seen.lists[id(items)]) for seen in self.seen if id(items) in seen.lists}
+        return isinstance(items, list | collections.deque) and len(lengths) == len(self.seen)
+
+    def _check_objects(self, loop: PythonLoop) -> None:
+        before, after = self.seen[-2:]
+        for path in before.changed_numbers(after):
+            self.recorder.refuse(_COUNTER.format(path), loop.place)
+        for slot in map(self.recorder.slot_of, before.in_moving_places(after)):
+            if slot is not None and loop.later.get(slot) == slot:
+                self.recorder.refuse(FAR_BACK, loop.place)
