@@ -272,6 +272,13 @@ CASES = {
         b.diagonal(0, 1, 2),
         x.diag_embed(),
     ],
+    "inverses": lambda x, y: [
+        (x / 50).asin(),
+        (y / 50).acos(),
+        x.asinh(),
+        (y * y + 2).acosh(),
+        x.erfc(),
+    ],
     "complex parts": lambda x, y: [x.angle(), torch.complex(x, y).conj().imag],
     "whole images": lambda x, y: [
         F.conv_transpose2d(z := image(x), torch.ones(2, 3, 2, 3).double().cumsum(1), None, 2, 1, 1),

@@ -251,6 +251,14 @@ def test_a_loop_keeps_its_length_free(function):
         check_stream(module, model)
 
 
+def test_a_loop_over_pieces_needs_whole_ones():
+    module = Net(lambda m, x: torch.cat([piece.cumsum(1) for piece in x.split(4, 1)], 1))
+    model = check(module, [(1, 4), (3, 40)])
+    check_stream(module, model, pieces=(4, 8))
+    with pytest.raises(ValueError, match="reshape"):
+        model(x=torch.ones(1, 6, 3).numpy())
+
+
 def test_a_few_first_steps_may_differ():
     def function(self, x):
         out = torch.zeros_like(x)

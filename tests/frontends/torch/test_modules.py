@@ -48,6 +48,12 @@ def by_sizes(self, x):
     return y, head, tail, x.view(-1, 3).unsqueeze_(0)[0].roll(batch)
 
 
+def over_all_steps(self, x):
+    y = x.mT * torch.linspace(-1, 2, x.shape[1])
+    pooled = F.max_pool1d(y, y.size(2)), F.avg_pool1d(y, kernel_size=y.shape[2])
+    return *pooled, F.adaptive_avg_pool1d(y, 1), F.interpolate(y[:, None], None, (1, 1.25))
+
+
 def overhanging(self, x):
     y = self.conv(x.transpose(1, 2))[..., :-4]
     return F.relu(y, inplace=True).transpose(1, 2)
@@ -76,6 +82,7 @@ MODULES = {
         table=nn.Buffer(torch.randn(64, 3)),
         block=nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
     ),
+    "all steps": lambda: Net(over_all_steps),
     "sizes": lambda: Net(by_sizes),
 }
 CAUSAL = {

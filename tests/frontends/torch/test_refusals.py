@@ -1,6 +1,7 @@
 """What a graph cannot hold for all sizes is refused, also where it would show only far out."""
 
 import collections
+import itertools
 
 import numpy as np
 import pytest
@@ -37,6 +38,25 @@ def counts_in_a_tensor(self, x):
         n = n + 1
         h = frame + (h if n < 500 else 0)
     return h
+
+
+def counts_unseen(self, x):
+    count = itertools.count()
+    return torch.stack([frame * (next(count) < 70) for frame in x.unbind(1)])
+
+
+def catches(self, x):
+    try:
+        return x[:, 60]
+    except IndexError:
+        return x[:, 0]
+
+
+def grows(self, x):
+    out = x[:, :0]
+    for piece in x.split(1, 1):
+        out = torch.cat([out, piece], 1)
+    return out
 
 
 def stops_early(self, x):
@@ -103,7 +123,7 @@ REFUSED = {
     "two sizes": (lambda m, x: -x if len(x) < x.shape[1] else x, "branches on a free size"),
     "numpy": (lambda m, x: x * torch.from_numpy(np.hanning(x.shape[1]))[:, None], "free size"),
     "a list of a size": (lambda m, x: torch.stack([x] * len(x)), "plain number"),
-    "an op's plain size": (lambda m, x: torch.linspace(0, 1, x.shape[1]), "plain number"),
+    "an op's plain size": (lambda m, x: torch.kron(x, x.new_ones(2)), "plain number"),
     "a size in a tensor": (lambda m, x: x * torch.arange(len(x)).max().item(), "value"),
     "a value": (lambda m, x: x if x.sum() > 0 else -x, "torch.where"),
     "a mask": (lambda m, x: x[x > 0], "torch.where"),
@@ -115,6 +135,9 @@ REFUSED = {
     "loops in loops": (loop(lambda t, x, h: h + sum(row for row in x)), "inside another"),
     "a counter": (counts_by_itself, "`n` changes"),
     "a counting tensor": (counts_in_a_tensor, "torch.where"),
+    "a hidden counter": (counts_unseen, "results differ"),
+    "try": (catches, "catches the error"),
+    "a growing tensor": (grows, "x.split.*keep its shape"),
     "break": (stops_early, "early|number of a step"),
     "while": (counts_up, "branches on a free size"),
     "a delay line": (delayed_by_a_list, "several steps"),

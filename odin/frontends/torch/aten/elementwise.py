@@ -7,11 +7,14 @@ import numpy as np
 import torch
 
 from odin import backend as K
+from odin.frontends.core import formulas
 from odin.frontends.torch.aten.rules import Check, Rule, scaled, table
 from odin.graph.dtypes import FLOATS
 from odin.graph.ops.coerce import as_float, promote
 from odin.graph.tensor import Tensor
 from odin.nnet.activations import elu, gelu, silu
+
+_FORMULAS = ("tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh", "erfc")
 
 
 def _stepwise(rule: Rule) -> Rule:
@@ -78,19 +81,6 @@ def _logarithm(base: int) -> Rule:
         return whole + K.log(x / K.power(base, whole)) / math.log(base)
 
     return rule
-
-
-def _half_exponential(x: Tensor) -> Tensor:
-    """`exp(x) / 2`, which may be finite where `exp(x)` is not."""
-    root = K.exp(x / 2)
-    return root / 2 * root
-
-
-def _sinh(x: Tensor) -> Tensor:
-    is_small = abs(x) < 1
-    small = K.where(is_small, x, 0)
-    near_zero = (K.expm1(small) - K.expm1(-small)) / 2
-    return K.where(is_small, near_zero, _half_exponential(x) - _half_exponential(-x))
 
 
 def _sign(x: Tensor) -> Tensor:
@@ -175,10 +165,7 @@ RULES = table(
         "exp2": lambda x: K.power(2, as_float(x)),
         "log2": _logarithm(2),
         "log10": _logarithm(10),
-        "tan": lambda x: K.sin(x) / K.cos(x),
-        "sinh": _sinh,
-        "cosh": lambda x: _half_exponential(x) + _half_exponential(-x),
-        "atanh": lambda x: (K.log1p(x) - K.log1p(-x)) / 2,
+        **{name: getattr(formulas, name) for name in _FORMULAS},
         "logit": _logit,
         "sign sgn": _stepwise(_sign),
         "heaviside": lambda x, at_zero: K.where(K.equal(x, 0), at_zero, x > 0),

@@ -135,7 +135,11 @@ def _nearest(offset: float, x: Tensor, shape: Sequence[Any], *scales: Any) -> Te
             x = K.repeat(x, factor, axis)  # which a stream can follow
         else:  # PyTorch works in float32, and that decides which cell is the nearest
             places = K.arange(new, dtype="float32") + offset
-            x = _cells(x, axis, K.floor(places * _ratio(old, new, scale, "float32")))
+            ratio = _ratio(old, new, scale, "float32")
+            if len(shape) == 2 and not offset:  # whatever the scale, it keeps or doubles an image
+                is_whole = K.equal(size_tensor((new - old) * (new - 2 * old)), 0)
+                ratio = K.where(is_whole, _ratio(old, new, None, "float32"), ratio)
+            x = _cells(x, axis, K.floor(places * ratio))
     return x
 
 

@@ -118,7 +118,13 @@ class ModuleReplay(Replay):
         done = 0
         for loop in python_loops:
             self.run(steps[done : loop.starts[0]])
-            _RolledLoop(self, loop, steps).run()
+            try:
+                _RolledLoop(self, loop, steps).run()
+            except NotImplementedError as error:
+                raise NotImplementedError(
+                    f"the loop at {loop.place} cannot be translated: {error}. What goes from step "
+                    "to step must keep its shape: collect outputs in a list, and stack that."
+                ) from error
             done = loop.starts[-1]
         self.run(steps[done:])
 
@@ -196,10 +202,7 @@ class _RolledLoop:
         first = same_line(self.first, self.second).get(second)
         if first is not None:
             return first, second
-        raise NotImplementedError(
-            f"a value is read after the loop at {self.loop.place}, which its first step does not "
-            "compute. Give it a value there too"
-        )
+        raise NotImplementedError("a value is read after it that its first step does not compute")
 
     def _old(self, slot: int) -> Any:
         """What a state or a buffer holds before the loop."""

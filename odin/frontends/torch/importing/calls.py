@@ -1,15 +1,17 @@
 """The torch functions that would make a free size plain before any op is recorded."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from odin.frontends.torch.importing.sizes import is_free, size_of
+from odin.frontends.torch.importing.sizes import TooSmallError, concrete, is_free, size_of
 
 # The elements of an axis of a tensor, with or without that axis. None if PyTorch's own will do.
 Splitter = Callable[[torch.Tensor, int, bool], Any]
+_POOL = re.compile(r"(?P<kind>max|avg)_pool(?P<rank>\d)d")
 _UPSAMPLING = {
     "nearest": "upsample_nearest",
     "nearest-exact": "_upsample_nearest_exact",
@@ -34,12 +36,21 @@ class FreeCalls(torch.overrides.TorchFunctionMode):
             result = self._split(name, *args, **kwargs)
         elif function is torch.nn.functional.interpolate:
             result = _interpolated(*args, **kwargs)
+        elif function is torch.linspace:
+            result = _spaced(*args, **kwargs)
+        elif pool := _POOL.fullmatch(name):
+            result = _pooled_whole(pool["kind"], int(pool["rank"]), *args, **kwargs)
         return function(*args, **kwargs) if result is None else result
 
     def _split(self, name: str, x: torch.Tensor, *args: Any, dim: int = 0, **options: Any) -> Any:
         size, *rest = [1, *args] if name == "unbind" else [*args, *options.values()]
         dim = rest[0] if rest else dim
-        if size_of(size) != (size_of(x.shape[dim]) if name == "chunk" else 1):
+        length = x.shape[dim]
+        if name == "split" and type(size) is int and size > 1 and is_free(length):
+            if concrete(length) % size:
+                raise TooSmallError
+            return self._splitter(x.unflatten(dim, (length // size, size)), dim % x.ndim, False)
+        if size_of(size) != (size_of(length) if name == "chunk" else 1):
             return None
         return self._splitter(x, dim, name != "unbind")
 
@@ -86,3 +97,23 @@ def _interpolated(
     corners = [] if mode.startswith("nearest") else [bool(align_corners)]
     op = getattr(torch.ops.aten, f"{_UPSAMPLING[mode]}{rank}d").default
     return op(x, shape, *corners, *scales)
+
+
+def _spaced(start: Any, end: Any, steps: Any, **options: Any) -> Any:
+    if not is_free(steps) or not options.get("dtype", torch.float32).is_floating_point:
+        return None
+    places = torch.arange(steps, dtype=torch.float64) / torch.sym_max(steps - 1, 1)
+    return (start + (end - start) * places).to(torch.empty((), **options))
+
+
+def _pooled_whole(
+    kind: str, rank: int, x: torch.Tensor, kernel_size: Any, *args: Any, **options: Any
+) -> Any:
+    """For a window of a free size, which must be that of its axis."""
+    sizes = list(kernel_size) if isinstance(kernel_size, list | tuple) else [kernel_size] * rank
+    others = [*args[1:], *(x for key, x in options.items() if key not in ("stride", "dilation"))]
+    if not any(map(is_free, sizes)) or any(others) or options.get("dilation", 1) != 1:
+        return None
+    if sizes != list(x.shape[-rank:]):
+        return None
+    return getattr(torch.nn.functional, f"adaptive_{kind}_pool{rank}d")(x, 1)

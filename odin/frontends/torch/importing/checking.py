@@ -19,7 +19,7 @@ from odin.graph.tensor import Tensor
 MOST_ELEMENTS = 2**23  # in an input that is only made for a trial
 _DRAWS = 3  # a spike may come a step early by rounding alone, but not in each of them
 _TOLERANCE = 1e-3
-_NUDGE = 1e-6  # a change of the inputs that shows how much the module magnifies rounding
+_NUDGE = 1e-5  # a change of the inputs that shows how much the module magnifies rounding
 _NEAR = 256  # a claim is tried at each size up to this, and at a few beyond
 
 
@@ -77,13 +77,24 @@ class Checker:
         first = self._arrays(tensors)
         return all(map(_is_close, self._arrays(tensors, calls=2), first, first))
 
-    def disagreement(self, lengths: Sequence[Dim]) -> str | None:
-        """Shapes at which the two differ, if any are found. Loops run over the `lengths`."""
+    def disagreement(self, lengths: Sequence[Dim], horizon: int) -> str | None:
+        """Shapes at which the two differ, if any are found.
+
+        Loops run over the `lengths`. They are tried beyond the step `horizon`.
+        """
         looped = {s for n in lengths for s in sizes.symbols(sizes.substitute(n, self._links))}
         other = {s: 3 * n if s in looped else n + 2 for s, n in self._hints.items()}
+        far = {s: n * (horizon // n + 3) if s in looped else 2 for s, n in self._hints.items()}
+        is_too_large = self._interface.elements(self._all(far)) > MOST_ELEMENTS
         doubled = {s: 2 * n for s, n in self._hints.items()}
         near = {s: n + 1 for s, n in self._hints.items()}
-        for hints in (other, doubled, near, self._hints):
+        for hints in (
+            far if looped and not is_too_large else other,
+            other,
+            doubled,
+            near,
+            self._hints,
+        ):
             if (verdict := self._agrees(hints)) is not None:
                 break
         if verdict is False:

@@ -16,7 +16,8 @@ from odin.frontends.torch.importing.building import ModuleReplay
 from odin.frontends.torch.importing.checking import MOST_ELEMENTS, Checker
 from odin.frontends.torch.importing.interface import Hints, Interface, as_real
 from odin.frontends.torch.importing.python import Python
-from odin.frontends.torch.importing.recorder import ModuleRecorder, TooSmallError
+from odin.frontends.torch.importing.recorder import ModuleRecorder
+from odin.frontends.torch.importing.sizes import TooSmallError
 from odin.frontends.torch.importing.stepping import Stepper
 from odin.frontends.torch.importing.weights import Weights
 from odin.frontends.torch.places import OUTERMOST, as_text, first_line, raised_at
@@ -26,13 +27,13 @@ from odin.frontends.torch.replay import Failure
 from odin.frontends.torch.tracer import plain_ops
 from odin.graph.context import holding
 from odin.graph.primitives.elementwise import CHECK, require
-from odin.graph.requirements import Requirement
 from odin.graph.tensor import Tensor
 
 # The sizes to try for a free first axis, and for the other free axes. Strides need multiples.
 _HINTS = ((11, 11), (3, 96), (96, 3), (32, 32), (3, 1920), (3, 15360), (15360, 3), (4, 4))
 _MOST_PEELED = 4  # steps of one loop
 _LONG = 16  # a loop along a fixed axis of this size or more is not written out
+_CAUGHT = "it catches the error of an op, which other sizes may not raise. Do without the `try`"
 _DIFFERS = (
     "its results differ from those of its graph for {}. Its Python depends on a size in a way "
     "that a graph cannot hold, or its steps change tensors that share memory"
@@ -44,12 +45,11 @@ class _OwnError(Exception):
 
 
 class _Run(NamedTuple):
-    """`names` are those of the outputs. `lengths` is what its loops require."""
+    """`names` are those of the outputs."""
 
-    recorder: ModuleRecorder
+    stepper: Stepper
     recording: Recording
     names: list[str]
-    lengths: list[Requirement]
 
 
 def import_module(
@@ -109,12 +109,15 @@ class _Import:
     def outputs(self) -> dict[str, Tensor]:
         """Raises NotImplementedError, with all that the graph cannot hold."""
         with folding():
-            recorder, recording, names, lengths = self._recorded()
+            stepper, recording, names = self._recorded()
+            recorder = stepper.recorder
             values = {slot: self._weights(x) for slot, x in recorder.outside.items()}
             replay = ModuleReplay(dict(enumerate(self._interface.inputs)) | values)
             replay.build(recording.steps, recorder.loops)
             results = [as_real(replay.tensor(y)) for y in recording.results]
-        outputs = {name: require(y, *lengths) for name, y in zip(names, results, strict=True)}
+        outputs = {
+            name: require(y, *stepper.requirements) for name, y in zip(names, results, strict=True)
+        }
         checker = Checker(self._interface, outputs, recorder.hints, recorder.draws)
         for claim, where in recorder.claims.items():
             try:
@@ -124,7 +127,7 @@ class _Import:
         if recorder.prepares and not checker.repeats():
             self._report.add(self._name, recorder.prepares, BUFFER)
         self._report.raise_if_any("the module")
-        if shapes := checker.disagreement([loop.count for loop in recorder.loops]):
+        if shapes := checker.disagreement([x.count for x in recorder.loops], stepper.horizon()):
             where = first_line(self._interface.module.forward)
             self._report.add(self._name, where, _DIFFERS.format(shapes))
         self._report.raise_if_any("the module")
@@ -181,7 +184,7 @@ class _Import:
             except Exception as own:
                 raise _OwnError from own
         self._refuse(recorder, error)
-        return _Run(recorder, recording, names, stepper.requirements)
+        return _Run(stepper, recording, names)
 
     def _run(self, stepper: Stepper) -> tuple[Recording, list[str]]:
         module, recorder = self._interface.module, stepper.recorder
@@ -194,6 +197,8 @@ class _Import:
             stack.enter_context(recorder.recording())
             with python.watching(self._is_compiling):
                 outputs = self._interface.call(recorder.arguments, follows=True)
+            if recorder.raised_at:
+                recorder.refuse(_CAUGHT, recorder.raised_at)
             if others := [name for name, y in outputs.items() if not torch.is_tensor(y)]:
                 kinds = {name: type(outputs[name]).__name__ for name in others}
                 recorder.refuse(f"it must return only tensors, but has {kinds}", self._start)

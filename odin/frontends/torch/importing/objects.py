@@ -18,16 +18,19 @@ class Objects:
 
     Attributes:
         numbers: by their paths.
+        integers: those numbers and the lengths of those lists, except in PyTorch's own layers.
         lists: copies, by the ids of the lists and queues.
     """
 
     def __init__(self, module: Any, cells: Mapping[str, types.CellType]) -> None:
         self.numbers: dict[str, str] = {}
+        self.integers: set[int] = set()
         self.lists: dict[int, Any] = {}
         pending = [("self", module)]
         for name, cell in cells.items():
             with contextlib.suppress(ValueError):  # it has no value yet
                 pending.insert(0, (name, cell.cell_contents))
+        self.integers |= {abs(x) for _, x in pending if type(x) is int}
         visited = set()
         while pending:
             path, x = pending.pop()
@@ -35,7 +38,10 @@ class Objects:
                 self.numbers[path.replace("._modules", "")] = repr(x)
             elif id(x) not in visited and not torch.is_tensor(x) and not is_free(x):
                 visited.add(id(x))
-                pending += [(f"{path}.{key}", item) for key, item in _parts(x)]
+                parts = list(_parts(x))
+                pending += [(f"{path}.{key}", item) for key, item in parts]
+                if not type(x).__module__.startswith("torch."):
+                    self.integers |= {len(parts), *(abs(y) for _, y in parts if type(y) is int)}
                 if isinstance(x, list | collections.deque):
                     self.lists[id(x)] = x.copy()
 

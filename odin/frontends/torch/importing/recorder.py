@@ -21,6 +21,7 @@ from odin.frontends.torch.importing.passes import PASSES, PythonLoop, made_by, r
 from odin.frontends.torch.importing.sizes import (
     Claim,
     FreeTensor,
+    TooSmallError,
     concrete,
     is_free,
     size_of,
@@ -49,10 +50,6 @@ _EARLIER = "it reads a tensor of a step that is not the last. Stack the list, an
 _PACKED = "a PackedSequence has sizes that depend on values. Use a mask, as TorchRNN does"
 
 
-class TooSmallError(BaseException):
-    """The hints are too small to tell what the module does. Its `except Exception` lets it pass."""
-
-
 class _OnHints:
     """An op that runs on the plain tensors and the hints behind its arguments."""
 
@@ -78,6 +75,7 @@ class ModuleRecorder(Recorder):
         claims: all that its Python took for granted about the free sizes, each with its place.
         loops: those that have begun.
         peel: steps to run outside a loop next time, if it branched on their numbers.
+        raised_at: the place of an op that has raised.
         prepares: a place at which it changes a weight, whatever the inputs are.
     """
 
@@ -92,6 +90,7 @@ class ModuleRecorder(Recorder):
         self.claims: dict[Claim, str] = {}
         self.loops: list[PythonLoop] = []
         self.peel: tuple[int, int, int] | None = None
+        self.raised_at: str | None = None
         self.prepares: str | None = None
         self._passes: dict[int, tuple[PythonLoop, int]] = {}  # which has made a slot
         self._replay = ModuleReplay(dict(enumerate(inputs)))
@@ -210,7 +209,11 @@ class ModuleRecorder(Recorder):
         if name in ("__bool__", "equal", "allclose") and self._is_foregone(args):
             return self._asserted(name, args, kwargs)
         if name not in recurrent.RULES or function is not getattr(torch, name):
-            return super().call(function, args, kwargs)
+            try:
+                return super().call(function, args, kwargs)
+            except (IndexError, RuntimeError, ValueError):
+                self.raised_at = place()
+                raise
         drew = self.draws
         with self._paused():
             results = self._op(getattr(aten, name).input, args, kwargs)
@@ -301,6 +304,8 @@ class ModuleRecorder(Recorder):
     def _op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op in (aten.stack.default, aten.cat.default) and (parts := self._parts(op, *args)):
             op, args = aten.cat.default, (parts, *args[1:])
+        if op is aten.as_strided_.default and "adaptive_avg_pool" in (self._in_call or ""):
+            return args[0]  # it only chooses the strides of axes of size 1
         known, count = len(self.problems), len(self.steps)
         result = super()._op(_OnHints(op), args, kwargs)
         if len(self.steps) == count:

@@ -22,6 +22,10 @@ _FINEST = 1024  # the largest denominator of a float whose products with sizes a
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+class TooSmallError(BaseException):
+    """The hints are too small, or no multiple of a stride. An `except Exception` lets it pass."""
+
+
 class Claim(NamedTuple):
     """That `size` is "zero", "nonzero" or "nonnegative". It is true at the hints."""
 

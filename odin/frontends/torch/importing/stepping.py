@@ -19,10 +19,10 @@ from odin.frontends.torch.places import as_text, place
 from odin.graph import sizes
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
+from odin.utils import nest
 
-Peeled = Mapping[
-    int, tuple[int, int]
-]  # by the number of a loop: steps at its start and end
+Peeled = Mapping[int, tuple[int, int]]  # by the number of a loop: steps at its start and end
+_FARTHEST = 2048
 _NESTED = "a loop over a free axis runs inside another. Fix one of the two axes in `shapes`"
 _COUNTER = "the Python number `{}` changes from step to step. Use `enumerate`, or a tensor"
 
@@ -48,6 +48,7 @@ class Stepper:
 
     def __init__(self, recorder: ModuleRecorder, module: Any, peeled: Peeled) -> None:
         self.recorder, self._module, self._peeled = recorder, module, peeled
+        self._integers: set[int] = set()
         self.walk: Walk | None = None
         self.bodies: list[following.Loop] = []
         self.seen: list[Objects] = []
@@ -77,6 +78,7 @@ class Stepper:
             cells = {name: x for body in self.bodies for name, x in body.cells.items()}
             self.seen.append(Objects(self._module, cells))
         self._check_objects(loop)
+        self._integers |= self.seen[0].integers
         yield from (recorder.number(walk.count - left) for left in range(back, 0, -1))
         if front or back:
             message = f"the loop at {as_text(walk.place)} needs {front + back} steps or more"
@@ -93,6 +95,19 @@ class Stepper:
             if turn != walk.turn:
                 raise NotImplementedError(_NESTED)
             yield walk.index
+
+    def horizon(self) -> int:
+        """The largest integer that the module's Python holds or names, up to a limit.
+
+        Should it count its steps in a way that is not seen, that would likely show by this step.
+        """
+        named = [
+            x
+            for code, scope in self.recorder.ran.items()
+            for x in nest.flatten([code.co_consts, [scope.get(name) for name in code.co_names]])
+        ]
+        found = self._integers | {abs(x) for x in named if type(x) is int}
+        return max((n for n in found if n <= _FARTHEST), default=0)
 
     def has_grown(self, items: Any) -> bool:
         """Whether `items` may be a list that gains items at each step, as far as is known yet."""
