@@ -490,7 +490,7 @@ class Recorder(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def profiling(hook: Callable[..., None]) -> Iterator[None]:
+def profiling(hook: Callable[..., None] | None) -> Iterator[None]:
     """A block in which `hook` is Python's profiler. One that was running goes on afterwards."""
     previous: Any = sys.getprofile()
     sys.setprofile(hook)

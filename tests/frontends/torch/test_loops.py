@@ -247,6 +247,8 @@ def test_a_loop_keeps_its_length_free(function):
     module = net(function)
     model = check(module)
     assert "scan" in model.describe()
+    if function in (written, written_in_parts, reads_what_it_wrote, one_row_more):
+        assert "scatter" not in model.describe()  # so the whole tensor is not carried
     if function in STREAMS:
         check_stream(module, model)
 
@@ -269,11 +271,6 @@ def test_a_few_first_steps_may_differ():
     model = check(Net(function), [(1, 3), (2, 4), (3, 40)])
     with pytest.raises((ValueError, IndexError)):
         model(x=torch.ones(1, 2, 3).numpy())
-
-
-def test_a_tensor_that_is_filled_by_index_is_not_carried():
-    for function in (written, written_in_parts, reads_what_it_wrote, one_row_more):
-        assert "scatter" not in imported(net(function)).describe()
 
 
 def test_a_loop_along_a_long_fixed_axis_stays_a_loop():

@@ -174,6 +174,13 @@ def test_one_error_lists_every_op_with_its_line():
         assert f"torch.{op}(" in line
 
 
+def test_a_loop_without_source():
+    scope = {}
+    exec("def f(m, x):\n for t in range(x.shape[1]): m = x[:, t]\n return m", scope)
+    with pytest.raises(NotImplementedError, match="Define it in a file"):
+        imported(Net(scope["f"]))
+
+
 def test_a_branch_is_fine_if_the_axis_is_fixed():
     module = Net(lambda m, x: x * 2 if x.shape[1] > 5 else x)
     check(module, [(1, 7), (3, 7)], imported(module, {"x": (None, 7, 3)}))
@@ -195,6 +202,10 @@ def test_the_checks_of_the_module_become_those_of_the_model():
         return total
 
     model = check(Net(function))
+    stream = model.stream()
+    stream(x=np.full((1, 2, 3), 400))
+    with pytest.raises(ValueError, match="< 1000"):
+        stream(x=np.full((1, 1, 3), 400))
     with pytest.raises(ValueError, match="<= 100"):
         model(x=np.zeros((1, 101, 3)))
     with pytest.raises(ValueError, match="isnan"):

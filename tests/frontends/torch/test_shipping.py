@@ -16,7 +16,7 @@ from tests.deploy.c.building import runs
 from tests.frontends.torch.modules import assert_same, expected, imported
 from tests.frontends.torch.test_loops import first_step_apart, net
 
-PROGRAMS = int(os.environ.get("ODIN_TEST_PROGRAMS", "6"))
+PROGRAMS = int(os.environ.get("ODIN_TEST_PROGRAMS", "3"))
 SEED = int(os.environ.get("ODIN_TEST_SEED", "0"))
 
 

@@ -29,7 +29,7 @@ class Checker:
     def __init__(
         self, interface: Interface, outputs: Mapping[str, Tensor], hints: Hints, draws: bool
     ) -> None:
-        self._interface, self._names, self._draws = interface, list(outputs), draws
+        self._interface, self._draws = interface, draws
         self.requirements: list[Requirement] = []
         with config.override(backend="numpy", device="cpu", fusion=False):
             self._function = K.function([*interface.placeholders.values()], [*outputs.values()])
@@ -155,7 +155,7 @@ class Checker:
             if verdict:
                 return None
             rest = self._hints.keys() - symbols
-            if claim.kind == "nonzero" and self._agrees(others[0] | dict.fromkeys(rest, 1)):
+            if claim.kind == "nonzero" and self._agrees({**others[0], **dict.fromkeys(rest, 1)}):
                 count = sizes.product(map(sizes.of_atom, rest))  # it is right for a single row
                 return Requirement(count - 1, distance * count, False, message)
         raise NotImplementedError(

@@ -12,13 +12,14 @@ from odin.frontends.core.folding import folding
 from odin.frontends.core.report import Report
 from odin.frontends.torch.effects import CellSnapshot, isolated
 from odin.frontends.torch.importing import IMPORT
-from odin.frontends.torch.importing.building import ModuleReplay
 from odin.frontends.torch.importing.checking import MOST_ELEMENTS, Checker
 from odin.frontends.torch.importing.interface import Hints, Interface, as_real
 from odin.frontends.torch.importing.python import Python
 from odin.frontends.torch.importing.recorder import ModuleRecorder
+from odin.frontends.torch.importing.rolling import build
 from odin.frontends.torch.importing.sizes import TooSmallError
 from odin.frontends.torch.importing.stepping import Stepper
+from odin.frontends.torch.importing.stepwise import ModuleReplay
 from odin.frontends.torch.importing.weights import Weights
 from odin.frontends.torch.places import OUTERMOST, as_text, first_line, raised_at
 from odin.frontends.torch.program import Recording
@@ -113,7 +114,7 @@ class _Import:
             recorder = stepper.recorder
             values = {slot: self._weights(x) for slot, x in recorder.outside.items()}
             replay = ModuleReplay(dict(enumerate(self._interface.inputs)) | values)
-            replay.build(recording.steps, recorder.loops)
+            build(replay, recording.steps, recorder.loops)
             results = [as_real(replay.tensor(y)) for y in recording.results]
         outputs = {
             name: require(y, *stepper.requirements) for name, y in zip(names, results, strict=True)

@@ -6,13 +6,17 @@ in place of the second's tensors shows what goes from step to step.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from odin.frontends.torch.program import Custom, PlainNumber, Ref, Step, refs, replaced
 from odin.graph.sizes import Dim, Symbol
 
 PASSES = 3
 AnyStep = Step | Custom
+FAR_BACK = (
+    "it takes a tensor from a list, or keeps one for several steps without using it. "
+    "Keep that in one tensor, and shift it with torch.cat"
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,6 +46,13 @@ class PythonLoop:
     def steps(self, recorded: Sequence[AnyStep], number: int) -> Sequence[AnyStep]:
         """Those of one pass."""
         return recorded[self.starts[number] : self.starts[number + 1]]
+
+
+class Alignment(NamedTuple):
+    """For each slot of the second pass: the same of the first, and where that first uses it."""
+
+    earlier: dict[int, int]
+    used_at: dict[int, int]
 
 
 def made_by(steps: Sequence[AnyStep]) -> set[int]:
@@ -92,12 +103,6 @@ def repeated(second: Sequence[AnyStep], third: Sequence[AnyStep]) -> dict[int, i
     return later
 
 
-FAR_BACK = (
-    "it takes a tensor from a list, or keeps one for several steps without using it. "
-    "Keep that in one tensor, and shift it with torch.cat"
-)
-
-
 def same_line(first: Sequence[AnyStep], second: Sequence[AnyStep]) -> dict[int, int]:
     """For slots that the second pass makes, those that the same op of the same line makes first."""
 
@@ -111,11 +116,10 @@ def same_line(first: Sequence[AnyStep], second: Sequence[AnyStep]) -> dict[int, 
 
 def aligned(
     first: Sequence[AnyStep], second: Sequence[AnyStep], later: dict[int, int]
-) -> tuple[dict[int, int], dict[int, int]] | None:
+) -> Alignment | None:
     """Find the second pass in the first, which may also make first values, such as zeros.
 
-    Returns for each slot of the second pass the same of the first, and the position in the first
-    pass at which that is first used. None if the first step is another than the rest.
+    None if the first step is another than the rest.
     """
     earlier: dict[int, int] = {}
     used_at: dict[int, int] = {}
@@ -135,4 +139,4 @@ def aligned(
     made = made_by(second)
     if count < len(second) or any(earlier[new] != x for x, new in later.items() if x not in made):
         return None
-    return earlier, used_at
+    return Alignment(earlier, used_at)

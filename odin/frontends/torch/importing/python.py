@@ -22,6 +22,7 @@ from odin.graph.sizes import Dim
 from odin.utils import nest
 
 _FUNCTIONS = ("sqrt", "log", "exp", "sin", "cos")  # `math` and `K` both have them
+_UNREAD = "the source of this function is not to be had, which its loop needs. Define it in a file"
 _LEFT = "it leaves a loop over a free axis early. Run all steps, and mask the result"
 
 
@@ -59,6 +60,7 @@ class Python:
 
     def __init__(self, stepper: Stepper, fixed: set[int]) -> None:
         self.stepper, self.recorder, self._fixed = stepper, stepper.recorder, fixed
+        self._unread: list[str] = []  # the places of functions that have a loop, but no source
         stand_ins: dict[Any, Any] = {
             builtins.range: self.range,
             builtins.len: self._len,
@@ -88,10 +90,12 @@ class Python:
         """The block in which the module runs. `is_compiling` stands in for PyTorch's."""
         answers = {id(torch.compiler.is_compiling): is_compiling}
         handling = following.handling(
-            self._handle, substitutes=answers, watcher=self, in_generators=True
+            self._handle, self._unread.append, answers, watcher=self, in_generators=True
         )
         with handling, FreeCalls(self._split):
             yield
+        for where in self._unread if self.recorder.problems else ():
+            self.recorder.refuse(_UNREAD, where)
         if self.stepper.walk is not None:
             self.recorder.refuse(_LEFT, self.stepper.walk.place)
 

@@ -16,7 +16,6 @@ from odin.frontends.core.folding import counts_steps, step_counter
 from odin.frontends.pairs import Complex
 from odin.frontends.torch.aten import recurrent
 from odin.frontends.torch.dtypes import DTYPE_NAMES, placeholder
-from odin.frontends.torch.importing.building import ASSERTED, ModuleReplay, stepwise
 from odin.frontends.torch.importing.passes import PASSES, PythonLoop, made_by, repeated
 from odin.frontends.torch.importing.sizes import (
     Claim,
@@ -27,11 +26,12 @@ from odin.frontends.torch.importing.sizes import (
     size_of,
     symbolic,
 )
+from odin.frontends.torch.importing.stepwise import ASSERTED, ModuleReplay, stepwise
 from odin.frontends.torch.importing.weights import Weights
 from odin.frontends.torch.loops.source import is_in_a_check
 from odin.frontends.torch.places import place
 from odin.frontends.torch.program import Ref, Step, refs
-from odin.frontends.torch.recording import Recorder
+from odin.frontends.torch.recording import Recorder, profiling
 from odin.graph import sizes, walk
 from odin.graph.primitives.leaves import NOISE, PLACEHOLDER
 from odin.graph.sizes import Dim, Size, Symbol
@@ -300,6 +300,10 @@ class ModuleRecorder(Recorder):
         if not isinstance(size, Size) or self._in_backward:
             return size is not None
         return bool(sizes.evaluate(size, self.hints) == concrete(x))
+
+    def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with profiling(None):  # which would slow the building of the graph
+            return super().__torch_dispatch__(op, kinds, args, kwargs)
 
     def _op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op in (aten.stack.default, aten.cat.default) and (parts := self._parts(op, *args)):
