@@ -1,5 +1,6 @@
 """`odin convert`: read a model of any source, and write it in the format that a name asks for."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,16 +28,12 @@ def convert(source: str, output: str, options: Options) -> str:
         raise ValueError(f"{output} must end in .onnx or .c, or in .safetensors for a model file")
     if os.path.realpath(output) == os.path.realpath(source):
         raise ValueError(f"{output} is the model itself, which would be lost; choose another name")
-    # A run of an ONNX file stands alone, unless the user names a time axis for it to go on along.
-    fixes_shapes = is_from_onnx and not options.time
-    if options.shapes and not (is_c or fixes_shapes):
+    if options.shapes and not is_c and (options.time or not is_from_onnx):
         raise ValueError("--shape is only for C; other formats keep the free axes, so leave it out")
 
     with config.override(fusion=False):  # it is not run, so it needs no kernels
         if is_from_onnx:
-            shapes = options.shapes if fixes_shapes else None
-            model = from_onnx(source, shapes=shapes, constants=options.constants)
-            model = _changed(model, options._replace(constants={}))
+            model = _from_onnx(source, options, is_c)
         elif os.path.isdir(source) or Path(source).suffix == ".keras":
             model = _changed(from_tensorflow(source), options)
         else:
@@ -46,6 +43,25 @@ def convert(source: str, output: str, options: Options) -> str:
     write = model.to_onnx if output.endswith(".onnx") else model.save
     write(output)
     return f"wrote {output}"
+
+
+def _from_onnx(source: str, options: Options, is_c: bool) -> Model:
+    """Each run stands alone, as in ONNX, unless time is named or the C takes single steps of it."""
+
+    def read(shapes: Mapping[str, Any]) -> Model:
+        model = from_onnx(source, shapes=shapes, constants=options.constants)
+        return _changed(model, options._replace(constants={}))
+
+    if options.time:
+        return read({})
+    if is_c and options.shapes and options.time is None:
+        with contextlib.suppress(NotImplementedError, ValueError):  # it may need fixed shapes
+            model = read({})
+            _, streaming, time = model._program.cut()
+            steps = [options.shapes.get(name, ())[axis : axis + 1] for name, axis in time]
+            if not streaming.problem and steps == [(1,)]:
+                return model
+    return read(options.shapes)
 
 
 def _changed(model: Model, options: Options) -> Model:

@@ -16,6 +16,7 @@ from odin.deploy.interface import Cut, ModelProgram, RunFunction, Streaming
 from odin.deploy.model_layer import as_layer
 from odin.deploy.names import NamedTensors, check_names
 from odin.deploy.targets import c
+from odin.graph.passes.unroll import without_single_steps
 from odin.graph.tensor import Tensor
 from odin.graph.training_marks import training_parts
 from odin.nnet.core.layer import Layer
@@ -273,7 +274,7 @@ def from_onnx(
     if states is None:
         states = found.states
         time = {} if states and time is None else time  # `to_onnx` has cut it into chunks
-    model = Model._from_program(ExportedProgram(found.inputs, found.outputs, states, time=time))
+    model = _imported(found.inputs, found.outputs, states, time)
     model.metadata = found.metadata
     return model
 
@@ -303,7 +304,18 @@ def from_torch(
     from odin.frontends.torch.importing.modules import import_module
 
     inputs, outputs = import_module(module, shapes, dtypes or {})
-    return Model._from_program(ExportedProgram(inputs, outputs, states or {}, time=time))
+    return _imported(inputs, outputs, states or {}, time)
+
+
+def _imported(
+    inputs: Mapping[str, Tensor],
+    outputs: Mapping[str, Tensor],
+    states: Mapping[str, str],
+    time: Mapping[str, int] | None,
+) -> Model:
+    """A stream would go on with a loop of one fixed step, but its source starts it in each call."""
+    outputs = dict(zip(outputs, without_single_steps([*outputs.values()]), strict=True))
+    return Model._from_program(ExportedProgram(inputs, outputs, states, time=time))
 
 
 def from_tensorflow(source: Any, input_signature: Any = None) -> Model:

@@ -51,13 +51,15 @@ def test_it_prints_what_the_c_takes(convert):
     assert f"scratch {int(scratch):,} bytes" in printed
 
 
-def test_a_run_of_an_onnx_file_stands_alone_unless_time_is_named(convert):
+def test_a_run_of_an_onnx_file_stands_alone_unless_it_is_a_piece_of_time(convert):
     x = K.placeholder((None, None, 2))
     net = N.Sequence([N.Conv(3, 2, pad="causal"), N.LSTM(4)])
     deploy.export("net.safetensors", {"x": x}, {"y": net(x)})
     convert("net.safetensors net.onnx")
-    assert "none, so each run stands alone" in convert("net.onnx net.c --shape x=1,4,2")
-    assert "'lstm_0', 'lstm_1'" in convert("net.onnx net.c --shape x=1,4,2 --time x=1")
+    for options in ("x=1,4,2", "x=1,1,2 --no-time"):
+        assert "none, so each run stands alone" in convert(f"net.onnx net.c --shape {options}")
+    for options in ("x=1,1,2", "x=1,4,2 --time x=1"):
+        assert "'pad_0', 'lstm_0', 'lstm_1'" in convert(f"net.onnx net.c --shape {options}")
     convert("net.onnx again.safetensors --time x=1")
     data = normal(1, 8, 2, dtype="float32")
     found = runs(deploy.Model("again.safetensors"), [{"x": data[:, :4]}, {"x": data[:, 4:]}])

@@ -28,7 +28,8 @@ def without_single_steps(outputs: Sequence[Tensor]) -> list[Tensor]:
         loop, length = scan.attrs["loop"], scan.attrs["length"]
         return written_out(scan, inputs) if length == 1 else run_loop(loop, inputs, length)
 
-    return map_loops(outputs, results)
+    lengths = [x.attrs["length"] for x in walk.toposort(outputs) if x.op is SCAN]
+    return map_loops(outputs, results) if 1 in lengths else list(outputs)  # a copy has no names
 
 
 def _copy_at(moment: tuple[str, int], node: Tensor, inputs: list[Tensor]) -> Tensor:
