@@ -186,13 +186,18 @@ def from_sizes(values: Sequence[Dim], dtype: str = "int64") -> Tensor:
 
 def shape_of(x: Tensor, dtype: str = "int64") -> Tensor:
     """The vector of the sizes of `x`. They hold only `with_size_checks`."""
+    keep_size_checks(x)
+    return from_sizes(x.dims, dtype)
+
+
+def keep_size_checks(x: Tensor) -> None:
+    """Let `with_size_checks` require all that `x` does of sizes, though no output may read it."""
     measured = _current.get().measured
     nodes = [node for node in walk.toposort([x], measured) if node not in measured]
     measured.update(dict.fromkeys(nodes))
     bounds = [r.right - r.left for r in walk.requirements(nodes) if not r.exact]
     for size in (*x.dims, *bounds):
         arithmetic().note_nonnegative(size)
-    return from_sizes(x.dims, dtype)
 
 
 def with_size_checks(outputs: Sequence[Tensor]) -> list[Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from odin import backend as K
-from odin.frontends.core.folding import folded, folding, known
+from odin.frontends.core.folding import folded, folding, keep_size_checks, known, with_size_checks
 from odin.frontends.core.report import Report, refuse_unless
 from odin.frontends.core.weights import as_statistic, constant, weight
 from odin.frontends.specs import Spec
@@ -17,13 +17,10 @@ from odin.frontends.tensorflow.graph import COPIES, Graph, Node, origins, with_b
 from odin.frontends.tensorflow.ops.operands import if_valid
 from odin.frontends.tensorflow.registry import REGISTERED, RULES
 from odin.frontends.tensorflow.weights import Weight
-from odin.graph import walk
 from odin.graph.dtypes import DTYPES
 from odin.graph.ops.coerce import as_tensor
 from odin.graph.origins import UNKNOWN, inheriting
 from odin.graph.passes.unroll import without_single_steps
-from odin.graph.primitives.elementwise import require
-from odin.graph.requirements import Requirement
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
 from odin.utils import nest
@@ -54,7 +51,7 @@ def translate(
     outputs = []
     with folding(), inheriting() as inherit, contextlib.suppress(_ReportedError):
         inherit(UNKNOWN)  # no line of the user's wrote these nodes
-        outputs = _outputs(_Body(graph, weights, report, set()), placeholders)
+        outputs = _outputs(_Body(graph, weights, report), placeholders)
     _raise_if_any(report)
     # A stream would carry the state of such a loop, which TensorFlow starts again at each call.
     return placeholders, without_single_steps(outputs)
@@ -102,30 +99,19 @@ def _outputs(body: "_Body", inputs: list[Tensor]) -> list[Tensor]:
     if asserted:
         holds = functools.reduce(K.logical_and, asserted)
         outputs = [if_valid(y, holds, "an assertion of the model failed") for y in outputs]
-    stated = set(walk.requirements(walk.with_bodies(walk.toposort(outputs))))
-    lost = [requirement for requirement in body.required if requirement not in stated]
-    return [require(y, *lost) for y in outputs]
+    return with_size_checks(outputs)
 
 
 class _Body:
-    """A graph as a function of tensors. It gives its outputs, and the flags that it asserts.
+    """A graph as a function of tensors. It gives its outputs, and the flags that it asserts."""
 
-    Attributes:
-        required: what the nodes of the latest call require of sizes. A node whose shape alone is
-            read is no part of any output, yet that shape is right only if they hold.
-        seen: the nodes whose requirements some body has noted.
-    """
-
-    def __init__(
-        self, graph: Graph, weights: Mapping[str, Weight], report: Report, seen: set[Tensor]
-    ) -> None:
-        self.graph, self.weights, self.report, self.seen = graph, weights, report, seen
-        self.required: dict[Requirement, None] = {}
+    def __init__(self, graph: Graph, weights: Mapping[str, Weight], report: Report) -> None:
+        self.graph, self.weights, self.report = graph, weights, report
 
     def __call__(self, *inputs: Any) -> tuple[list[Any], list[Tensor]]:
         values = dict(zip(self.graph.inputs, inputs, strict=True))
         asserted: list[Tensor] = []
-        self.required, is_whole = {}, True
+        is_whole = True
         for node in self.graph.nodes:
             if not all(name in values for name in node.inputs):
                 continue
@@ -160,24 +146,23 @@ class _Body:
     def _rule(self, node: Node, operands: list[Any]) -> list[Any]:
         has_array = any(isinstance(x, np.ndarray) for x in operands)
         refuse_unless(node.op in _TAKE_ARRAYS or not has_array, "ODIN lacks an input's dtype")
-        bodies = {id(x): _Body(x, {}, self.report, self.seen) for x in node.bodies}
-        attrs = nest.map_leaves(lambda value: bodies.get(id(value), value), node.attrs)
+        attrs = nest.map_leaves(self._attribute, node.attrs)
         function, is_factory = RULES[node.op]
         results = function(**attrs)(*operands) if is_factory else function(*operands, **attrs)
         results = list(results) if isinstance(results, list | tuple) else [results]
-        for body in bodies.values():
-            self.required |= body.required
         for i, dtype in enumerate(node.dtypes):
             if dtype in DTYPES:
-                results[i] = self._finished(results[i], dtype)
+                results[i] = _finished(results[i], dtype)
         return results
 
-    def _finished(self, value: Any, dtype: str) -> Tensor:
-        x = as_tensor(value if isinstance(value, Tensor) else np.asarray(value, dtype), dtype)
-        new = [node for node in walk.toposort([x], self.seen) if node not in self.seen]
-        self.seen.update(new)
-        self.required |= dict.fromkeys(walk.requirements(new))
-        return folded(x)
+    def _attribute(self, value: Any) -> Any:
+        return _Body(value, {}, self.report) if isinstance(value, Graph) else value
+
+
+def _finished(value: Any, dtype: str) -> Tensor:
+    x = as_tensor(value if isinstance(value, Tensor) else np.asarray(value, dtype), dtype)
+    keep_size_checks(x)  # it may be folded, or read only for its shape
+    return folded(x)
 
 
 def _is_known_true(flag: Tensor) -> bool:
