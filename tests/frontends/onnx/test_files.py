@@ -272,5 +272,5 @@ def test_ten_times_the_nodes_take_ten_times_the_work():
 
 def test_the_manual_lists_the_ops_that_the_code_has():
     listed = ", ".join(sorted({*RULES, *BY_DEFINITION}, key=str.lower)) + "."
-    page = " ".join((Path(__file__).parents[3] / "docs/importing.md").read_text().split())
-    assert f"reads these ops: {listed}" in page, f"put this in docs/importing.md:\n{listed}"
+    page = " ".join((Path(__file__).parents[3] / "docs/importers.md").read_text().split())
+    assert f"reads these ops: {listed}" in page, f"put this in docs/importers.md:\n{listed}"
