@@ -1,5 +1,6 @@
 """The manual: its Python examples run, and its links lead somewhere."""
 
+import linecache
 import os
 import re
 import sys
@@ -44,6 +45,10 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     module = types.ModuleType("page")  # a real module, as pickle and dataclasses look theirs up
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.chdir(tmp_path)
+    lines = []  # the page without its prose, for what reads the source of a function
+    for code in examples(page):
+        lines += code.splitlines(keepends=True)[len(lines) :]
+    monkeypatch.setitem(linecache.cache, str(page), (0, None, lines, str(page)))
     # The fixture in conftest.py restores the settings, the seed and the training flag.
     with mock.patch.dict(os.environ), mock.patch.dict(registry.REGISTERED):
         for code in examples(page):
