@@ -45,7 +45,7 @@ def test_each_primitive(name):
     for case in cases + [replace(case, free=False) for case in cases if COUNT > 3]:
         inputs = case.placeholders()
         imported = there_and_back(inputs, nest.flatten(case.op(*inputs)))
-        if name in ("cholesky", "lu", "solve") and case.inputs[0].shape[-1] == 0:
+        if name in ("cholesky", "lu", "solve") and case.free and case.inputs[0].shape[-1] == 0:
             # These become loops, whose step needs a row even if it never runs.
             with pytest.raises(ValueError, match="empty"):
                 imported(*case.inputs)
