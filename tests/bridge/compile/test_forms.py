@@ -286,6 +286,16 @@ def hooks_that_collect(x):
     return seen
 
 
+@case
+def older_spellings(x):
+    h = x[:1]
+    for t in range(len(x)):
+        part = x[[t]]
+        part.mul_(torch.Tensor([0.5]))
+        h = torch.tanh(h * torch.autograd.Variable(x[0]) + part)
+    return h
+
+
 @pytest.mark.parametrize("function", CASES, ids=lambda f: f.__name__)
 def test_the_loop_is_a_kernel(function):
     explanation = explained(function, torch.randn(40, 4, 3, requires_grad=True))

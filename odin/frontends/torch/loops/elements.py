@@ -110,7 +110,11 @@ class Elements:
         if not 0 <= axis < x.ndim:
             return None
         rest: tuple[Any, ...]
-        if type(entry) is not slice:
+        if type(entry) is list:  # `[t]`, which keeps the axis unless other arrays pair up with it
+            is_alone = not any(isinstance(i, list | torch.Tensor) for i in (*before, *after))
+            positions = self._positions(entry[0], x.shape[axis]) if is_alone else []
+            width, rest = 1, (None,)
+        elif type(entry) is not slice:
             positions, width, rest = self._positions(entry, x.shape[axis]), 1, ()
         else:
             positions, width = self._windows(entry, x.shape[axis])
@@ -147,6 +151,11 @@ class Elements:
         return tensor
 
 
+def has_list(index: Any) -> bool:
+    """Whether an index holds a list, and so gives a copy."""
+    return type(index) is list or (type(index) is tuple and list in map(type, index))
+
+
 def _is_simple(entry: Any) -> bool:
     """Whether an entry of an index is one whose axes are known, and its time a whole number."""
     if type(entry) is slice:
@@ -155,7 +164,7 @@ def _is_simple(entry: Any) -> bool:
     if isinstance(entry, torch.Tensor):
         return entry.dtype is not torch.uint8 and (entry.ndim > 0 or entry.dtype is not torch.bool)
     if type(entry) is list:
-        return all(type(i) is int for i in entry)
+        return all(type(i) is int for i in entry) or (len(entry) == 1 and _is_whole(entry[0]))
     return entry is None or entry is ... or _is_whole(entry)
 
 

@@ -44,7 +44,7 @@ class Watcher(Protocol):
     """Sees more of the step that is being observed."""
 
     def builtin(self, function: Any) -> Any:
-        """What to call in place of a function that is written in C."""
+        """What to call in place of a function that is written in C, or of a class."""
 
     def item(self, holder: Any, index: Any) -> Any:
         """`holder[index]`."""
@@ -158,7 +158,7 @@ def item(holder: Any, index: Any) -> Any:
 def follow(function: Any) -> Any:
     """What to call in place of `function`, so that the loops that it reaches are handled."""
     kind = type(function)
-    if kind is types.BuiltinFunctionType or kind is type:
+    if kind is types.BuiltinFunctionType or issubclass(kind, type):
         now = _HANDLING.get()
         if now.watcher is None:
             return now.substitutes.get(id(function), function)
@@ -176,8 +176,7 @@ def follow(function: Any) -> Any:
             return function
         if not has_hooks(function) and not torch._C._get_tracing_state():
             return follow(function.forward)  # which is all that PyTorch would do
-    is_python = type(call) is types.FunctionType and not isinstance(function, type)
-    return follow(function.__call__) if is_python else function
+    return follow(function.__call__) if type(call) is types.FunctionType else function
 
 
 def _followed_function(function: types.FunctionType) -> Any:

@@ -19,7 +19,7 @@ import torch
 
 from odin.frontends.torch.effects import numpy_draws
 from odin.frontends.torch.loops.changes import CHANGING_NUMBER, Changes, rebuilt
-from odin.frontends.torch.loops.elements import Elements
+from odin.frontends.torch.loops.elements import Elements, has_list
 from odin.frontends.torch.loops.following import Loop, watching
 from odin.frontends.torch.loops.refusals import RefusalError, UnsteadyError
 from odin.frontends.torch.loops.snapshot import ABSENT, Names, Snapshot, write
@@ -43,6 +43,7 @@ _FILLS = {"fill", "masked_fill", "setitem"}
 _MAKERS = {"full": 1, "full_like": 1, "new_full": 2, "new_tensor": 1, "tensor": 0, "as_tensor": 0}
 _ESCAPES = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_"}
 _OF_NUMBERS = {int, float, abs, round, min, max, pow}
+_CONSTRUCTORS = {torch.Tensor: None, torch.FloatTensor: torch.float32, torch.LongTensor: torch.int64}
 _READ_FRAMES = {locals, globals, eval, exec}
 WRITERS = ("print", "write")
 PRINTS = "it prints or writes at each step. Do that after the loop"
@@ -176,6 +177,13 @@ class Observation(MatchedStep):
             self.refuse("it takes items from an iterator. Put that in the loop's header, with zip")
         if owner is math or function in _OF_NUMBERS:
             return mapped(function, *args, **kwargs)
+        # PyTorch's oldest ways to make a tensor go by no torch function.
+        is_simple = len(args) == 1 and all(x is False for x in kwargs.values())
+        given = args[0] if is_simple else None
+        if function is torch.autograd.Variable and isinstance(given, torch.Tensor):
+            return given.detach()
+        if function in _CONSTRUCTORS and type(given) is list:
+            return torch.tensor(given, dtype=_CONSTRUCTORS[function] or torch.get_default_dtype())
         if function is getattr:
             self._note_pick(args[0])
         try:
@@ -260,7 +268,9 @@ class Observation(MatchedStep):
         if name in ("getitem", "setitem") and holds_varying(args[1]):
             with self._unseen(), self._loop_gradients():
                 found = self.elements.indexed(args[0], args[1])
-            return self._call(function, *(found or fixed(args[:2])), *args[2:])
+            result = self._call(function, *(found or fixed(args[:2])), *args[2:])
+            is_copy = found and name == "getitem" and has_list(args[1])
+            return self._call(torch.clone, result) if is_copy else result
         at = [i for i, x in enumerate(args) if type(x) is Varying]
         tensors = [x for x in args if isinstance(x, torch.Tensor)]
         if len(at) == 1 and tensors and (name in _OPERATORS or name in _FILLS):

@@ -27,8 +27,7 @@ _HARMLESS = (
     _ATEN.empty.memory_format,
 )
 _HIDDEN = (
-    "it runs TorchScript, or makes a tensor as `torch.Tensor([1])` does, which cannot be checked "
-    "at each call. Use plain functions, and torch.tensor"
+    "it runs TorchScript, or other code whose ops cannot be checked at each call. Use plain functions"
 )
 _READ = "PyTorch reads a tensor's value as a size or an index. Pass a Python number"
 
@@ -193,6 +192,13 @@ class Trial(Observation):
         if error is not None:
             raise RefusalError(f"its step cannot be recorded: {error!r}")
         super().conclude()
+
+    def __torch_function__(
+        self, function: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if self.recorder._is_paused:  # the call is the recorder's own
+            return function(*args, **kwargs or {})
+        return super().__torch_function__(function, kinds, args, kwargs)
 
     def _raise_problem(self) -> None:
         for problem in self.recorder.problems:
