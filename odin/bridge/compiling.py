@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from odin.bridge.loop_runner import TOO_SHORT, Runner, SiteMemory
+from odin.bridge.loop_runner import SUBSTITUTES, Runner, SiteMemory
 from odin.frontends.torch.loops.following import follow, handling, is_handled
 from odin.frontends.torch.loops.rewriting import Site
 
-_UNREAD = "the source of its function is not to be had. Define that in a file."
 
 
 def compile(model: Any, *, strict: bool = False) -> Any:
@@ -45,7 +44,7 @@ class _Compiler:
     def __init__(self, original: Any, strict: bool) -> None:
         self.original, self.strict = original, strict
         self._memories: dict[tuple[Site, Any], SiteMemory] = {}
-        self._latest: tuple[dict[str, dict[str, None]], dict[str, int]] | None = None
+        self._latest: tuple[dict[str, dict[str, None]], dict[str, str]] | None = None
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -53,17 +52,16 @@ class _Compiler:
         if is_handled():  # by a compiled model around this one, or by an import
             return follow(function)(*args, **kwargs)
         runner = Runner(self._memories, self.strict, getattr(self.original, "training", None))
-        self._latest = runner.report, runner.short
-        unread = functools.partial(runner.refuse, why=_UNREAD)
-        with handling(runner, unread, runner.substitutes()):
+        self._latest = runner.report, runner.hints
+        with handling(runner, runner.unread, SUBSTITUTES):
             return follow(function)(*args, **kwargs)
 
     def explain(self) -> str:
         if self._latest is None:
             return "nothing is compiled yet: the first call finds the loops"
-        report, short = self._latest
+        report, hints = self._latest
         lines = [f"{place}: {'; at times '.join(verdicts)}" for place, verdicts in report.items()]
-        lines = lines or [f"{place}: {TOO_SHORT.format(n)}" for place, n in short.items()]
+        lines = lines or [f"{place}: {hint}" for place, hint in hints.items()]
         return "\n".join(lines) or "the latest call reached no loop over time"
 
 

@@ -15,17 +15,19 @@ from odin.bridge import costs, stock_rnns
 from odin.bridge.kernel_runs import FEWEST, KernelRun, KnownSteps
 from odin.bridge.stacks import Stacks
 from odin.frontends.torch.loops import headers
-from odin.frontends.torch.loops.following import Loop, follow
+from odin.frontends.torch.loops.following import Loop, current_handler, follow
 from odin.frontends.torch.loops.refusals import RefusalError
 from odin.frontends.torch.loops.rewriting import Site
 from odin.frontends.torch.places import innermost_place, is_cells
 from odin.utils import nest
 
 NATIVE = "native kernel"
-TOO_SHORT = "Python, because {} steps are too few for a kernel to gain. Pass longer sequences."
+_TOO_SHORT = "Python, because it has too few steps for a kernel to gain. Pass longer sequences."
+_UNREAD = "the source of its function is not to be had. Define that in a file or a notebook."
 _UNROLLED = 32  # steps of a loop inside a step, at the most
 _UNCOUNTED = 8  # steps after which a loop of unknown length is reported
 _NOT_OVER_TIME = (torch.nn.Module, dict, set, str, type(vars().items()), type(vars().values()))
+_SEQUENCES = (range, list, tuple)
 _WHILE = "it is a `while` loop, whose length is not known. Write `for t in range(n)`."
 _HEADER = "its header's items are not known beforehand. Run over a range, or over tensors."
 _CALLS = itertools.count()
@@ -48,19 +50,12 @@ class Runner:
         self, memories: dict[tuple[Site, Any], SiteMemory], strict: bool, mode: Any
     ) -> None:
         self.report: dict[str, dict[str, None]] = collections.defaultdict(dict)
-        self.short: dict[str, int] = {}  # the lengths of the loops that were not looked at
+        self.hints: dict[str, str] = {}  # on other places, for a call that has no such loop
         self._memories, self._strict, self._mode = memories, strict, mode
-        self._number, self._stacks = next(_CALLS), Stacks()
+        self.stacks = Stacks()
+        self._number = next(_CALLS)
         self._around: list[KernelRun] = []  # which may take an inner loop for a part of a step
         self._long = 0  # how many loops have been taken for loops over time
-
-    def substitutes(self) -> dict[int, Any]:
-        """What the call is to use in place of some of PyTorch's functions, by their ids."""
-        found: dict[int, Any] = {
-            id(f): functools.partial(self._stacks.joined, f) for f in (torch.stack, torch.cat)
-        }
-        found[id(checkpoint)] = _checkpoint_followed
-        return found | {id(f): functools.partial(self._stock, f) for f in stock_rnns.FUNCTIONS}
 
     def refuse(self, place: str, why: str) -> None:
         """Report that a loop stays in Python."""
@@ -70,13 +65,19 @@ class Runner:
                 f"odin.compile cannot make a kernel of {place}, because {why}"
             )
 
+    def unread(self, place: str, has_loop: bool) -> None:
+        """The call has reached a function without source, and so misses all loops below that."""
+        self.hints[place] = f"Python, because {_UNREAD}"
+        if has_loop:
+            self.refuse(place, _UNREAD)
+
     def __call__(self, loop: Loop) -> Iterable[Any]:
         iterable: Iterable[Any] = loop.iterable
-        if isinstance(iterable, _NOT_OVER_TIME) or not is_cells(loop.frame.f_code.co_filename):
+        if not is_cells(loop.frame.f_code.co_filename) or isinstance(iterable, _NOT_OVER_TIME):
             return iterable
-        if isinstance(iterable, range | list | tuple) and not iterable[FEWEST - 1 : FEWEST]:
+        if isinstance(iterable, _SEQUENCES) and not iterable[FEWEST - 1 : FEWEST]:
             if type(iterable) is range and len(iterable) > 1:
-                self.short[loop.site.place] = len(iterable)
+                self.hints[loop.site.place] = _TOO_SHORT
             return iterable
         return self._steps(loop)
 
@@ -88,7 +89,7 @@ class Runner:
         elif len(items) >= FEWEST and _is_data(items[0]) and self._is_outermost(len(items)):
             yield from self._attempt(loop, iterator, len(items))
         elif len(items) > 1 and _is_data(items[0]):
-            self.short[loop.site.place] = len(items)
+            self.hints[loop.site.place] = _TOO_SHORT
         yield from iterator
 
     def _is_outermost(self, length: int) -> bool:
@@ -113,9 +114,9 @@ class Runner:
                 self.refuse(place, memory.verdict)
             return
         if memory.short.leaves_to_python(self._number, length):
-            self.report[place][TOO_SHORT.format(length)] = None
+            self.report[place][_TOO_SHORT] = None
             return
-        run = KernelRun(loop, iterator, length, memory.steps, self._stacks, self._strict)
+        run = KernelRun(loop, iterator, length, memory.steps, self.stacks, self._strict)
         self._around.append(run)
         try:
             yield from run.steps()
@@ -152,7 +153,7 @@ class Runner:
                 self.refuse(loop.site.place, _WHILE if loop.site.is_while else _HEADER)
             return
 
-    def _stock(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def stock(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """Stands for one of the functions that `nn.LSTM` and its relatives call."""
         length = 0 if kwargs else stock_rnns.length(args)
         if length < 2 or not self._is_outermost(length):
@@ -166,6 +167,22 @@ class Runner:
 def _checkpoint_followed(function: Any, *args: Any, **kwargs: Any) -> Any:
     """So that the loops under a checkpoint are found, and reported."""
     return checkpoint(lambda *args, **kwargs: follow(function)(*args, **kwargs), *args, **kwargs)
+
+
+def _joined(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return current_handler().stacks.joined(function, *args, **kwargs)
+
+
+def _stock(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return current_handler().stock(function, *args, **kwargs)
+
+
+# What a runner's call uses in place of some of PyTorch's functions, by their ids.
+SUBSTITUTES = {
+    id(checkpoint): _checkpoint_followed,
+    **{id(f): functools.partial(_joined, f) for f in (torch.stack, torch.cat)},
+    **{id(f): functools.partial(_stock, f) for f in stock_rnns.FUNCTIONS},
+}
 
 
 class _CallCount(torch.overrides.TorchFunctionMode):

@@ -35,9 +35,11 @@ class Stacks:
 
     def joined(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """`function(*args, **kwargs)`, which is `torch.stack` or `torch.cat`."""
+        if not self._known:
+            return function(*args, **kwargs)
         options = [*args[1:], *kwargs.values()] or [0]
         is_plain = args and type(args[0]) in (list, tuple) and kwargs.keys() <= {"dim", "axis"}
-        if not (self._known and is_plain and len(options) == 1 and type(options[0]) is int):
+        if not (is_plain and len(options) == 1 and type(options[0]) is int):
             return function(*args, **kwargs)
         tensors, (dim,) = args[0], options
         pieces, done = [], 0

@@ -124,7 +124,7 @@ def test_a_loop_that_keeps_being_short_goes_back_to_python():
     compiled = odin.compile(Net())
     for _ in range(11):
         compiled(data(4, 6))
-    assert "6 steps are too few" in compiled.explain()
+    assert "too few steps" in compiled.explain()
     compiled(data(4, 60))
     assert is_native(compiled.explain())
 

@@ -8,16 +8,16 @@ other thread sees any of it. What C code calls, and the inside of a generator, i
 """
 
 import builtins
-import contextlib
 import contextvars
+import dataclasses
 import dis
 import functools
 import inspect
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
 
 import torch
 from torch.nn.modules import container, module as modules, rnn
@@ -33,6 +33,10 @@ slice, iter = builtins.slice, builtins.iter  # for rewritten code, where they ma
 _PASSED_THROUGH = {x.__file__ for x in (container, modules, rnn, _contextlib)}
 _SUSPENDS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MODULE_CALL = torch.nn.Module.__call__
+_FOR_ITER = dis.opmap["FOR_ITER"]
+# The `forward` of each of PyTorch's layers that leads to no loop, by its id.
+_LAYERS = [x.forward for x in vars(torch.nn).values() if hasattr(x, "forward")]
+_LEAVES = {id(x): x for x in _LAYERS if x.__code__.co_filename not in _PASSED_THROUGH}
 _KEPT = 4096  # functions
 
 
@@ -50,52 +54,51 @@ class Watcher(Protocol):
         """`holder[index]`."""
 
 
-class _Handling(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Handling:
     handler: Callable[["Loop"], Iterable[Any]]
-    unread: Callable[[str], None]
+    unread: Callable[[str, bool], None]
     substitutes: Mapping[int, Any]
     watcher: Watcher | None = None
     in_generators: bool = False
+    _token: Any = None
+
+    def __enter__(self) -> None:
+        self._token = _HANDLING.set(self)
+
+    def __exit__(self, *error: object) -> None:
+        _HANDLING.reset(self._token)
 
 
-_PLAINLY = _Handling(lambda loop: loop.iterable, lambda place: None, {})
+_PLAINLY = _Handling(lambda loop: loop.iterable, lambda place, has_loop: None, {})
 _HANDLING = contextvars.ContextVar("handling", default=_PLAINLY)
 _copies: dict[int, tuple[types.CodeType, types.CodeType | None, bool]] = {}
 
 
-@contextlib.contextmanager
 def handling(
     handler: Callable[["Loop"], Iterable[Any]],
-    unread: Callable[[str], None] = _PLAINLY.unread,
+    unread: Callable[[str, bool], None] = _PLAINLY.unread,
     substitutes: Mapping[int, Any] = _PLAINLY.substitutes,
     watcher: Watcher | None = None,
     in_generators: bool = False,
-) -> Iterator[None]:
+) -> _Handling:
     """A block in which each loop of followed code runs over `handler(loop)`.
 
-    `unread` gets the place of each function that has a loop, but no source. `substitutes` holds
-    what to call in place of some functions of libraries, by their ids. With `in_generators`
-    their insides are followed too.
+    `unread` gets the place of each function without source, and whether it has a loop.
+    `substitutes` holds what to call in place of some functions of libraries, by their ids. With
+    `in_generators` their insides are followed too.
     """
-    token = _HANDLING.set(_Handling(handler, unread, substitutes, watcher, in_generators))
-    try:
-        yield
-    finally:
-        _HANDLING.reset(token)
+    return _Handling(handler, unread, substitutes, watcher, in_generators)
 
 
-@contextlib.contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
+def watching(watcher: Watcher) -> _Handling:
     """A block in which all loops are plain ones, and `watcher` sees what Python asks of objects."""
+    return handling(lambda loop: watcher.builtin(iter)(loop.iterable), watcher=watcher)
 
-    def handler(loop: Loop) -> Any:
-        return watcher.builtin(iter)(loop.iterable)
 
-    token = _HANDLING.set(_PLAINLY._replace(handler=handler, watcher=watcher))
-    try:
-        yield
-    finally:
-        _HANDLING.reset(token)
+def current_handler() -> Any:
+    """That of the innermost block of `handling`."""
+    return _HANDLING.get().handler
 
 
 def is_handled() -> bool:
@@ -164,6 +167,8 @@ def follow(function: Any) -> Any:
             return now.substitutes.get(id(function), function)
         return now.watcher.builtin(function)
     if kind is types.MethodType:
+        if id(function.__func__) in _LEAVES:
+            return function
         copy = follow(function.__func__)
         return function if copy is function.__func__ else kind(copy, function.__self__)
     if kind is types.FunctionType:
@@ -187,7 +192,7 @@ def _followed_function(function: types.FunctionType) -> Any:
     if copy is None:
         now = _HANDLING.get()
         if is_unread:
-            now.unread(line(code, code.co_firstlineno))
+            now.unread(line(code, code.co_firstlineno), _FOR_ITER in code.co_code[::2])
         return now.substitutes.get(id(function), function)
     followed = types.FunctionType(
         copy, function.__globals__, None, function.__defaults__, function.__closure__
@@ -197,15 +202,14 @@ def _followed_function(function: types.FunctionType) -> Any:
 
 
 def _copied(code: types.CodeType, scope: dict[str, Any]) -> Any:
-    """`code` itself, so that its id stays its own; its copy; and whether a loop is out of reach."""
+    """`code` itself, so that its id stays its own; its copy; and whether its source is missing."""
     path, copy = code.co_filename, None
     is_wanted = (is_cells(path) or path in _PASSED_THROUGH) and not code.co_flags & _SUSPENDS
     if is_wanted:
         copy = rewritten(code, scope, sys.modules[__name__])
     if copy is not None and copy.co_freevars != code.co_freevars:
         copy = None
-    has_loop = is_wanted and dis.opmap["FOR_ITER"] in code.co_code[::2]
     if len(_copies) >= _KEPT:
         _copies.clear()
-    entry = _copies[id(code)] = code, copy, has_loop and copy is None
+    entry = _copies[id(code)] = code, copy, is_wanted and copy is None
     return entry

@@ -1,0 +1,105 @@
+"""Whole training steps of published models under `odin.compile`, beside PyTorch's own ways.
+
+`torch.compile` writes out every step of a loop, which takes minutes for each model. So it is timed
+only with the option `--torch-compile`: python -m benchmarks.compiled [--torch-compile] [NAME ...]
+"""
+
+import copy
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.loops import milliseconds
+from benchmarks.processes import BEST_FOR_PEERS
+from benchmarks.timing import row
+
+
+def training(name: str, wrap: Callable) -> Callable[[], list[np.ndarray]]:
+    """The loss, its gradients and a step of Adam, whose rate of 0 keeps all contenders alike."""
+    import torch
+
+    from benchmarks.published import MODELS
+
+    make, units, batch, length = MODELS[name]
+    torch.manual_seed(0)
+    model, inputs, output = make(units)
+    args, run = inputs(batch, length), wrap(model)
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.Adam(parameters, 0.0, fused=True)
+    target = None
+
+    def work() -> list[np.ndarray]:
+        nonlocal target
+        optimizer.zero_grad()
+        y = output(run(*args))
+        target = torch.randn(y.shape, generator=torch.Generator()) if target is None else target
+        loss = torch.nn.functional.mse_loss(y, target)
+        loss.backward()
+        optimizer.step()
+        return [loss.detach().numpy(), parameters[0].grad.numpy()]
+
+    return work
+
+
+def speeds(names: Sequence[str], with_torch_compile: bool) -> Iterator[dict]:
+    import torch
+
+    import odin
+
+    wraps = {"PyTorch": copy.copy, "ODIN": odin.compile}
+    wraps |= {"torch.compile": torch.compile} if with_torch_compile else {}
+    for name in names:
+        ms = milliseconds({key: training(name, wrap) for key, wrap in wraps.items()}, 3)
+        ours = ms.pop("ODIN")
+        for peer, theirs in ms.items():
+            yield row(f"odin.compile({name})", ours, peer, theirs, "ms")
+
+
+def _start(name: str, is_compiled: bool) -> tuple[float, float]:
+    """The seconds of a process's first step, and the megabytes that a later one takes at most."""
+    import torch
+
+    import odin
+
+    work = training(name, odin.compile if is_compiled else copy.copy)
+    torch.ones(1, requires_grad=True).backward(torch.ones(1))  # autograd imports on its first use
+    start = time.perf_counter()
+    work()
+    seconds = time.perf_counter() - start
+    work()
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def starts(names: Sequence[str]) -> Iterator[dict]:
+    """Each in a new process, with the allocator that users have."""
+    for name in names:
+        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, ODIN_CACHE=cache):
+            for key in BEST_FOR_PEERS:
+                os.environ.pop(key, None)
+            with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+                cold, warm, plain = pool.map(_start, [name] * 3, [True, True, False])
+        yield row(f"odin.compile({name}), first step", cold[0], "", 0, "s")
+        yield row(f"odin.compile({name}), first step with a warm cache", warm[0], "", 0, "s")
+        yield row(f"odin.compile({name}), peak memory", warm[1], "PyTorch", plain[1], "MB")
+
+
+def measure(words: Sequence[str] = (), with_torch_compile: bool = False) -> Iterator[dict]:
+    from benchmarks.published import MODELS
+
+    names = [name for name in MODELS if not words or any(word in name for word in words)]
+    yield from speeds(names, with_torch_compile)
+    yield from () if with_torch_compile else starts(names)
+
+
+if __name__ == "__main__":
+    words = [word for word in sys.argv[1:] if not word.startswith("--")]
+    for result in measure(words, "--torch-compile" in sys.argv):
+        print("{label}: {odin:.3g} {unit}; {peer} {peer_value:.3g}".format(**result), flush=True)
