@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from benchmarks import (
     bridge,
+    compiled,
     costs,
     ctc,
     detector,
@@ -54,6 +55,7 @@ GROUPS = {
     "long": long.measure,
     "fuse": fuse.measure,
     "bridge": bridge.measure,
+    "compiled": compiled.measure,
     "trainer": trainer.measure,
     "imported_keras": imported_keras.measure,
     "imported_onnx": imported_onnx.measure,

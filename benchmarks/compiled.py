@@ -64,12 +64,13 @@ def speeds(names: Sequence[str], with_torch_compile: bool) -> Iterator[dict]:
 
 
 def _start(name: str, is_compiled: bool) -> tuple[float, float]:
-    """The seconds of a process's first step, and the megabytes that a later one takes at most."""
+    """The seconds of a process's first step, and the most megabytes that it holds in two steps."""
     import torch
 
     import odin
 
-    work = training(name, odin.compile if is_compiled else copy.copy)
+    wraps = {True: odin.compile, False: copy.copy}  # so ODIN's code is loaded in either case
+    work = training(name, wraps[is_compiled])
     torch.ones(1, requires_grad=True).backward(torch.ones(1))  # autograd imports on its first use
     start = time.perf_counter()
     work()

@@ -12,7 +12,6 @@ from odin.frontends.torch.loops.following import follow, handling, is_handled
 from odin.frontends.torch.loops.rewriting import Site
 
 
-
 def compile(model: Any, *, strict: bool = False) -> Any:
     """A module or a function like `model`, in which the Python loops over time run as kernels.
 

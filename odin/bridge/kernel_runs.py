@@ -20,7 +20,12 @@ from odin.frontends.torch.loops import headers
 from odin.frontends.torch.loops.advancing import Advance
 from odin.frontends.torch.loops.following import Loop
 from odin.frontends.torch.loops.observing import Observation, numbers_of
-from odin.frontends.torch.loops.refusals import RefusalError, UnforeseenError, UnsteadyError
+from odin.frontends.torch.loops.refusals import (
+    RefusalError,
+    UnforeseenError,
+    UnsteadyError,
+    refusing_errors,
+)
 from odin.frontends.torch.loops.snapshot import Names
 from odin.frontends.torch.loops.step import Wiring, described
 from odin.frontends.torch.loops.trial import Trial
@@ -99,7 +104,7 @@ class KernelRun:
             self._earlier = numbers_of(self._loop)
             yield from step.step_once(self._iterator)
             self.calls = max(self.calls, step.calls)
-            self.is_over_time &= not step.picks_modules
+            self.is_over_time &= not step.python.picks_modules
             if not self.is_over_time:
                 break
             try:
@@ -125,7 +130,8 @@ class KernelRun:
         if not step.calls:
             raise _TooShortError(*step.horizon.why)
         try:
-            step.conclude()
+            with refusing_errors():
+                step.conclude()
         except UnsteadyError:
             if step.horizon.steps > 1:  # or else the horizon tells the cause
                 raise
@@ -135,10 +141,11 @@ class KernelRun:
         is_probed = not _PROBES.isdisjoint(self._loop.frame.f_code.co_names)
         if is_probed and any(x.requires_grad for x in step.changes.appended):
             raise RefusalError(_PROBED)
-        key, known = yield from self._found(step)
+        with refusing_errors():  # such as a bad index, which Python then raises at its step
+            key, known = yield from self._found(step)
+            advance = Advance(step, known.wiring, step.horizon.steps - 2)
+            results = self._run_kernel(key, known, advance)
         self.draws |= known.draws
-        advance = Advance(step, known.wiring, step.horizon.steps - 2)
-        results = self._run_kernel(key, known, advance)
         if results.fails or any(results.strays):
             yield from self._iterator  # if that is an error, Python raises it here
             lines = list(itertools.compress(known.wiring.branches, results.strays))
@@ -151,12 +158,8 @@ class KernelRun:
     def _run_kernel(self, key: Hashable, known: _Known, advance: Advance) -> Results:
         kernel = known.kernel
         tensors = [*map(advance.sequence, kernel.reads), *advance.starts(), *advance.invariants()]
-        try:
-            results = kernel([advance.steps, *known.sizes], tensors + known.numbers)
-            why = kernel.why_not_native()
-        except Exception as error:  # if the model is at fault, Python will raise at that step
-            raise RefusalError(f"its kernel raised {error!r}") from None
-        if why:
+        results = kernel([advance.steps, *known.sizes], tensors + known.numbers)
+        if why := kernel.why_not_native():
             self._known.matcher.kept[key] = RefusalError(why)
             raise RefusalError(why)
         return results

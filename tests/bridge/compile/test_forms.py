@@ -296,6 +296,16 @@ def older_spellings(x):
     return h
 
 
+@case
+def inputs_that_are_changed_afterwards(x):
+    y, shift, h = x * 2, torch.ones(3), x[0]
+    for t in range(len(y)):
+        h = torch.tanh(h + y[t] + shift)
+    y += h
+    shift += 1
+    return y
+
+
 @pytest.mark.parametrize("function", CASES, ids=lambda f: f.__name__)
 def test_the_loop_is_a_kernel(function):
     explanation = explained(function, torch.randn(40, 4, 3, requires_grad=True))

@@ -286,6 +286,32 @@ def under_autocast(x):
     return h.float()
 
 
+@because("seeds a generator")
+def the_same_noise_at_each_step(x):
+    h = x[0]
+    for x_t in x:
+        torch.manual_seed(3)
+        h = h + x_t * torch.rand(3)
+    return h
+
+
+@because("not a dense one")
+def sparse_matrices(x):
+    h = x[0]
+    for t, matrix in enumerate([torch.eye(4).to_sparse()] * len(x)):
+        h = matrix @ h + x[t]
+    return h
+
+
+@because("`count` changes")
+def a_counter_on_a_tensor(x):
+    h, x.count = x[0], 0
+    for t in range(len(x)):
+        h = h + x[t]
+        x.count += 1
+    return h, x.count
+
+
 def _running_sum(x):
     h = x[0]
     for x_t in x:

@@ -10,6 +10,7 @@ from odin.frontends.torch.loops.observing import Observation
 from odin.frontends.torch.loops.refusals import RefusalError
 from odin.frontends.torch.loops.step import Wiring
 
+_TABLE = 1 << 20  # elements, above which an invariant is taken to stay as it is
 _OVERLAP = "it changes a tensor in place whose memory it also reads in another way. Clone one"
 _ORDER = (
     "it reads or writes a tensor at times other than t and the few before. Keep those as states"
@@ -24,7 +25,6 @@ class Advance:
         self._elements = {observed.numbers[id(x.tensor)]: x for x in observed.elements.all}
         written = [self._elements.get(i) for i in wiring.writes]
         self._written = [x for x in written if isinstance(x, Part)]
-        self._memories: set[int] = set()  # those that the loop writes into
         if wiring.in_place or self._written:
             self._check_writes()
 
@@ -36,8 +36,7 @@ class Advance:
             held += [element.source] if isinstance(element, Part) else element.values
         distinct = {id(x): x for x in held if isinstance(x, torch.Tensor) and x.numel()}
         memories = list(map(_memory, distinct.values()))
-        self._memories = set(map(_memory, targets))
-        if any(memories.count(memory) > 1 for memory in self._memories):
+        if any(memories.count(_memory(x)) > 1 for x in targets):
             raise RefusalError(_OVERLAP)
         for part in self._observed.elements.parts:
             if any(part.source is tensors[i] for i in wiring.in_place):
@@ -63,19 +62,21 @@ class Advance:
 
     def sequence(self, position: int) -> torch.Tensor:
         """One of the sequences, with time on axis 0."""
-        return self._lasting(self._elements[self._wiring.sequences[position]].sequence(self.steps))
+        element = self._elements[self._wiring.sequences[position]]
+        sequence = element.sequence(self.steps)
+        return _lasting(sequence) if isinstance(element, Part) else sequence
 
     def starts(self) -> list[torch.Tensor]:
         """The first value of each state."""
-        return [self._lasting(self._observed.tensors[i]) for i in self._wiring.starts]
+        return [_lasting(self._observed.tensors[i]) for i in self._wiring.starts]
 
     def invariants(self) -> list[torch.Tensor]:
         """The tensors that are the same at each step."""
-        return [self._observed.tensors[i] for i in self._wiring.invariants]
-
-    def _lasting(self, x: torch.Tensor) -> torch.Tensor:
-        """`x`, or a copy if the loop writes into it before its gradient is asked for."""
-        return x.clone() if self._memories and _memory(x) in self._memories else x
+        tensors = [self._observed.tensors[i] for i in self._wiring.invariants]
+        return [
+            x if type(x) is torch.nn.Parameter or x.numel() > _TABLE else _lasting(x)
+            for x in tensors
+        ]
 
     def commit(
         self,
@@ -115,6 +116,11 @@ class Advance:
             return list(self._observed.changes.rebuilt(items, leaf, {}))
 
         return [x for step in range(self.steps) for x in at(step)]
+
+
+def _lasting(x: torch.Tensor) -> torch.Tensor:
+    """A copy for the gradient to read. PyTorch may not need `x`, so the model may write into it."""
+    return x.clone() if torch.is_grad_enabled() else x
 
 
 def _memory(x: torch.Tensor) -> int:

@@ -97,6 +97,8 @@ class Changes:
         if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
             if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
                 raise UnsteadyError(_FORM.format(name))
+            if old is not new and vars(new):
+                raise UnsteadyError(f"{name} is a tensor with attributes. Keep those beside it")
             pairs += [] if old is new else [Pair(old, new, name)]
         elif old is new or _is_same_function(old, new):
             pass

@@ -8,6 +8,7 @@ import torch
 
 from odin.frontends.torch.loops.varying import Horizon, Varying, holds_varying
 
+NOT_PLAIN = "a tensor is not a dense one on the CPU. On a GPU, use TorchRNN"
 _RANGE = "an index is out of range at a later step"
 _WIDTH = "it takes a slice whose length changes from step to step. Give it one length, with a mask"
 _UNLIKE = "its items differ in shape or kind. Pad them to one shape"
@@ -86,6 +87,9 @@ class Elements:
             isinstance(x, torch.Tensor) and (x.shape, x.dtype, x.requires_grad) for x in tensors
         ]
         self._horizon.keep_equal(kinds, _UNLIKE)
+        if not is_plain(tensors[0]):
+            self._horizon.limit(1, NOT_PLAIN)
+            return tensors[0]
         # A view, since the step may also come by the tensor itself in another way.
         self.all.append(Element(tensors[0][...], tensors))
         return self.all[-1].tensor
@@ -100,7 +104,7 @@ class Elements:
         """A part of `x`, and an index that gives `x[index]` from it, if one entry is the time."""
         index = index if type(index) is tuple else (index,)
         at = [i for i, entry in enumerate(index) if holds_varying(entry)]
-        if len(at) != 1 or not all(map(_is_simple, index)):
+        if len(at) != 1 or not is_plain(x) or not all(map(_is_simple, index)):
             return None
         before, entry, after = index[: at[0]], index[at[0]], index[at[0] + 1 :]
         if any(other is ... for other in before):
@@ -149,6 +153,12 @@ class Elements:
         self.parts.append(Part(tensor, positions, x, axis, width))
         self.all.append(self.parts[-1])
         return tensor
+
+
+def is_plain(x: torch.Tensor) -> bool:
+    """Whether a kernel can take this tensor, as far as its place and its kind go."""
+    is_dense = x.layout is torch.strided and not x.is_nested and not x.is_quantized
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu and is_dense
 
 
 def has_list(index: Any) -> bool:

@@ -4,11 +4,8 @@ Its torch calls go down a `Matcher`'s tree, so two steps that end at one node ar
 it tells which tensors are elements of sequences, and what has become of Python's objects.
 """
 
-import builtins
 import contextlib
-import functools
 import itertools
-import math
 import random
 import types
 from collections.abc import Callable, Iterator
@@ -17,11 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from odin.frontends.torch.dtypes import DTYPE_NAMES
 from odin.frontends.torch.effects import numpy_draws
 from odin.frontends.torch.loops.changes import CHANGING_NUMBER, Changes, rebuilt
-from odin.frontends.torch.loops.elements import Elements, has_list
+from odin.frontends.torch.loops.elements import NOT_PLAIN, Elements, has_list, is_plain
 from odin.frontends.torch.loops.following import Loop, watching
-from odin.frontends.torch.loops.refusals import RefusalError, UnsteadyError
+from odin.frontends.torch.loops.refusals import RefusalError, UnsteadyError, refusing_errors
 from odin.frontends.torch.loops.snapshot import ABSENT, Names, Snapshot, write
 from odin.frontends.torch.loops.varying import (
     NUMBERS,
@@ -29,8 +27,8 @@ from odin.frontends.torch.loops.varying import (
     Varying,
     fixed,
     holds_varying,
-    mapped,
 )
+from odin.frontends.torch.loops.watcher import PythonWatcher
 from odin.frontends.torch.matching import MatchedStep, Matcher, MismatchError
 from odin.frontends.torch.places import OUTERMOST, place
 from odin.frontends.torch.recording import argument_key
@@ -42,15 +40,7 @@ _OPERATORS = {*_ARITHMETIC.split(), "rdiv", "rpow", "floordiv", "rfloordiv", "rm
 _FILLS = {"fill", "masked_fill", "setitem"}
 _MAKERS = {"full": 1, "full_like": 1, "new_full": 2, "new_tensor": 1, "tensor": 0, "as_tensor": 0}
 _ESCAPES = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_"}
-_OF_NUMBERS = {int, float, abs, round, min, max, pow}
-_CONSTRUCTORS = {torch.Tensor: None, torch.FloatTensor: torch.float32, torch.LongTensor: torch.int64}
-_READ_FRAMES = {locals, globals, eval, exec}
-WRITERS = ("print", "write")
-PRINTS = "it prints or writes at each step. Do that after the loop"
 _MOST_CALLS = 4000
-_READS_LIST = (
-    "it reads more than the last items of a list that it appends to. Keep that in a tensor"
-)
 
 
 class Observation(MatchedStep):
@@ -76,25 +66,25 @@ class Observation(MatchedStep):
         self.checks: list[tuple[torch.Tensor, bool]] = []  # what Python has branched on, and how
         self.counters: list[tuple[types.CellType, Varying]] = []  # with their new values
         self.calls = 0
-        self.picks_modules = False  # as a loop over layers does
+        self.python = PythonWatcher(self.horizon, self.refuse, self._listed, self._is_old)
         self._earlier = earlier
         self._has_gradients = torch.is_grad_enabled()
         self._refusal: RefusalError | None = None
         self._first_seen: list[tuple[torch.Tensor, int, bool]] = []  # version, requires_grad
-        self._list_reads: list[tuple[Any, Any, int]] = []  # the list, the index or None, its length
         self._guesses: dict[str, Varying] = {}
 
     def step_once(self, header: Iterator[Any]) -> Iterator[Any]:
         """Takes an item from `header`, and gives it for the step, which runs while this waits."""
-        self.snapshot = Snapshot([*self.loop.cells.values(), *self.roots], self.names)
+        with refusing_errors():
+            self.snapshot = Snapshot([*self.loop.cells.values(), *self.roots], self.names)
+            item = self._observed(self.items)
         self._draws_before = self._draws()
         self._follow((self._has_gradients, torch.get_default_dtype()))
-        item = self._observed(self.items)
         self._guess_counters()
         next(header, None)
         token = OUTERMOST.set(self.loop.frame)
         try:
-            with self._looking(), watching(self), self:
+            with self._looking(), watching(self.python), self:
                 yield item
         finally:
             OUTERMOST.reset(token)
@@ -146,6 +136,13 @@ class Observation(MatchedStep):
         self.horizon.keep_equal(list(map(id, column)), unlike)
         return first
 
+    def _listed(self, column: list[Any]) -> torch.Tensor:
+        with self._unseen(), torch._C.DisableTorchFunction(), self._loop_gradients():
+            return self.elements.listed(column)
+
+    def _is_old(self, x: Any) -> bool:
+        return x in self.snapshot
+
     def _guess_counters(self) -> None:
         """A number that the body sets is taken to go on as it did. `conclude` checks that."""
         for name, now in numbers_of(self.loop).items():
@@ -153,71 +150,6 @@ class Observation(MatchedStep):
             gains = itertools.repeat(gain, self.horizon.steps)
             guess = Varying(list(itertools.accumulate(gains, initial=now)), self.horizon)
             self._guesses[name] = self.loop.cells[name].cell_contents = guess
-
-    # What Python asks of its own objects
-
-    def builtin(self, function: Any) -> Any:
-        """What to call in place of a function that is written in C."""
-        if function in _READ_FRAMES:
-            self.refuse(f"it calls {function.__name__}(). Name the variables")
-        elif function not in (super, vars, dir, isinstance) and function.__name__ != "_getframe":
-            return functools.partial(self._call_builtin, function)
-        return function
-
-    def _call_builtin(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        owner = getattr(function, "__self__", None)
-        is_append = type(owner) is list and function.__name__ in ("append", "extend")
-        lists = [] if is_append else [x for x in (owner, *args) if type(x) is list]
-        self._list_reads += [(x, None, len(x)) for x in lists]
-        if function is type and len(args) == 1 and type(args[0]) is Varying:
-            return args[0].__class__
-        if function.__name__ in WRITERS:
-            self.refuse(PRINTS)
-        if function is builtins.next and args[0] in self.snapshot:
-            self.refuse("it takes items from an iterator. Put that in the loop's header, with zip")
-        if owner is math or function in _OF_NUMBERS:
-            return mapped(function, *args, **kwargs)
-        # PyTorch's oldest ways to make a tensor go by no torch function.
-        is_simple = len(args) == 1 and all(x is False for x in kwargs.values())
-        given = args[0] if is_simple else None
-        if function is torch.autograd.Variable and isinstance(given, torch.Tensor):
-            return given.detach()
-        if function in _CONSTRUCTORS and type(given) is list:
-            return torch.tensor(given, dtype=_CONSTRUCTORS[function] or torch.get_default_dtype())
-        if function is getattr:
-            self._note_pick(args[0])
-        try:
-            return function(*args, **kwargs)
-        except TypeError:
-            if not holds_varying([args, kwargs]):
-                raise
-        return function(*fixed(args), **fixed(kwargs))
-
-    def item(self, holder: Any, index: Any) -> Any:
-        """`holder[index]`."""
-        if type(holder) is list:
-            self._list_reads.append((holder, index, len(holder)))
-        if type(index) is not Varying or not isinstance(index, int | np.integer):
-            self._note_pick(holder)
-            return holder[index]
-        if type(holder) not in (list, tuple, range, np.ndarray):
-            self.picks_modules |= isinstance(holder, torch.nn.Module)
-            return holder[index]
-        first, positions = holder[index.values[0]], index.coming()
-        if type(holder) is list and positions[1:2] >= [len(holder)]:  # it has to grow
-            return first
-        if isinstance(first, torch.Tensor) and not isinstance(first, torch.nn.Parameter):
-            column = [holder[i] if -len(holder) <= i < len(holder) else None for i in positions]
-            self._list_reads.append((holder, None, len(holder)))
-            with self._unseen(), torch._C.DisableTorchFunction(), self._loop_gradients():
-                return self.elements.listed(column)
-        self.picks_modules |= isinstance(first, torch.nn.Module | torch.nn.Parameter)
-        self._list_reads.append((holder, None, len(holder)))
-        return mapped(holder.__getitem__, index)
-
-    def _note_pick(self, holder: Any) -> None:
-        """A part of a module may have been picked by a name that holds the step's number."""
-        self.picks_modules |= self.horizon.is_named and isinstance(holder, torch.nn.Module)
 
     # What Python asks of PyTorch
 
@@ -273,7 +205,8 @@ class Observation(MatchedStep):
             return self._call(torch.clone, result) if is_copy else result
         at = [i for i, x in enumerate(args) if type(x) is Varying]
         tensors = [x for x in args if isinstance(x, torch.Tensor)]
-        if len(at) == 1 and tensors and (name in _OPERATORS or name in _FILLS):
+        is_covered = bool(tensors) and is_plain(tensors[0]) and tensors[0].dtype in DTYPE_NAMES
+        if len(at) == 1 and is_covered and (name in _OPERATORS or name in _FILLS):
             number = args[at[0]]
             with self._unseen():
                 common = torch.result_type(tensors[0], number.values[0])
@@ -281,7 +214,7 @@ class Observation(MatchedStep):
                 args[at[0]] = self.elements.number(number, dtype)
         elif _MAKERS.get(name, len(args)) < len(args) and not kwargs.get("requires_grad"):
             number, zero = _single_number(args[_MAKERS[name]])
-            if number is not None:
+            if number is not None and kwargs.get("dtype") in (None, *DTYPE_NAMES):
                 args[_MAKERS[name]] = zero
                 zeros = self._call(function, *fixed(args), **fixed(kwargs))
                 with self._unseen():
@@ -291,9 +224,8 @@ class Observation(MatchedStep):
 
     def _key_of_new(self, x: Any) -> Any:
         if isinstance(x, torch.Tensor):
-            is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided
-            if not is_plain or not x.is_cpu or x.is_nested:
-                self.refuse("a tensor is not a plain one on the CPU. On a GPU, use TorchRNN")
+            if not is_plain(x):
+                self.refuse(NOT_PLAIN)
                 return None
             with self._unseen():
                 self._first_seen.append((x, _version(x), x.requires_grad))
@@ -319,7 +251,9 @@ class Observation(MatchedStep):
         counted = self._check_counters()
         others = [x for x in self.differences if id(x.holder) not in counted]
         self.changes = Changes(self.snapshot, others, labels, self.numbers.keys())
-        self._check_lists()
+        if any(x.holder is root for x in self.differences for root in self.roots):
+            raise RefusalError("it changes the list that it runs over. Run over a copy")
+        self.python.check_lists(self.changes.grown, self.differences)
         self._follow(self._roles())
         self._concluded = self.node, len(self.tensors)
         if self._refusal:
@@ -343,26 +277,6 @@ class Observation(MatchedStep):
                 steps = agree.index(False) + 1 if False in agree else len(self.items)
                 self.horizon.limit(steps, CHANGING_NUMBER.format(f"`{name}`"), self.loop.site.place)
         return counted
-
-    def _check_lists(self) -> None:
-        grown = {id(x.holder): len(x.items) for x in self.changes.grown}
-        changed = {id(x.holder) for x in self.differences}
-        if any(id(x) in changed for x in self.roots):
-            raise RefusalError("it changes the list that it runs over. Run over a copy")
-        for holder, index, length in self._list_reads:
-            count = grown.get(id(holder))
-            if type(index) is Varying:
-                # From the end of the list, at each step.
-                back = [
-                    i - (i >= 0) * (length + n * (count or 0)) for n, i in enumerate(index.coming())
-                ]
-                if count is None and (id(holder) in changed or max(back) >= 0):
-                    raise RefusalError("it indexes a list that changes, or ends. Use a tensor")
-                index = back[0] if len(set(back)) == 1 else None
-            if count is not None:
-                appended = length - (len(holder) - count)  # in this step, before the read
-                if type(index) is not int or not -count - appended <= index < 0:
-                    raise RefusalError(_READS_LIST)
 
     def _roles(self) -> Any:
         """What each tensor is to the loop, in a form that compares."""

@@ -162,6 +162,8 @@ class Snapshot:
         for x in self._waiting:
             if not isinstance(x, torch.Tensor):
                 self._open(x)
+            elif vars(x):
+                self._add(id(x), [("", vars(x))])
             if self._size + len(self._waiting) > _MOST:
                 raise RefusalError(_TOO_MUCH)
 

@@ -9,9 +9,10 @@ import torch
 
 from odin.frontends.torch.effects import isolated
 from odin.frontends.torch.loops.following import AbandonedError
-from odin.frontends.torch.loops.observing import GIVE_TENSORS, PRINTS, WRITERS, Observation
+from odin.frontends.torch.loops.observing import GIVE_TENSORS, Observation
 from odin.frontends.torch.loops.refusals import RefusalError, UnforeseenError
 from odin.frontends.torch.loops.snapshot import Names, is_users
+from odin.frontends.torch.loops.watcher import PRINTS, WRITERS
 from odin.frontends.torch.places import is_cells, place
 from odin.frontends.torch.program import Recording
 from odin.frontends.torch.recording import TO_PYTHON, Recorder
@@ -26,9 +27,7 @@ _HARMLESS = (
     _ATEN.view.default,
     _ATEN.empty.memory_format,
 )
-_HIDDEN = (
-    "it runs TorchScript, or other code whose ops cannot be checked at each call. Use plain functions"
-)
+_HIDDEN = "it runs TorchScript, whose ops cannot be checked at each call. Use plain functions"
 _READ = "PyTorch reads a tensor's value as a size or an index. Pass a Python number"
 
 
@@ -59,6 +58,10 @@ class StepRecorder(Recorder):
         code = frame.f_code
         if event == "c_call" and value.__name__ in WRITERS:
             self.refuse(PRINTS, place(frame))
+        elif event == "c_call" and isinstance(value.__self__, torch.Generator):
+            self.refuse(
+                "it seeds a generator, or reads its state. Do that before the loop", place(frame)
+            )
         elif event == "call" and code is _MARK_DIRTY:
             self.refuse("an autograd.Function changes its input in place. Return a new tensor")
         elif event == "call" and self._is_new(code, frame.f_globals):
