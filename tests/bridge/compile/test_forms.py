@@ -306,6 +306,16 @@ def inputs_that_are_changed_afterwards(x):
     return y
 
 
+@case
+def a_dict_that_is_changed_and_then_copied(x):
+    state = {"v": x[0]}
+    for x_t in x:
+        state["v"] = 0.9 * state["v"] + x_t
+        state = state.copy()
+        state["v"] = torch.sin(state["v"])
+    return state
+
+
 @pytest.mark.parametrize("function", CASES, ids=lambda f: f.__name__)
 def test_the_loop_is_a_kernel(function):
     explanation = explained(function, torch.randn(40, 4, 3, requires_grad=True))

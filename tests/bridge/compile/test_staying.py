@@ -312,6 +312,34 @@ def a_counter_on_a_tensor(x):
     return h, x.count
 
 
+@because("does not keep its form")
+def a_dict_that_is_changed_after_it_was_appended(x):
+    states = [{"v": x[0]}]
+    for x_t in x:
+        states[-1]["v"] = 0.9 * states[-1]["v"] + x_t
+        states.append(states[-1].copy())
+    return states
+
+
+@because("does not keep its form")
+def dicts_that_take_turns(x):
+    a, b = both = {"v": x[0]}, {"v": x[1]}
+    for x_t in x:
+        a["v"] = b["v"] * 0.9 + x_t
+        a, b = b, a
+    return both
+
+
+@because("does not keep its form")
+def a_dict_that_is_handed_on(x):
+    first = {"v": x[0]}
+    state = x[0], [first]
+    for x_t in x:
+        state[1][0]["v"] = 0.9 * state[1][0]["v"] + state[0]
+        state = x_t * 2, state[1]
+    return first
+
+
 def _running_sum(x):
     h = x[0]
     for x_t in x:

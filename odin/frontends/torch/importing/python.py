@@ -90,7 +90,7 @@ class Python:
         """The block in which the module runs. `is_compiling` stands in for PyTorch's."""
         answers = {id(torch.compiler.is_compiling): is_compiling}
         handling = following.handling(
-            self._handle, self._unread.append, answers, watcher=self, in_generators=True
+            self._handle, self._note_unread, answers, watcher=self, in_generators=True
         )
         with handling, FreeCalls(self._split):
             yield
@@ -98,6 +98,9 @@ class Python:
             self.recorder.refuse(_UNREAD, where)
         if self.stepper.walk is not None:
             self.recorder.refuse(_LEFT, self.stepper.walk.place)
+
+    def _note_unread(self, place: str, has_loop: bool) -> None:
+        self._unread += [place] if has_loop else []
 
     def builtin(self, function: Any) -> Any:
         """What to call in place of a function that is written in C."""

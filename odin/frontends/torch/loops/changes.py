@@ -63,7 +63,11 @@ class Changes:
             else:
                 self.replaced.append(change)
         self.grown = list(grown.values())
-        self._gone = {(id(x.holder), x.key) for x in self.replaced} | {(key, None) for key in grown}
+        overwritten = {(id(x.holder), x.key) for x in self.replaced}
+        self._gone = overwritten | {(key, None) for key in grown}
+        # A dict that the step changes and then drops, as for a copy, matters for what it held.
+        self._dropped = [x for x in self.replaced if self._is_dropped(x, overwritten)]
+        self.replaced = [x for x in self.replaced if not self._is_dropped(x, overwritten)]
         for holder, key, old, new in self.replaced:
             name = names.get(id(holder)) or _label(holder, key)
             if key is None or id(holder) in grown or not snapshot.is_held(holder, self._gone):
@@ -77,6 +81,22 @@ class Changes:
         for old, new, name in self.states:
             if old.requires_grad != new.requires_grad:
                 raise UnsteadyError(f"{name} needs a gradient at some steps only")
+
+    def _is_dropped(self, change: Change, overwritten: set[tuple[int, Any]]) -> bool:
+        is_replaced = change.key is not None and ABSENT is not change.old
+        is_dict = type(change.holder) is dict and is_replaced and change.new is not ABSENT
+        return is_dict and not self._snapshot.is_held(change.holder, overwritten)
+
+    def _parts_before(self, x: Any) -> dict[Any, Any] | None:
+        held = parts(x)
+        holders = (x, getattr(x, "__dict__", None))
+        olds = {y.key: y.old for y in self._dropped if any(y.holder is z for z in holders)}
+        return None if held is None else held | olds
+
+    def _refuse_dropped(self, x: Any, name: str) -> None:
+        """What was changed and is now kept in another place has not been dropped."""
+        if any(y.holder is x or y.holder is getattr(x, "__dict__", None) for y in self._dropped):
+            raise UnsteadyError(_FORM.format(name))
 
     def _tail(self, growth: Growth) -> list[Pair]:
         """What `outputs[-1]` gives, before and after."""
@@ -101,13 +121,15 @@ class Changes:
                 raise UnsteadyError(f"{name} is a tensor with attributes. Keep those beside it")
             pairs += [] if old is new else [Pair(old, new, name)]
         elif old is new or _is_same_function(old, new):
-            pass
+            if any(self._snapshot.leads(new, x.holder) for x in self._dropped):
+                raise UnsteadyError(_FORM.format(name))
         elif type(old) in PLAIN or type(old) is slice:
             if type(old) is not type(new) or repr(old) != repr(new):
                 is_number = isinstance(new, int | float | str)
                 raise UnsteadyError((CHANGING_NUMBER if is_number else _FORM).format(name))
         else:
-            before, after = parts(old), parts(new)
+            self._refuse_dropped(new, name)
+            before, after = self._parts_before(old), parts(new)
             is_alike = type(old) is type(new) and before is not None and after is not None
             if not is_alike or list(before or ()) != list(after or ()) or self._lasts(new):
                 raise UnsteadyError(_FORM.format(name))

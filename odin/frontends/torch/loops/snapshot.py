@@ -142,15 +142,23 @@ class Snapshot:
 
         A key of None stands for all of the holder's.
         """
+        return None in self._above(x, gone)
+
+    def leads(self, start: Any, x: Any) -> bool:
+        """Whether `x` was `start`, or was held by it."""
+        return start is x or id(start) in self._above(x, set())
+
+    def _above(self, x: Any, gone: set[tuple[int, Any]]) -> Iterator[int | None]:
+        """The ids of all that leads to `x`, and None for a root."""
         waiting, seen = [id(x)], set()
         while waiting:
             for holder, key in self._owners.get(waiting.pop(), ()):
                 if holder is None:
-                    return True
-                if holder not in seen and (holder, key) not in gone and (holder, None) not in gone:
+                    yield None
+                elif holder not in seen and gone.isdisjoint([(holder, key), (holder, None)]):
+                    yield holder
                     seen.add(holder)
                     waiting.append(holder)
-        return False
 
     def _walk(self, roots: list[Any]) -> None:
         self._owners: dict[int, list[tuple[int | None, Any]]] = {}
