@@ -40,7 +40,7 @@ def import_graph(source: Any, signature: Any) -> ImportedGraph:
     if isinstance(source, tf.types.experimental.ConcreteFunction):
         return _from_concrete(source, specs)
     if hasattr(source, "signatures"):
-        return _from_concrete(*_from_saved_model(source, signature))
+        return _from_concrete(*_from_saved_model(source, signature), source)
     if not callable(source):
         raise TypeError(f"from_tensorflow takes {_SOURCES}, not {type(source).__name__}.")
     if isinstance(source, tf.keras.Layer):
@@ -99,7 +99,7 @@ def _trace(source: Any, signature: Any) -> Any:
 def _from_keras(model: Any, signature: Any) -> ImportedGraph:
     call, signature = _keras_function(model, signature)
     with _without_cudnn(model):
-        imported = _from_concrete(_trace(call, signature), None)
+        imported = _from_concrete(_trace(call, signature), None, model)
         probe.compare(imported, call, signature)
     return imported
 
@@ -143,7 +143,8 @@ def _keras_function(model: Any, signature: Any) -> tuple[Any, Any]:
     return call, signature
 
 
-def _from_concrete(function: Any, specs: list[Any] | None) -> ImportedGraph:
+def _from_concrete(function: Any, specs: list[Any] | None, owner: Any = None) -> ImportedGraph:
+    """Freezing a Keras layer leaves TensorFlow's variables trainable: only their `owner` knows."""
     count = len(function.inputs) - len(function.captured_inputs)
     placeholders = function.inputs[:count]
     named = tf.nest.flatten(function.structured_input_signature)
@@ -152,12 +153,14 @@ def _from_concrete(function: Any, specs: list[Any] | None) -> ImportedGraph:
         names = [tensor.op.name for tensor in placeholders]
     inputs = [tf.TensorSpec(t.shape, t.dtype, n) for t, n in zip(placeholders, names, strict=True)]
     variables = {id(variable.handle): variable for variable in function.variables}
+    frozen = {id(variable.handle) for variable in getattr(owner, "non_trainable_variables", ())}
     constants, weights = {}, {}
     for tensor, captured in zip(function.inputs[count:], function.captured_inputs, strict=True):
         variable = variables.get(id(captured))
         constants[tensor.op.name] = _value(captured if variable is None else variable)
         if variable is not None:
-            weights[tensor.op.name] = Weight(variable.name.removesuffix(":0"), variable.trainable)
+            is_trained = variable.trainable and id(captured) not in frozen
+            weights[tensor.op.name] = Weight(variable.name.removesuffix(":0"), is_trained)
     for node in function.graph.get_operations():
         if node.type in ("Variable", "VariableV2"):
             constants[node.name] = _value(_read_reference_variable(node))

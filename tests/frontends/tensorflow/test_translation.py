@@ -116,6 +116,16 @@ def test_fine_tuning_takes_the_step_that_keras_would(tagger):
         np.testing.assert_allclose(variable.get_value(), expected[name], atol=1e-5)
 
 
+def test_a_frozen_keras_layer_stays_frozen(tmp_path):
+    live = sequential(L.Dense(3), L.Dense(2))
+    live.layers[0].trainable = False
+    live.export(tmp_path, verbose=False)
+    for source in (live, tmp_path):
+        layer = deploy.from_tensorflow(source).to_layer()
+        assert {x.name for x in layer.parameters} == {w.path for w in live.layers[1].weights}
+        assert len(layer.variables) == 4
+
+
 def shapes(weights):
     return sorted(tuple(weight.shape) for weight in weights)
 
