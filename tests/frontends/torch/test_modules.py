@@ -167,6 +167,11 @@ def test_the_graph_has_the_gradients_of_the_module():
     np.testing.assert_allclose(K.eval(gradient), module.mix.weight.grad, rtol=1e-4, atol=1e-4)
 
 
+def test_a_module_from_torch_compile():
+    module = Net(lambda m, x: sum(frame > 0 for frame in x.unbind(1)))
+    check(module, model=imported(torch.compile(module, backend="eager")))
+
+
 def test_a_model_is_saved_whole(tmp_path):
     module = MODULES["attention"]()
     imported(module).save(tmp_path / "model.safetensors")

@@ -106,20 +106,24 @@ class Checker:
 
     def _differs_in_values(self, hints: Hints) -> bool:
         """As `not _agrees`, but the graph may raise, or keep an axis that `squeeze()` drops."""
-        tensors = self._interface.examples(self._all(hints))
-        try:
-            for requirement in self.requirements:
-                requirement.substitute(self._all(hints)).settled()
-            with np.errstate(all="ignore"):
-                ours = self._function(*[as_real(x).numpy(force=True) for x in tensors])
-            theirs = self._arrays(tensors)
-        except Exception:
+        if (results := self._results(hints)) is None:
             return False
+        ours, theirs = results
         if [x.shape for x in ours] == [x.shape for x in theirs]:
             return self._agrees(hints) is False
         if len(ours) != len(theirs):  # a loop without steps has left None
             return False
         return [x.squeeze().shape for x in ours] != [x.squeeze().shape for x in theirs]
+
+    def _results(self, hints: Hints) -> tuple[list[np.ndarray], list[np.ndarray]] | None:
+        """Those of the graph and of the module, unless either of them raises."""
+        tensors = self._interface.examples(self._all(hints))
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):
+            for requirement in self.requirements:
+                requirement.substitute(self._all(hints)).settled()
+            ours = self._function(*[as_real(x).numpy(force=True) for x in tensors])
+            return ours, self._arrays(tensors)
+        return None
 
     def _shapes(self, hints: Hints) -> str:
         known = self._all(hints)
@@ -154,6 +158,8 @@ class Checker:
         if len(others) == len(symbols) == 1:  # a short cut for one size, which can be tried
             if verdict:
                 return None
+            if claim.kind == "nonzero" and self._results(others[0]) is None:
+                return Requirement(1, distance, False, message)  # the graph raises there anyway
             rest = self._hints.keys() - symbols
             if claim.kind == "nonzero" and self._agrees({**others[0], **dict.fromkeys(rest, 1)}):
                 count = sizes.product(map(sizes.of_atom, rest))  # it is right for a single row

@@ -63,6 +63,7 @@ def import_module(
         raise NotImplementedError("from_torch cannot see into TorchScript. Pass the plain module.")
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
         raise ValueError("from_torch: the module has lazy parameters. Call it once first.")
+    module = getattr(module, "_orig_mod", module)  # what `torch.compile` has wrapped
     interface = Interface(module, shapes, dtypes)
     fixed = {n for x in interface.inputs for n in x.dims if isinstance(n, int) and n >= _LONG}
     with isolated(), torch.enable_grad(), _evaluating(module), torch.random.fork_rng([]):

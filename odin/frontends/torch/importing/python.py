@@ -70,7 +70,7 @@ class Python:
             builtins.reversed: lambda x: reversed(self._iterable(x)),
             builtins.list: functools.partial(self._listed, list),
             builtins.tuple: functools.partial(self._listed, tuple),
-            builtins.sum: self._sum,
+            builtins.sum: lambda items, start=0: sum(self._iterable(items), start),
             builtins.isinstance: lambda x, kind: isinstance(x, kind) or _is_number(x, kind),
             builtins.int: _for_free(int, torch.sym_int),
             builtins.float: _for_free(float, torch.sym_float),
@@ -200,13 +200,6 @@ class Python:
             walk = self.stepper.walk
             goes_along = walk is not outer or isinstance(items, FreeSequence)
             yield start + (walk.index if walk and goes_along and walk.turn == i else i), item
-
-    def _sum(self, items: Iterable[Any], start: Any = 0) -> Any:
-        for item in self._iterable(items):
-            if self.recorder.loop is not None and type(start) is int and torch.is_tensor(item):
-                start = item.new_full((), start).expand_as(item)  # so that all steps do the same
-            start = start + item
-        return start
 
     def _tensor(self, data: Any, **options: Any) -> torch.Tensor:
         if not any(map(is_free, nest.flatten(data))):

@@ -59,7 +59,11 @@ def is_in_a_check() -> bool:
     """Whether the cell's innermost line is the test of an `assert`, or of an `if` that raises."""
     frame, number = next(x for x in traceback.walk_stack(sys._getframe()) if _is_users(x[0]))
     text = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    for node in ast.walk(_parsed(text)):
+    try:
+        tree = _parsed(text)
+    except SyntaxError:  # the file has been edited since
+        return False
+    for node in ast.walk(tree):
         if isinstance(node, ast.Assert | ast.If):
             raises = isinstance(node, ast.Assert) or isinstance(node.body[-1], ast.Raise)
             if raises and node.lineno <= number <= (node.test.end_lineno or 0):
