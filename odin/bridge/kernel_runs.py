@@ -158,8 +158,12 @@ class KernelRun:
     def _run_kernel(self, key: Hashable, known: _Known, advance: Advance) -> Results:
         kernel = known.kernel
         tensors = [*map(advance.sequence, kernel.reads), *advance.starts(), *advance.invariants()]
+        random_state = torch.get_rng_state() if known.draws else None
         results = kernel([advance.steps, *known.sizes], tensors + known.numbers)
-        if why := kernel.why_not_native():
+        why = kernel.why_not_native()
+        if known.draws and (why or results.fails or any(results.strays)):
+            torch.set_rng_state(random_state)  # Python is to draw what it would have
+        if why:
             self._known.matcher.kept[key] = RefusalError(why)
             raise RefusalError(why)
         return results

@@ -90,7 +90,7 @@ class Runner:
             yield from self._attempt(loop, iterator, len(items))
         elif len(items) > 1 and _is_data(items[0]):
             self.hints[loop.site.place] = _TOO_SHORT
-        yield from iterator
+        yield from itertools.chain(iterator)  # by itself, a `break` would close a generator
 
     def _is_outermost(self, length: int) -> bool:
         """False for a short loop in a step of another. A long one keeps that other in Python."""

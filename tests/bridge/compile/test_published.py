@@ -7,6 +7,7 @@ import torch
 
 import odin
 from benchmarks.published import MODELS, cfc
+from odin.bridge import step_kernels
 from tests.bridge.compile.comparing import assert_same, is_native, outcome
 
 # What those packages do when they are imported is their own affair.
@@ -14,7 +15,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:::(neuralhydrology|transformers|
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_published_model_runs_as_kernels(name):
+def test_a_published_model_runs_as_kernels(name, monkeypatch):
+    monkeypatch.setattr(step_kernels, "_families", {})
     model, inputs, output = MODELS[name][0](8)
     compiled = odin.compile(model)
     for size in [(3, 20), (5, 13)]:
@@ -24,6 +26,17 @@ def test_a_published_model_runs_as_kernels(name):
         )
         assert_same(ours, theirs, 1e-4)
         assert is_native(compiled.explain().splitlines()[-1]), compiled.explain()
+    assert [len(family.kernels) for family in step_kernels._families.values()] == [1]
+
+
+@pytest.mark.usefixtures("_unbuilt")
+@pytest.mark.parametrize("name", MODELS)
+def test_a_published_model_predicts_as_before(name):
+    model, inputs, output = MODELS[name][0](8)
+    compiled, args = odin.compile(model).eval(), inputs(1, 9)
+    with torch.no_grad():
+        assert_same([output(compiled(*args))], [output(model(*args))])
+    assert is_native(compiled.explain().splitlines()[-1]), compiled.explain()
 
 
 def test_lightning_trains_a_compiled_module():

@@ -340,6 +340,43 @@ def a_dict_that_is_handed_on(x):
     return first
 
 
+@because("not alike")
+def items_that_are_changed(x):
+    records, h = [{"x": x_t} for x_t in x], x[0]
+    for record in records:
+        record["h"] = h = h + record["x"]
+    return [record["h"] for record in records]
+
+
+@because("needs the step's number itself")
+def the_time_as_a_key(x):
+    found, seen = {}, set()
+    for t in range(len(x)):
+        found[t] = x[t] * 2
+        seen.add(t)
+    return [*found, *sorted(seen)], sorted(locals())
+
+
+@because("not known beforehand")
+def a_generator_that_goes_on_after_a_break(x):
+    h, parts = x[0], (y * 2 for y in x)
+    count = 0
+    for part in parts:
+        h, count = h + part, count + 1
+        if count == 20:
+            break
+    return h, list(parts)
+
+
+@because("branches on a value")
+def noise_and_a_branch(x):
+    torch.manual_seed(0)
+    h = x[0]
+    for t, x_t in enumerate(x):
+        h = h + torch.rand(3) if (x_t * 0 + t).sum() < 200 else h * x_t
+    return h
+
+
 def _running_sum(x):
     h = x[0]
     for x_t in x:

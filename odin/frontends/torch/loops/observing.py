@@ -108,6 +108,13 @@ class Observation(MatchedStep):
             plain = rebuilt(new, _present, self.snapshot.__contains__, memo)
             if key is not None and plain is not new:
                 write(holder, key, plain)
+            if isinstance(holder, dict | set) and any(map(holds_varying, holder)):
+                keys = map(fixed, holder)
+                items = list(
+                    zip(keys, holder.values(), strict=True) if isinstance(holder, dict) else keys
+                )
+                holder.clear()
+                holder.update(items)
 
     def refuse(self, what: str, where: str | None = None) -> None:
         """Note why the loop cannot be a kernel. The step goes on."""
@@ -120,19 +127,15 @@ class Observation(MatchedStep):
         first = column[0]
         if isinstance(first, torch.Tensor):
             return self.elements.listed(column)
-        unlike = "the items of its header differ in kind. Put what changes in tensors"
+        unlike = "the items of its header are not alike. Use tensors, numbers or tuples of them"
         self.horizon.keep_equal(list(map(type, column)), unlike)
         column = column[: self.horizon.steps]
         if isinstance(first, NUMBERS) and type(first) is not bool:
             return Varying(column, self.horizon)
-        if type(first) in (tuple, list, dict) or hasattr(first, "_make"):
-            is_dict = type(first) is dict
-            self.horizon.keep_equal([tuple(x) if is_dict else len(x) for x in column], unlike)
-            rows = [x.values() if is_dict else x for x in column[: self.horizon.steps]]
-            inner = [self._observed(list(x)) for x in zip(*rows, strict=True)]
-            if is_dict:
-                return dict(zip(first, inner, strict=True))
-            return getattr(first, "_make", type(first))(inner)
+        if type(first) is tuple or hasattr(first, "_make"):  # the body cannot change these
+            self.horizon.keep_equal(list(map(len, column)), unlike)
+            columns = zip(*column[: self.horizon.steps], strict=True)
+            return getattr(first, "_make", tuple)([self._observed(list(x)) for x in columns])
         self.horizon.keep_equal(list(map(id, column)), unlike)
         return first
 

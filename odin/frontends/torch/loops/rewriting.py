@@ -53,11 +53,14 @@ def rewritten(code: types.CodeType, scope: dict[str, Any], hooks: Any) -> types.
     if node is None:
         return None
     rewriter = _Rewriter(code)
-    if isinstance(node, ast.Lambda):
-        node.body = rewriter.visit(node.body)
-    elif isinstance(node, ast.FunctionDef):
-        node.body = rewriter.block(node.body)
-    return _filled(source.compiled(node, code), {_HOOKS: hooks, **rewriter.sites})
+    try:
+        if isinstance(node, ast.Lambda):
+            node.body = rewriter.visit(node.body)
+        elif isinstance(node, ast.FunctionDef):
+            node.body = rewriter.block(node.body)
+        return _filled(source.compiled(node, code), {_HOOKS: hooks, **rewriter.sites})
+    except (SyntaxError, RecursionError):  # it is nested more deeply than Python allows
+        return None
 
 
 def _filled(code: types.CodeType, objects: dict[str, Any]) -> types.CodeType:
@@ -112,7 +115,7 @@ class _Rewriter(ast.NodeTransformer):
             index = _call(ast.Constant(_HOOKS), "slice", *bounds)
         return ast.copy_location(_call(ast.Constant(_HOOKS), "item", node.value, index), node)
 
-    def visit_While(self, node: ast.While) -> ast.AST:
+    def visit_While(self, node: ast.While) -> Any:
         if node.orelse:
             self._loops.append(None)
             node.test, node.body = self.visit(node.test), self.block(node.body)
@@ -124,7 +127,7 @@ class _Rewriter(ast.NodeTransformer):
         loop = ast.For(target, ast.Constant(None), [leave, *node.body], [])
         return self.visit_For(ast.copy_location(loop, node), is_while=True)
 
-    def visit_For(self, node: ast.For, is_while: bool = False) -> ast.AST:
+    def visit_For(self, node: ast.For, is_while: bool = False) -> Any:
         inside = [x for part in (node.target, *node.body) for x in ast.walk(part)]
         variables = sorted({x.id for x in inside if isinstance(x, ast.Name)})
         names = {*variables, *(x.attr for x in inside if isinstance(x, ast.Attribute))}
@@ -149,7 +152,7 @@ class _Rewriter(ast.NodeTransformer):
         self._loops.append(variable)
         loop.body[0].body = self.block(node.body)
         self._loops.pop()
-        return template
+        return [template, ast.copy_location(ast.Delete([ast.Name(variable, ast.Del())]), node)]
 
     def visit_Break(self, node: ast.Break) -> Any:
         return [*self._leaving(self._loops[-1:], node), node]

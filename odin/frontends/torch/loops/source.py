@@ -33,7 +33,7 @@ def definition(code: types.CodeType, scope: dict[str, Any]) -> Definition | None
             lines = {n for x in asserts for n in range(x.lineno, (x.end_lineno or 0) + 1)}
             if _operations(compiled(node, code), lines) == _operations(code, lines):
                 return copy.deepcopy(node)
-    except (SyntaxError, ValueError):  # the file has been edited since
+    except (SyntaxError, ValueError, RecursionError):  # as when the file has been edited since
         pass
     return None
 
