@@ -33,7 +33,7 @@ def convert(source: str, output: str, options: Options) -> str:
 
     with config.override(fusion=False):  # it is not run, so it needs no kernels
         if is_from_onnx:
-            model = _from_onnx(source, options, is_c)
+            model = _from_onnx(source, options, Path(output).suffix)
         elif os.path.isdir(source) or Path(source).suffix == ".keras":
             model = _changed(from_tensorflow(source), options)
         else:
@@ -45,23 +45,34 @@ def convert(source: str, output: str, options: Options) -> str:
     return f"wrote {output}"
 
 
-def _from_onnx(source: str, options: Options, is_c: bool) -> Model:
+def _from_onnx(source: str, options: Options, suffix: str) -> Model:
     """Each run stands alone, as in ONNX, unless time is named or the C takes single steps of it."""
 
-    def read(shapes: Mapping[str, Any]) -> Model:
+    def read(shapes: Mapping[str, Any], time: Mapping[str, int] | None) -> Model:
         model = from_onnx(source, shapes=shapes, constants=options.constants)
-        return _changed(model, options._replace(constants={}))
+        return _changed(model, options._replace(constants={}, time=time))
 
     if options.time:
-        return read({})
-    if is_c and options.shapes and options.time is None:
+        return read({}, options.time)
+    if suffix == ".safetensors":  # its calls stand alone anyway, and it has `stream()`
+        return read(options.shapes, options.time)
+    problem = None
+    if suffix == ".c" and options.shapes and options.time is None:
         with contextlib.suppress(NotImplementedError, ValueError):  # it may need fixed shapes
-            model = read({})
+            model = read({}, None)
             _, streaming, time = model._program.cut()
-            steps = [options.shapes.get(name, ())[axis : axis + 1] for name, axis in time]
-            if not streaming.problem and steps == [(1,)]:
-                return model
-    return read(options.shapes)
+            shapes = model._program.input_shapes(options.shapes)
+            free = [(name, axis) for name, axis in time if model.inputs[name].shape[axis] is None]
+            if any(shapes[name][axis : axis + 1] == (1,) for name, axis in free):
+                if not streaming.problem:
+                    return model
+                problem = None if model.states else streaming.problem.partition(". ")[0]
+    if problem:
+        raise ValueError(
+            f"--shape gives the time axis one step, but the runs would be no stream: {problem}. "
+            "Give the whole length, list the states with --state, or add --no-time"
+        )
+    return read(options.shapes, {})
 
 
 def _changed(model: Model, options: Options) -> Model:

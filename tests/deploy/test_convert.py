@@ -66,6 +66,26 @@ def test_a_run_of_an_onnx_file_stands_alone_unless_it_is_a_piece_of_time(convert
     assert_same(np.hstack([y["y"] for _, y in found]), net(data).eval(), 1e-5)
 
 
+def test_one_step_of_an_onnx_file_that_cannot_stream_does_not_forget_in_silence(convert):
+    x, mask = K.placeholder((None, None, 2)), K.placeholder((None, None), "bool")
+    deploy.export(
+        "net.safetensors", {"x": x, "mask": mask}, {"y": N.GRU(2, backwards=True)(x, mask=mask)}
+    )
+    convert("net.safetensors net.onnx")
+    for shapes in ("--shape x=1,1,2", "--shape x=1,1,2 --shape mask=1,1"):
+        assert "--no-time" in convert(f"net.onnx net.c {shapes}", 1)
+    assert "stands alone" in convert("net.onnx net.c --shape x=1,1,2 --no-time")
+
+
+def test_a_state_of_an_onnx_file_stays_listed_though_its_runs_look_ahead(convert):
+    x, h = K.placeholder((None, 2)), K.placeholder((2,))
+    last, _ = K.scan(lambda h, x: (K.sin(h + x), None), h, x, reverse=True)
+    deploy.export("net.safetensors", {"x": x, "h": h}, {"last": last})
+    convert("net.safetensors net.onnx")
+    convert("net.onnx listed.onnx --state h=last")
+    assert deploy.from_onnx("listed.onnx").states == {"h": "last"}
+
+
 @pytest.mark.parametrize("source", ["source.onnx", "source.safetensors"])
 def test_states_and_constants(convert, source):
     nodes = [
