@@ -201,6 +201,19 @@ def test_inputs_that_are_projected_or_looked_up(rows):
         model(x=normal(1, 4, F), ids=[[9, 1, 7, 4]])
 
 
+def test_steps_along_the_columns_of_a_product():
+    v, (W, U) = K.placeholder((F,)), weights((F, 20), (H, H))
+    last, _ = K.scan(lambda h, x: (tanh(x + h @ U), None), K.ones((2, H)), v @ W)
+    converted({"v": v}, {"last": last}).check(v=normal(F))
+
+
+def test_weights_on_the_left_of_any_sizes():
+    x, (W,) = K.placeholder((None, F, None)), weights((H, F))
+    model = converted({"x": x}, {"y": W @ x, "z": W @ K.sum(x, 0)})
+    for rows, columns in SIZES:
+        model.check(x=normal(rows, F, columns))
+
+
 def test_a_state_with_other_rows_is_an_error():
     deploy.export_layer("model.safetensors", randomised(N.GRU(H)), (None, None, F))
     for rows in (1, 3):
@@ -221,6 +234,7 @@ class Wide(N.Cell):
             new = K.softplus(new) - 1
         new, _ = K.scan(lambda v, _: (0.5 * (new + K.sin(v @ self.V)), None), new, length=20)
         h = sigmoid(gate) * h + ((0.5 * self.V) @ tanh(new).T).T
+        h = K.mean((0.9 * self.V) @ K.stack([h, K.sin(h)], -1), -1)
         return h, h
 
 

@@ -38,7 +38,17 @@ from odin.graph.passes.unroll import is_short, written_out
 from odin.graph.passes.workarounds import rewrite_node
 from odin.graph.primitives.elementwise import cast
 from odin.graph.primitives.leaves import CONSTANT, argument, size_tensor
-from odin.graph.primitives.movement import BROADCAST, CONCAT, RESHAPE, filled, reshape
+from odin.graph.primitives.movement import (
+    BROADCAST,
+    CONCAT,
+    RESHAPE,
+    broadcast,
+    filled,
+    reshape,
+    swap,
+    unbroadcast,
+)
+from odin.graph.primitives.products import DOT, MATMUL
 from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
@@ -253,6 +263,9 @@ class _Writer:
             return self.value(onnx("Cast", node, empty, to=np.dtype(node.dtype)), names)
         if (replaced := rewrite_node(node, WORKAROUNDS)) is not node:
             return self.value(replaced, names)
+        if node.op in (DOT, MATMUL) and (matrix := self.left_matrix(node)) is not None:
+            product = DOT(swap(node.inputs[1], -1, -2), matrix.T)
+            return self.value(broadcast(swap(product, -1, -2), node.dims), names)
         if node.op is not ONNX:
             return self.value(RULES[node.op.name](node, *node.inputs), names)
         op, inputs = node.attrs["name"], [self.value(x, names) for x in node.inputs]
@@ -263,6 +276,14 @@ class _Writer:
             self.made[key] = [self.fresh(op, depth) for _ in range(count)]
             self.scopes[depth].append(helper.make_node(op, inputs, self.made[key], **attributes))
         return self.made[key][position]
+
+    def left_matrix(self, product: Tensor) -> Tensor | None:
+        """The weights `F` of `F @ x`. A quantizer finds them only as the right operand."""
+        (a, b), left = product.inputs, unbroadcast(product.inputs[0])
+        is_one = left.dims[-2:] == a.dims[-2:] and sizes.product(left.dims[:-2]) == 1
+        if is_one and self.weights.is_matrix(left) and unbroadcast(b) not in self.weights:
+            return reshape(left, left.dims[-2:])
+        return None
 
     def array(self, key: Any, value: np.ndarray, name: str | None = None) -> str:
         if key not in self.made:
@@ -284,12 +305,17 @@ class _Writer:
             if loop.stops_itself:
                 continues = step + 1 < _furthest(loop.limit_in(loop.nexts))
         operands = [self.value(x, names) for x in (count, starts, *states)]
-        outer = {x: self.value(x, names) for x in (count, *sequences, *invariants)}
+        shared = dict(zip(loop.invariants, invariants, strict=True))
+        # The step reads these itself, so that it can ask for another layout.
+        matrices = {a: x for a, x in shared.items() if self.weights.is_matrix(x)}
+        loop = loop.with_results(walk.transform(loop.results, known=dict(matrices)))
+        shared = {a: x for a, x in shared.items() if a not in matrices}
+        outer = {x: self.value(x, names) for x in (count, *sequences, *shared.values())}
 
         depth, arguments = len(self.scopes), [step, goes_on, *loop.carries]
         self.scopes.append([])
         inner = self.inputs | outer | {x: self.fresh("argument", depth) for x in arguments}
-        inner |= {a: outer[x] for a, x in zip(loop.invariants, invariants, strict=True)}
+        inner |= {a: outer[x] for a, x in shared.items()}
         time = count - 1 - step if loop.reverse else step
 
         def one_step(seen: Names, *others: Tensor) -> list[str]:

@@ -178,7 +178,7 @@ class _CellLoop:
             else:
                 return element
         x, matrix = product.inputs
-        if matrix not in self.weights:
+        if product.ndim < 2 or matrix not in self.weights:
             return element
         for move in reversed(moves):
             attrs = {"dims": (*move.dims[:-1], x.dims[-1])} if move.op is RESHAPE else move.attrs
