@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from odin import backend as K
-from odin.deploy.imported import translated
+from odin.deploy.imported import ImportedProgram, translated
 from odin.deploy.interface import ModelProgram
 from odin.deploy.names import check_names
+from odin.frontends.tensorflow.weights import custom_gradients
 from odin.graph import roles, serialize, sizes, walk
 from odin.graph.dtypes import FLOATS, INTEGERS
+from odin.graph.loops.tracing import as_tensors
 from odin.graph.ops.coerce import as_tensor
 from odin.graph.primitives.movement import reshape
 from odin.graph.streaming.axes import equations, linked
@@ -53,6 +55,7 @@ class ModelLayer(Layer):
         self._graph, self._constants = graph, constants
         self._inputs, self._outputs, self._states = inputs, outputs, states
         placeholders, _ = self._decoded()
+        self._takes_float64 = any(x.dtype == "float64" for x in placeholders[: len(inputs)])
         for x, value in zip(placeholders[len(inputs) :], weights, strict=True):
             variable = Variable(value)
             variable.name, variable.roles = x.name, x.roles
@@ -74,6 +77,10 @@ class ModelLayer(Layer):
         parameters = [inspect.Parameter(name, kind, default=None) for name in names]
         vars(call)["__signature__"] = inspect.Signature(parameters)
         return call
+
+    def _entered(self, x: Any) -> Any:
+        """An array for a float64 input is not rounded to `floatx` on its way in."""
+        return super()._entered(as_tensors(x, "float64") if self._takes_float64 else x)
 
     def _decoded(self) -> tuple[list[Tensor], list[Tensor]]:
         return serialize.decode(json.loads(self._graph), self._constants)
@@ -148,9 +155,15 @@ def _refusal(problems: Sequence[str]) -> ValueError:
     return ValueError(f"this model cannot be a layer, since its {problems[0]}")
 
 
-def as_layer(program: ModelProgram) -> ModelLayer:
-    """The layer of `program`. If no variable has a role, all the float ones are parameters."""
-    program = translated(program, _refusal)
+def as_layer(source: ModelProgram) -> ModelLayer:
+    """The layer of `source`. If no variable has a role, all the float ones are parameters."""
+    program = translated(source, _refusal)
+    if isinstance(source, ImportedProgram) and (places := [*custom_gradients(source.graph)]):
+        raise ValueError(
+            f"this model cannot be a layer: the import lacks the tf.custom_gradient at {places}, "
+            "so it would train wrongly. Write it with tf.stop_gradient, as in "
+            "x + tf.stop_gradient(tf.round(x) - x), and import the model again."
+        )
     inputs, outputs = program.graph
     variables = [x for x in walk.toposort(outputs.values()) if isinstance(x, Variable)]
     has_roles = any(x.roles for x in variables)

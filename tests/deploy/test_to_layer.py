@@ -128,6 +128,11 @@ def test_names_that_python_lacks_and_fixed_sizes():
         f(np.ones((3, 2)))
 
 
+def test_a_float64_input_is_not_rounded():
+    x = K.placeholder((None,), "float64")
+    assert exported({"x": x}, {"y": x - 1e9}).to_layer()(np.array([1e9 + 1])).eval() == 1
+
+
 def test_inside_a_step():
     net = built(N.GRU(3))
     layer, x = whole(net).to_layer(), K.constant(X)

@@ -135,6 +135,8 @@ class _Converter:
             if proto.op in BUILTIN and proto.op not in REGISTERED:
                 attrs = _significant(declared, attrs)
         values = {key: self.attribute(value) for key, value in sorted(attrs.items())}
+        if proto.op == "IdentityN" and "_gradient_op_type" in proto.attr:
+            values["custom_gradient"] = True
         return Node(name, proto.op, inputs, dtypes, values), groups
 
     def attribute(self, proto: Any) -> Any:

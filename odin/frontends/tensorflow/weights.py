@@ -1,5 +1,6 @@
-"""Which constants of an imported graph are its weights."""
+"""What training needs to know of an imported graph: its weights, and where gradients differ."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from odin.frontends.tensorflow.graph import Graph, origins
@@ -56,3 +57,19 @@ def _statistics(graph: Graph) -> set[str]:
         elif node.op == "Mul" and gains.intersection(rest):
             found.append(first)
     return set(found)
+
+
+def custom_gradients(graph: Graph) -> Iterator[str]:
+    """The nodes that have a gradient of their own, but for that of `x * sigmoid(y)`.
+
+    TensorFlow's SiLU has one only to save memory.
+    """
+    made = {node.name: node for node in graph.nodes}
+    sigmoids = {node.name for node in graph.nodes if node.op == "Sigmoid"}
+    for node in graph.nodes:
+        for body in node.bodies:
+            yield from custom_gradients(body)
+        if node.attrs.get("custom_gradient"):
+            result = made.get(node.inputs[0])
+            if result is None or result.op != "Mul" or sigmoids.isdisjoint(result.inputs):
+                yield node.name

@@ -38,6 +38,12 @@ def const(*, value: Array) -> Array:
     return value
 
 
+@op_and_rule("IdentityN")
+def identities(*operands: Any, custom_gradient: bool = False) -> Any:
+    """`tf.custom_gradient` hangs a gradient on this op. It is Python, so no graph holds it."""
+    return operands
+
+
 @op_and_rule("PlaceholderWithDefault", "EnsureShape")
 def ensure_shape(x: Any, *, shape: list[int | None] | None) -> Any:
     if shape is None:
@@ -229,7 +235,6 @@ table(
     {
         # A variable is frozen into its value, so reading it changes nothing.
         "Identity Snapshot ReadVariableOp": lambda x: x,
-        "IdentityN": lambda *operands: operands,
         "Rank": lambda x: x.ndim,
         "Fill": lambda shape, value: library(value).full(sizes_in(shape), value),
         "ZerosLike": lambda x: (
