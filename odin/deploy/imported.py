@@ -63,7 +63,7 @@ class ImportedProgram:
     """
 
     streaming: Streaming | None = None
-    weights: Mapping[str, Weight] = {}
+    weights: Mapping[str, Weight] = {}  # for a released pickle, which has none
 
     def __init__(
         self,
@@ -158,6 +158,9 @@ class ImportedProgram:
     def cut(self) -> Cut:
         if not isinstance(self.translation, str):
             cut = self.translation.cut()
+            if cut.streaming.problem:
+                advice = "from_tensorflow takes no `time`: there, fix that axis in input_signature"
+                return Cut(self, Streaming(problem=f"{cut.streaming.problem}. {advice}"), cut.time)
             return cut._replace(program=self) if cut.program is self.translation else cut
         loops = (n for n in with_bodies(self.graph.nodes) if n.op.endswith(("While", "RNNV3")))
         if (loop := next(loops, None)) is None:

@@ -45,7 +45,7 @@ def import_graph(source: Any, signature: Any) -> ImportedGraph:
         raise TypeError(f"from_tensorflow takes {_SOURCES}, not {type(source).__name__}.")
     if isinstance(source, tf.keras.Layer):
         return _from_keras(source, signature)
-    return _from_concrete(_trace(source, signature), None)
+    return _from_concrete(_trace(source, signature), specs)  # an earlier, wider trace may be reused
 
 
 def _load(path: Path) -> Any:

@@ -11,7 +11,7 @@ from keras import layers as L
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import odin
-from odin import deploy, nnet as N, training as T
+from odin import backend as K, deploy, nnet as N, training as T
 from odin.frontends.tensorflow import registry
 from odin.graph import walk
 from odin.graph.primitives.scan import SCAN
@@ -116,6 +116,17 @@ def test_fine_tuning_takes_the_step_that_keras_would(tagger):
         np.testing.assert_allclose(variable.get_value(), expected[name], atol=1e-5)
 
 
+def test_a_refused_stream_names_a_remedy_that_an_import_has():
+    smooth = tf.function(lambda x: tf.nn.conv1d(x, tf.ones((3, 4, 1)), 1, "SAME"))
+    free, fixed = (
+        deploy.from_tensorflow(smooth, [tf.TensorSpec([None, steps, 4], name="x")])
+        for steps in (None, 8)
+    )
+    with pytest.raises(ValueError, match="looks ahead.* fix that axis in input_signature"):
+        free.stream()
+    np.testing.assert_allclose(fixed.stream()(x=X)["output_0"], smooth(X), atol=1e-5)
+
+
 def test_a_frozen_keras_layer_stays_frozen(tmp_path):
     live = sequential(L.Dense(3), L.Dense(2))
     live.layers[0].trainable = False
@@ -124,6 +135,21 @@ def test_a_frozen_keras_layer_stays_frozen(tmp_path):
         layer = deploy.from_tensorflow(source).to_layer()
         assert {x.name for x in layer.parameters} == {w.path for w in live.layers[1].weights}
         assert len(layer.variables) == 4
+
+
+def test_a_custom_gradient_is_not_trained_as_a_plain_one():
+    def imported(function):
+        traced = tf.function(lambda x: tf.map_fn(function, x))
+        model = deploy.from_tensorflow(traced, [tf.TensorSpec([None], name="x")])
+        return pickle.loads(pickle.dumps(model))
+
+    rounds = imported(tf.grad_pass_through(tf.round))
+    assert rounds(x=[0.75])["output_0"] == 1
+    with pytest.raises(ValueError, match="tf.custom_gradient .* tf.stop_gradient"):
+        rounds.to_layer()
+    x = K.constant([0.0])
+    for function, slope in [(tf.nn.silu, 0.5), (lambda x: x + tf.stop_gradient(x // 1 - x), 1)]:
+        assert K.gradients(K.sum(imported(function).to_layer()(x)), x).eval() == slope
 
 
 def shapes(weights):
