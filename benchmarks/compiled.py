@@ -6,13 +6,13 @@ only with the option `--torch-compile`: python -m benchmarks.compiled [--torch-c
 
 import copy
 import os
-import resource
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -76,7 +76,8 @@ def _start(name: str, is_compiled: bool) -> tuple[float, float]:
     work()
     seconds = time.perf_counter() - start
     work()
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    status = Path("/proc/self/status").read_text()  # ru_maxrss starts from the parent's peak
+    return seconds, int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
 def starts(names: Sequence[str]) -> Iterator[dict]:

@@ -92,7 +92,8 @@ class KernelRun:
         if why := why_not_now():
             raise RefusalError(why)
         yield from self._in_python(1)
-        refusal, attempts = RefusalError("too few of its steps are alike"), 0
+        reason: tuple[str, str | None] = "too few of its steps are alike", None
+        attempts = 0
         while attempts < _ATTEMPTS and self.is_over_time:
             items = headers.coming_items(self._iterator, self._loop) or []
             if self.has_run and len(items) < _STRETCH:
@@ -110,15 +111,15 @@ class KernelRun:
             try:
                 yield from self._advance(step)
             except _TooShortError as error:
-                refusal, attempts = RefusalError(*error.reason), attempts + 1
+                reason, attempts = error.reason, attempts + 1
                 yield from self._in_python(step.horizon.steps - 1)
             except UnsteadyError as error:
-                refusal, attempts = RefusalError(*error.reason), attempts + 1
+                reason, attempts = error.reason, attempts + 1
             else:
                 attempts, self.has_run = 0, True
                 yield from self._in_python(1)
         self.is_over_time &= self.calls > 0
-        raise refusal
+        raise RefusalError(*reason)
 
     def _in_python(self, count: int) -> Iterator[Any]:
         for item in itertools.islice(self._iterator, count):

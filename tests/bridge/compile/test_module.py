@@ -2,12 +2,14 @@
 
 import concurrent.futures
 import copy
+import gc
 import inspect
 import io
 import pickle
 import runpy
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -170,6 +172,30 @@ def test_errors_are_raised_as_in_python(bad):
     assert sys.getprofile() is None
     compiled(x, ids, [])
     assert is_native(compiled.explain())
+
+
+@pytest.mark.parametrize("period", [2, 99])
+def test_tensors_are_freed_without_the_garbage_collector(period):
+    def scan(x):
+        h, ys = x[0], []
+        for t in range(len(x)):
+            h = torch.tanh(h + x[t]) if t % period else h * 2
+            ys.append(h)
+        return torch.stack(ys)
+
+    compiled = odin.compile(scan)
+    if period > 2:
+        compiled(data(30))  # the first call may leave garbage
+    gc.disable()
+    try:
+        x = data(30) * 2
+        compiled(x).sum().backward()
+        alive = weakref.ref(x)
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()
+    assert is_native(compiled.explain()) == (period > 2)
 
 
 def test_threads_get_their_own_results():

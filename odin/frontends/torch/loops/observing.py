@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import random
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -66,10 +67,10 @@ class Observation(MatchedStep):
         self.checks: list[tuple[torch.Tensor, bool]] = []  # what Python has branched on, and how
         self.counters: list[tuple[types.CellType, Varying]] = []  # with their new values
         self.calls = 0
-        self.python = PythonWatcher(self.horizon, self.refuse, self._listed, self._is_old)
+        self.python = PythonWatcher(weakref.proxy(self))  # a cycle would keep tensors alive
         self._earlier = earlier
         self._has_gradients = torch.is_grad_enabled()
-        self._refusal: RefusalError | None = None
+        self._refusal: tuple[str, str] | None = None  # what, where
         self._first_seen: list[tuple[torch.Tensor, int, bool]] = []  # version, requires_grad
         self._guesses: dict[str, Varying] = {}
 
@@ -118,7 +119,7 @@ class Observation(MatchedStep):
 
     def refuse(self, what: str, where: str | None = None) -> None:
         """Note why the loop cannot be a kernel. The step goes on."""
-        self._refusal = self._refusal or RefusalError(what, where or place())
+        self._refusal = self._refusal or (what, where or place())
 
     # The header and the counters
 
@@ -139,12 +140,10 @@ class Observation(MatchedStep):
         self.horizon.keep_equal(list(map(id, column)), unlike)
         return first
 
-    def _listed(self, column: list[Any]) -> torch.Tensor:
+    def listed(self, column: list[Any]) -> torch.Tensor:
+        """An element that is each tensor of `column` in turn."""
         with self._unseen(), torch._C.DisableTorchFunction(), self._loop_gradients():
             return self.elements.listed(column)
-
-    def _is_old(self, x: Any) -> bool:
-        return x in self.snapshot
 
     def _guess_counters(self) -> None:
         """A number that the body sets is taken to go on as it did. `conclude` checks that."""
@@ -247,7 +246,7 @@ class Observation(MatchedStep):
         if self.calls > _MOST_CALLS:
             raise RefusalError(f"a step makes more than {_MOST_CALLS} calls of PyTorch")
         if self._refusal:
-            raise self._refusal
+            raise RefusalError(*self._refusal)
         if any(x.requires_grad != needed for x, _, needed in self._first_seen):
             raise UnsteadyError("it changes in place whether a tensor needs a gradient")
         labels = {id(cell): f"`{name}`" for name, cell in self.loop.cells.items()}
@@ -260,7 +259,7 @@ class Observation(MatchedStep):
         self._follow(self._roles())
         self._concluded = self.node, len(self.tensors)
         if self._refusal:
-            raise self._refusal
+            raise RefusalError(*self._refusal)
 
     def _check_counters(self) -> set[int]:
         """Limit the horizon to the steps at which the guesses hold. Gives the ids of the cells."""

@@ -8,7 +8,6 @@ import builtins
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,23 +33,18 @@ _READS_LIST = (
 
 
 class PythonWatcher:
-    """`listed` makes an element of a list of tensors. `is_old` tells what was there before."""
+    """Reports to the observation of a `step`."""
 
-    def __init__(
-        self,
-        horizon: Horizon,
-        refuse: Callable[[str], None],
-        listed: Callable[[list[Any]], torch.Tensor],
-        is_old: Callable[[Any], bool],
-    ) -> None:
-        self._horizon, self._refuse, self._listed, self._is_old = horizon, refuse, listed, is_old
+    def __init__(self, step: Any) -> None:
+        self._step = step
+        self._horizon: Horizon = step.horizon
         self._list_reads: list[tuple[Any, Any, int]] = []  # a list, an index or None, its length
         self.picks_modules = False  # as a loop over layers does
 
     def builtin(self, function: Any) -> Any:
         """What to call in place of a function that is written in C."""
         if function in _READ_FRAMES:
-            self._refuse(f"it calls {function.__name__}(). Name the variables")
+            self._step.refuse(f"it calls {function.__name__}(). Name the variables")
         elif function not in (super, vars, dir, isinstance) and function.__name__ != "_getframe":
             return functools.partial(self._call_builtin, function)
         return function
@@ -63,9 +57,11 @@ class PythonWatcher:
         if function is type and len(args) == 1 and type(args[0]) is Varying:
             return args[0].__class__
         if function.__name__ in WRITERS:
-            self._refuse(PRINTS)
-        if function is builtins.next and self._is_old(args[0]):
-            self._refuse("it takes items from an iterator. Put that in the loop's header, with zip")
+            self._step.refuse(PRINTS)
+        if function is builtins.next and args[0] in self._step.snapshot:
+            self._step.refuse(
+                "it takes items from an iterator. Put that in the loop's header, with zip"
+            )
         if owner is math or function in _OF_NUMBERS:
             return mapped(function, *args, **kwargs)
         # PyTorch's oldest ways to make a tensor go by no torch function.
@@ -100,7 +96,7 @@ class PythonWatcher:
         if isinstance(first, torch.Tensor) and not isinstance(first, torch.nn.Parameter):
             column = [holder[i] if -len(holder) <= i < len(holder) else None for i in positions]
             self._list_reads.append((holder, None, len(holder)))
-            return self._listed(column)
+            return self._step.listed(column)
         self.picks_modules |= isinstance(first, torch.nn.Module | torch.nn.Parameter)
         self._list_reads.append((holder, None, len(holder)))
         return mapped(holder.__getitem__, index)
