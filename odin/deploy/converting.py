@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from odin import config
+from odin.deploy.exported import ExportedProgram
 from odin.deploy.imported import translated
+from odin.deploy.interface import Streaming
 from odin.deploy.model import Model, from_onnx, from_tensorflow
+from odin.deploy.names import check_names
 from odin.deploy.targets import c
 
 
@@ -60,19 +63,26 @@ def _from_onnx(source: str, options: Options, suffix: str) -> Model:
     if suffix == ".c" and options.shapes and options.time is None:
         with contextlib.suppress(NotImplementedError, ValueError):  # it may need fixed shapes
             model = read({}, None)
-            _, streaming, time = model._program.cut()
-            shapes = model._program.input_shapes(options.shapes)
-            free = [(name, axis) for name, axis in time if model.inputs[name].shape[axis] is None]
-            if any(shapes[name][axis : axis + 1] == (1,) for name, axis in free):
-                if not streaming.problem:
-                    return model
-                problem = None if model.states else streaming.problem.partition(". ")[0]
+            streaming = _by_single_steps(translated(model._program, ValueError), options.shapes)
+            if streaming is not None and not streaming.problem:
+                return model
+            problem = None if streaming is None or model.states else streaming.problem
     if problem:
+        reason, _, _ = problem.partition(". ")  # the rest is advice for Python
         raise ValueError(
-            f"--shape gives the time axis one step, but the runs would be no stream: {problem}. "
+            f"--shape gives the time axis one step, but the runs would be no stream: {reason}. "
             "Give the whole length, list the states with --state, or add --no-time"
         )
     return read(options.shapes, {})
+
+
+def _by_single_steps(program: ExportedProgram, given: Mapping[str, Any]) -> Streaming | None:
+    """How `program` streams, if the `given` shapes leave its free time axis one step."""
+    check_names(given, program.inputs, "input")
+    _, streaming, time = program.cut()
+    shapes, inputs = program.input_shapes(given), program.graph[0]
+    steps = (shapes[x][axis : axis + 1] for x, axis in time if inputs[x].shape[axis] is None)
+    return streaming if (1,) in steps else None
 
 
 def _changed(model: Model, options: Options) -> Model:

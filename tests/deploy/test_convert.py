@@ -103,6 +103,7 @@ def test_states_and_constants(convert, source):
         ("--state h=total", "maps 'h' to 'total'"),
         ("--state h=sum --state h=y", "twice"),
         ("--constant gian=1", "'gian'"),
+        ("--shape gian=2", "'gian'"),
         ("--constant gain=[1,2,3]", "must have shape (2,)"),
         ("--time x=0", "must be a free axis"),
         ("--time x=0 --no-time", "contradict"),
