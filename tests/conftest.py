@@ -1,6 +1,7 @@
 """Fixtures that run a test on each engine, from known settings and a known seed."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,11 @@ from odin import config
 from odin.backend.engines import ENGINES
 from odin.graph import context, randomness
 from odin.native.cpu import compiler, runtime
+
+# These test what a graph means, on tiny arrays, and would spend most of their time in the optimiser
+# of the C compiler. The tests of kernels, generated programs, examples and releases keep it.
+_UNOPTIMISED = "bridge", "frontends", "graph", "nnet", "training"
+_OPTIMISED_FILES = "test_example.py", "test_generated.py", "test_long_sums.py"
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -32,6 +38,14 @@ def _no_silent_fallback(request, monkeypatch):
 
     if request.node.get_closest_marker("without_kernels") is None:
         monkeypatch.setattr(runtime, "build", build)
+
+
+@pytest.fixture(autouse=True)
+def _quick_builds(request, monkeypatch):
+    folder = request.path.relative_to(Path(__file__).parent).parts[0]
+    is_quick = folder in _UNOPTIMISED and request.path.name not in _OPTIMISED_FILES
+    if is_quick and "CC" not in os.environ:
+        monkeypatch.setenv("CC", "cc -O0")
 
 
 @pytest.fixture(params=list(ENGINES))
