@@ -17,6 +17,7 @@ from odin.graph import roles, serialize, sizes, walk
 from odin.graph.dtypes import FLOATS, INTEGERS
 from odin.graph.loops.tracing import as_tensors
 from odin.graph.ops.coerce import as_tensor
+from odin.graph.primitives.elementwise import CHECK
 from odin.graph.primitives.movement import reshape
 from odin.graph.streaming.axes import equations, linked
 from odin.graph.substitution import substitute
@@ -120,6 +121,9 @@ class ModelLayer(Layer):
             raise TypeError(f"input {name!r} of {self!r} must be {like.dtype}, but it is {x.dtype}")
         shown = repr(name).replace("{}", "{ }")
         message = f"input {shown} of {self!r} must have shape {like.shape}, but got {{}}"
+        if (x.dtype, like.dtype) == ("int64", "int32"):
+            problem = f"input {shown} of {self!r} has a number that int32 cannot hold"
+            x = CHECK(x, K.equal(K.cast(x, "int32"), x), message=problem, size=0)
         x = with_dims(K.cast(x, like.dtype), like.shape, message, x.dims)
         pairs = zip(like.shape, x.dims, strict=True)
         return reshape(x, tuple(size if fixed is None else fixed for fixed, size in pairs))

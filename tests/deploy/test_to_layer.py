@@ -133,6 +133,25 @@ def test_a_float64_input_is_not_rounded():
     assert exported({"x": x}, {"y": x - 1e9}).to_layer()(np.array([1e9 + 1])).eval() == 1
 
 
+def test_an_int32_input_does_not_wrap_round():
+    x = K.placeholder((None,), "int32")
+    layer = exported({"x": x}, {"y": x + 1}).to_layer()
+    assert layer(np.array([7])).eval() == 8
+    with pytest.raises(ValueError, match="input 'x'.*int32 cannot hold"):
+        layer(np.array([2**32 + 7])).eval()
+
+
+def test_padded_ids_for_an_int32_input_keep_their_batches():
+    net, ids = N.Sequence([N.Embedding(5, 3), N.GRU(3)]), K.placeholder((None, None), "int32")
+    layer, given = (
+        exported({"x": ids}, {"y": net(ids)}).to_layer(),
+        K.placeholder((None, None), "int64"),
+    )
+    y = N.Sequence([layer])(given, mask=[[1, 1, 0], [1, 1, 1]])
+    expected = net(np.array([[1, 2]])).eval()
+    np.testing.assert_allclose(y.eval({given: [[1, 2, 0], [3, 4, 1]]})[:1, :2], expected, atol=1e-6)
+
+
 def test_inside_a_step():
     net = built(N.GRU(3))
     layer, x = whole(net).to_layer(), K.constant(X)
