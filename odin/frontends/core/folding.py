@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from odin.frontends.core.report import refuse_unless
-from odin.frontends.core.size_arithmetic import SizeArithmetic, factors, whole_roots
+from odin.frontends.core.size_arithmetic import SizeArithmetic, factors, nesting, whole_roots
 from odin.graph import sizes, walk
 from odin.graph.context import holding
 from odin.graph.dtypes import FLOATS, INTEGERS
@@ -24,6 +24,7 @@ from odin.graph.primitives.elementwise import CAST, SQRT, cast, require
 from odin.graph.primitives.leaves import ARGUMENT, CONSTANT, SIZE, argument, size_tensor
 from odin.graph.primitives.linalg import CHOLESKY, LU, SOLVE
 from odin.graph.primitives.movement import reshape
+from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.sizes import Dim, Dims, Symbol
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
@@ -33,6 +34,8 @@ MOST_ELEMENTS = 2**26
 """The limit on one value that a model makes from constants alone, and on all that is computed."""
 _MOST_SIZES = 64  # in one array of sizes
 _MOST_FACTORS = 2048  # in the size of an axis, written out. A slice may multiply them.
+_MOST_NESTED = 100  # functions in the size of an axis. Each stride adds one, and walks recurse.
+_MOST_READ = 2**14  # numbers that a rule reads from one tensor: sizes, axes or scales
 _COSTLY = (*CONVOLUTIONS, CHOLESKY, LU, SOLVE)  # as products do, they outgrow their elements
 
 
@@ -45,7 +48,8 @@ class _Source(enum.IntEnum):
 
     CONSTANTS = 0  # sizes too
     WEIGHTS = 1
-    INPUTS = 2
+    LOOPS = 2  # which are not run
+    INPUTS = 3
 
 
 class _Folding:
@@ -63,11 +67,12 @@ class _Folding:
             if node not in self.sources:
                 own = _Source.INPUTS if node.op.compute is None else _Source.CONSTANTS
                 own = _Source.WEIGHTS if isinstance(node, Variable) else own
+                own = _Source.LOOPS if node.op in (SCAN, RESULT) else own
                 self.sources[node] = max([own, *(self.sources[y] for y in node.inputs)])
         return self.sources[x]
 
     def value(self, x: Tensor) -> np.ndarray | None:
-        if self.source(x) is _Source.INPUTS:
+        if self.source(x) >= _Source.LOOPS:
             return None
         for node in walk.toposort([x], self.values):
             if node not in self.values:
@@ -161,9 +166,20 @@ def known(x: Tensor) -> np.ndarray | None:
     return value
 
 
+def known_for_good(x: Tensor) -> np.ndarray | None:
+    """As `known`, but None if training could change it."""
+    return known(x) if _current.get().source(x) is _Source.CONSTANTS else None
+
+
+def _read(x: Tensor, what: str) -> np.ndarray | None:
+    if (_elements(x) or 0) > _MOST_READ:
+        raise NotImplementedError(f"{what} may hold at most {_MOST_READ:,} numbers")
+    return known(x)
+
+
 def known_array(x: Tensor, what: str) -> np.ndarray:
     """The numbers in `x`, or else NotImplementedError, which says that `what` must be constant."""
-    value = known(x)
+    value = _read(x, what)
     if value is None or value.dtype == object:
         raise UnknownValueError(f"{what} must be constant")
     return value
@@ -171,7 +187,7 @@ def known_array(x: Tensor, what: str) -> np.ndarray:
 
 def known_sizes(x: Tensor, what: str) -> Dims:
     """The integers or free sizes in `x`, in order, or else NotImplementedError about `what`."""
-    value = known(x)
+    value = _read(x, what)
     if value is None:
         raise UnknownValueError(f"{what} must follow from constants and shapes")
     return tuple(value.ravel().tolist())
@@ -230,7 +246,7 @@ def folded(x: Tensor) -> Tensor:
         FormatError: if `x` is made from constants, and has grown beyond `MOST_ELEMENTS`.
     """
     refuse_unless(
-        all(factors(size) <= _MOST_FACTORS for size in x.dims),
+        all(factors(size) <= _MOST_FACTORS and nesting(size) <= _MOST_NESTED for size in x.dims),
         "its free sizes take too long a formula. Fix them with `shapes`",
     )
     source = _current.get().source(x)

@@ -194,3 +194,13 @@ def factors(size: Dim) -> int:
         for monomial in sizes.terms_of(size)
         for atom, power in monomial
     )
+
+
+def nesting(size: Dim) -> int:
+    """How many functions lie inside each other in the formula of `size`."""
+    deepest = 0
+    for monomial in sizes.terms_of(size):
+        for atom, _ in monomial:
+            if isinstance(atom, SizeFunction):
+                deepest = max(deepest, 1 + nesting(atom.left), 1 + nesting(atom.right))
+    return deepest

@@ -77,5 +77,5 @@ def array_of(tensor: Any, folder: Path | None) -> np.ndarray:
 def _check_location(location: str, folder: Path | None) -> None:
     if folder is None:
         raise ValueError("it is in another file, so give the model's path and not its ModelProto")
-    if not (folder / location).resolve().is_relative_to(folder.resolve()):
+    if not Path(os.path.realpath(folder / location)).is_relative_to(folder.resolve()):
         raise ValueError(f"it is in {location!r}, which is outside the model's own folder")

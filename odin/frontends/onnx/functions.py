@@ -16,6 +16,8 @@ from odin.utils.tensorfile import FormatError
 MOST_NODES = 2**20
 """The limit on the nodes that the calls of a model's functions stand for."""
 _OLDEST = 7  # before this opset, broadcasting and much else had other meanings
+# Keras writes these TensorFlow ops as they are, in opsets that lack them.
+_LIKE_EXP = ("Erfc", "Expm1", "Log1p")
 Key = tuple[str, str, str]
 
 
@@ -31,10 +33,15 @@ def inner_nodes(node: Any) -> Iterator[Any]:
             yield from attribute.g.node
 
 
-def _keys(nodes: Iterable[Any]) -> Iterator[Key]:
+def all_nodes(nodes: Iterable[Any]) -> Iterator[Any]:
+    """`nodes`, and those of the graphs inside them."""
     for node in nodes:
-        yield key_of(node)
-        yield from _keys(inner_nodes(node))
+        yield node
+        yield from all_nodes(inner_nodes(node))
+
+
+def _keys(nodes: Iterable[Any]) -> Iterator[Key]:
+    return map(key_of, all_nodes(nodes))
 
 
 def local_functions(model: Any) -> dict[Key, Any]:
@@ -73,11 +80,12 @@ def resolved(node: Any, given: Mapping[str, Any] | None) -> Any:
 def schema_of(op: str, opset: int) -> Any:
     """ONNX's description of a standard op."""
     try:
-        schema = onnx.defs.get_schema(op, opset)
+        schema = onnx.defs.get_schema("Exp" if op in _LIKE_EXP else op, opset)
     except onnx.defs.SchemaError as error:
         raise FormatError(f"the ONNX model has opset {opset}, which has no op {op}") from error
     is_outdated = opset < _OLDEST and schema.since_version < schema_of(op, _OLDEST).since_version
     refuse_unless(not is_outdated, f"it is supported only from opset {_OLDEST}")
+    refuse_unless(not schema.deprecated, f"ONNX has withdrawn its form of opset {opset}")
     return schema
 
 

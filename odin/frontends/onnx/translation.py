@@ -14,24 +14,17 @@ from onnx import helper
 from odin.frontends.core.folding import UnknownValueError, folded
 from odin.frontends.core.lists import TensorList
 from odin.frontends.core.report import Report, refuse_unless
-from odin.frontends.core.weights import constant, weight
+from odin.frontends.core.weights import constant
 from odin.frontends.onnx import files, functions
 from odin.frontends.onnx.ops import BY_DEFINITION, RULES
-from odin.graph.dtypes import DTYPES, FLOATS
+from odin.frontends.onnx.stored import StoredArrays
 from odin.graph.tensor import Tensor
 from odin.utils.tensorfile import FormatError
 
 MISSING: Any = object()
 """Stands for the result of a node that could not be translated."""
 # What a rule, or an op of `K`, raises for a node that makes no sense.
-_MISFITS: Any = (
-    ValueError,
-    TypeError,
-    AttributeError,
-    LookupError,
-    ArithmeticError,
-    RecursionError,
-)
+_MISFITS: Any = (ValueError, TypeError, AttributeError, LookupError, ArithmeticError)
 _MISFITS += files.ONNX_ERRORS
 _signature = functools.cache(inspect.signature)
 
@@ -61,20 +54,22 @@ class Translation:
     def __init__(self, model: Any, folder: Path | None, report: Report) -> None:
         self.model, self.folder, self.report = model, folder, report
         self.functions = functions.local_functions(model)
-        # A frozen model has its weights in `Constant` nodes. In others, those are no weights.
-        stored = (files.dtype_of(x.data_type) for x in model.graph.initializer)
-        self.is_frozen = set(stored).isdisjoint(FLOATS)
+        self.stored = StoredArrays(model)
         self.surveyed: set[Any] = set()
 
     def run(self, given: Mapping[str, Any]) -> list[Any]:
         """The outputs of the model, from the values of its inputs."""
-        return self.graph(self.model.graph, _Scope(ChainMap(), files.opsets(self.model)), given)
+        try:
+            return self.graph(self.model.graph, _Scope(ChainMap(), files.opsets(self.model)), given)
+        except RecursionError as error:
+            raise FormatError("the model's functions and graphs are nested too deeply") from error
 
     def graph(self, graph: Any, outer: _Scope, given: Mapping[str, Any]) -> list[Any]:
         values = dict(given)
         for tensor in graph.initializer:
             if tensor.name not in given:
-                values[tensor.name] = _stored(tensor.name, files.array_of(tensor, self.folder))
+                array = files.array_of(tensor, self.folder)
+                values[tensor.name] = self.stored.initializer(tensor.name, array)
         for tensor in graph.sparse_initializer:
             self.report.add("initializer", repr(tensor.values.name), "it is sparse")
             values[tensor.values.name] = MISSING
@@ -160,8 +155,8 @@ class Translation:
             return self.call(function, node, inputs, functions.defaults(schema), caller)
         results = self.apply(RULES[node.op_type], node, schema.since_version, inputs, scope)
         if isinstance(results, np.ndarray):  # that of a `Constant`
-            is_weight = self.is_frozen and scope.attributes is None and results.size > 1
-            return [_stored(node.output[0], results, is_weight)]
+            is_in_function = scope.attributes is not None
+            return [self.stored.constant_node(node.output[0], results, is_in_function)]
         results = [results] if isinstance(results, Tensor | TensorList) else list(results)
         refuse_unless(not any(node.output[len(results) :]), "one of its outputs is not supported")
         return [folded(y) if isinstance(y, Tensor) else y for y in results]
@@ -200,14 +195,6 @@ class Translation:
             zip(wanted, self.nodes(function.node, scope, [*wanted.values()]), strict=True)
         )
         return [results.get(i) for i in range(len(node.output))]
-
-
-def _stored(name: Any, array: np.ndarray, may_be_weight: bool = True) -> Any:
-    """Exporters also store the numbers of a formula, and masks of -inf. Those are no weights."""
-    if array.dtype.name not in DTYPES:
-        return array
-    is_weight = may_be_weight and array.ndim and array.size and np.isfinite(array).all()
-    return weight(files.text(name), array) if is_weight else constant(array)
 
 
 def _look_up(name: str, scope: _Scope) -> Any:

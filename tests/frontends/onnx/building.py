@@ -38,3 +38,9 @@ def agree(model, *calls, tolerance=1e-5):
                 error.add_note(f"output {name} for shapes {[x.shape for x in feed.values()]}")
                 raise
     return imported
+
+
+def trained(model):
+    """The names of the weights that fine-tuning would change."""
+    layer = model.to_layer()
+    return {name for name, x in layer.named_variables().items() if x in layer.parameters}

@@ -115,6 +115,21 @@ def test_resizing_a_free_axis():
     agree(model, [normal(1, 2)], [normal(3, 7)], tolerance=1e-4)
 
 
+def test_resizing_at_ties_and_where_no_size_changes():
+    ties = 'coordinate_transformation_mode="asymmetric", nearest_mode="round_prefer_ceil"'
+    nodes = [f"Resize<{ties}>(x, , , four)", 'Resize<mode="linear">(x, , scale)']
+    stored = "int64[2] four = {1, 4}, float[2] scale = {1, 1.25}"
+    model = side_by_side("float[1, N] x", nodes, stored=stored)
+    agree(model, *([[np.arange(n)]] for n in (3, 4, 14)))
+
+
+@pytest.mark.parametrize("options", ["strides=[4]", "dilations=[2]"])
+def test_same_padding_on_which_runtimes_disagree_is_refused(options):
+    node = f'AveragePool<auto_pad="SAME_UPPER", kernel_shape=[2], {options}>(x)'
+    with pytest.raises(NotImplementedError, match="runtimes disagree on SAME"):
+        deploy.from_onnx(side_by_side("float[1, 1, N] x", [node]))
+
+
 @pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
 def test_recurrent_layers_with_lengths_first_states_and_activations(op, gates):
     names = ["HardSigmoid", "LeakyRelu", "Softsign"][: max(gates - 1, 1)] * 2

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from odin import config, deploy
+from tests.frontends.onnx.building import trained
 from tests.helpers import assert_same, normal
 
 IS_LONG = int(os.environ.get("ODIN_TEST_PROGRAMS", "24")) > 24
@@ -45,9 +46,14 @@ class Causal(nn.Module):
         self.conv = nn.Conv1d(4, 6, 3, padding=4, dilation=2)
         self.gru = nn.GRU(6, 6, batch_first=True) if recurrent else None
         self.norm = nn.LayerNorm(6)
+        self.gain = nn.Parameter(torch.tensor(0.3))
+        self.log_gain = nn.Parameter(torch.tensor(0.2))
+        self.power = nn.Parameter(torch.tensor([1.5]))
+        self.register_buffer("offsets", torch.arange(6.0))
 
     def forward(self, x):
         x = nn.functional.gelu(self.conv(x.transpose(1, 2))[..., :-4]).transpose(1, 2)
+        x = (x * self.gain + 2).pow(self.power) * self.log_gain.exp() / 7 + self.offsets
         return self.norm(x if self.gru is None else self.gru(x)[0])
 
 
@@ -97,7 +103,7 @@ class OwnLoops(nn.Module):
 def test_pytorchs_tracing_exporter(tmp_path):
     torch.manual_seed(0)
     model = from_pytorch(Causal(recurrent=True), tmp_path / "a.onnx", streams=True)
-    assert "conv.weight" in model.to_layer().named_variables()
+    assert {"conv.weight", "gain", "log_gain", "power"} < trained(model)
     from_pytorch(LookingAhead(recurrent=True), tmp_path / "b.onnx")
 
 
@@ -111,7 +117,10 @@ def test_loops_from_torchscript(tmp_path, looks_ahead):
 
 def test_pytorchs_dynamo_exporter(tmp_path):
     torch.manual_seed(0)
-    from_pytorch(Causal(recurrent=IS_LONG), tmp_path / "a.onnx", streams=True, dynamo=True)
+    model = from_pytorch(Causal(recurrent=IS_LONG), tmp_path / "a.onnx", streams=True, dynamo=True)
+    own = {name for name in trained(model) if not name.startswith(("conv.", "norm."))}
+    assert {"gain", "exp", "power"} <= own and "offsets" not in own
+    assert IS_LONG or len(own) == 3
     if IS_LONG:  # this exporter takes seconds for each
         from_pytorch(LookingAhead(recurrent=False), tmp_path / "b.onnx", dynamo=True)
 
@@ -125,6 +134,7 @@ def test_keras_on_tensorflow(tmp_path):
         x = keras.Input((None, 4), name="x")
         y = layers.GRU(4, return_sequences=True)(layers.Masking()(x))
         z = layers.LSTM(4, return_sequences=True)(layers.Conv1D(4, 3, padding="causal")(x))
+        z = layers.Activation("gelu")(z)
         model = keras.Model(x, layers.Dense(3, activation="softmax")(y + z))
         model(np.ones((1, 2, 4)))
         model.export(tmp_path / "model.onnx", format="onnx", verbose=False)

@@ -14,7 +14,7 @@ import pytest
 from odin import config, deploy
 from odin.deploy import FormatError
 from odin.frontends.onnx.ops import BY_DEFINITION, RULES
-from tests.frontends.onnx.building import parsed
+from tests.frontends.onnx.building import parsed, trained
 
 COUNT = 10 * int(os.environ.get("ODIN_TEST_PROGRAMS", "24"))
 CELL = """(float[B, 2] x, int64[1] axis, float[1, 2] h) => (float[B] y, float[1, 2] next)
@@ -56,9 +56,44 @@ def test_weights_keep_their_names_and_neither_numbers_nor_statistics_are_trained
         float[1] mean = {1}, float[1] var = {4}, float[1] power = {2}, float half = {0.5}> {
         n = BatchNormalization(x, scale, bias, mean, var)  p = Pow(n, power)
         table = Constant<value = float[2] {1, 2}>()  y = Sum(p, half, table) }""")
-    layer = deploy.from_onnx(model).to_layer()
-    trained = [name for name, x in layer.named_variables().items() if x in layer.parameters]
-    assert sorted(trained) == ["bias", "scale"]
+    assert trained(deploy.from_onnx(model)) == {"bias", "scale"}
+
+
+@pytest.mark.parametrize(
+    ("producer", "learned", "number"),
+    [
+        ("pytorch", "block.0.fill", "/block/Constant_output_0"),
+        ("tf2onnx", "block/pad/ReadVariableOp:0", "block/add/y:0"),
+        ("odin", "fill_3", "constant_4"),
+    ],
+)
+def test_a_scalar_is_trained_if_its_exporter_names_it_as_learned(producer, learned, number):
+    model = parsed(f"""(float[N] x) => (y) <float "{learned}" = {{0}}, float "{number}" = {{2}},
+        int64[2] pads = {{1, 0}}> {{ p = Pad(x, pads, "{learned}")  y = Add(p, "{number}") }}""")
+    model.producer_name = producer
+    assert trained(deploy.from_onnx(model)) == {learned}
+
+
+def test_a_long_chain_of_strides_asks_for_a_fixed_size():
+    nodes = " ".join(f"v{i + 1} = Conv<strides=[2]>(v{i}, w)" for i in range(150))
+    model = parsed(f"(float[1, 1, T] v0) => (v150) <float[1, 1, 1] w = {{-1}}> {{ {nodes} }}")
+    with pytest.raises(NotImplementedError, match="too long a formula. Fix them with `shapes`"):
+        deploy.from_onnx(model)
+    assert deploy.from_onnx(model, shapes={"v0": (1, 1, 9)}).outputs["v150"].shape == (1, 1, 1)
+
+
+def test_millions_of_sizes_are_refused_before_they_are_read():
+    model = parsed("""(float x) => (y) <int64[1] n = {4000000}> {
+        ones = ConstantOfShape<value = int64[1] {1}>(n)  y = Reshape(x, ones) }""")
+    with pytest.raises(NotImplementedError, match="its shape may hold at most 16,384 numbers"):
+        deploy.from_onnx(model)
+
+
+def test_the_limit_on_constants_holds_for_what_a_loop_keeps():
+    model = parsed("""(float x) => (y) <int64 n = {2000000000}, float[2] w = {1, 2}> {
+        y = Loop(n, "") <body = b(t, c) => (c, kept) { kept = Neg(w) }> }""")
+    with pytest.raises(FormatError, match="beyond the limit"):
+        deploy.from_onnx(model)
 
 
 @pytest.mark.parametrize(

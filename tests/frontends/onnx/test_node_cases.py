@@ -101,7 +101,8 @@ def test_none_is_wrong_and_the_others_are_refused_by_name(cases):
     assert len(right) >= 0.85 * own >= 1000
     used = ops_of(node for case in cases if case.name in right for node in case.model.graph.node)
     untested = {*RULES, *BY_DEFINITION} - used
-    assert [op for op in untested if not re.search("Sequence|Random", op)] == []  # other files do
+    tested_elsewhere = "Sequence|Random|Erfc"
+    assert [op for op in untested if not re.search(tested_elsewhere, op)] == []
 
 
 def test_a_free_first_axis_changes_no_result(cases):

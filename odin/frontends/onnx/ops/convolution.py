@@ -18,11 +18,18 @@ from odin.graph.tensor import Tensor
 
 Integers = Sequence[int] | None
 _IS_SAME = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
+_MOST_UNREAD = 1  # with more, ONNX Runtime pads by a negative width, which moves the windows
 
 
 def _halves(total: Dim, auto_pad: str) -> Pad:
     half = sizes.floordiv(total, 2)
     return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
+
+
+def _unread(window: Window, length: Dim) -> int:
+    """The most cells that may lie after the last window of SAME."""
+    last = (length - 1) % window.stride + 1 if isinstance(length, int) else window.stride
+    return last - window.span
 
 
 def _geometry(
@@ -41,7 +48,12 @@ def _geometry(
     expect(tuple(kernel_shape or size) == size, "its filters are not of its kernel_shape")
     slides = windows("it", x.ndim - 2, size, strides or 1, dilations or 1, "valid")
     if chosen(_IS_SAME, auto_pad, "auto_pad"):
-        same = (replace(w, pad="same").padding(n) for w, n in zip(slides, x.dims[2:], strict=True))
+        axes = list(zip(slides, x.dims[2:], strict=True))
+        refuse_unless(
+            all(_unread(w, n) <= _MOST_UNREAD for w, n in axes),
+            "runtimes disagree on SAME with windows much shorter than a stride",
+        )
+        same = (replace(w, pad="same").padding(n) for w, n in axes)
         return slides, [_halves(before + after, auto_pad) for before, after in same]
     given = pads if pads and auto_pad == "NOTSET" else [0] * (2 * len(slides))
     expect(len(given) == 2 * len(slides) and min(given) >= 0, f"its pads are {given}")
@@ -87,6 +99,10 @@ def _conv_transpose(
 def _pooled(pool: Callable[..., Any], x: Tensor, ceil_mode: int, options: Any) -> Tensor:
     auto_pad = options.get("auto_pad", "NOTSET")
     refuse_unless(not ceil_mode or auto_pad != "VALID", "runtimes disagree on VALID with ceil_mode")
+    refuse_unless(
+        not _IS_SAME.get(auto_pad) or max(options.get("dilations", [1])) == 1,
+        "runtimes disagree on SAME with dilations",
+    )
     is_ceil = bool(ceil_mode) and auto_pad == "NOTSET"
     for axis, (window, pad) in enumerate(zip(*_geometry(x, **options), strict=True), 2):
         x = pool(x, axis, window, pad, is_ceil)

@@ -7,7 +7,7 @@ import numpy as np
 
 from odin import backend as K
 from odin.frontends.core import formulas
-from odin.frontends.core.folding import known
+from odin.frontends.core.folding import known, known_for_good
 from odin.frontends.core.report import refuse_unless
 from odin.frontends.core.weights import constant
 from odin.frontends.onnx.ops.table import RULES, own_dtype, rule
@@ -19,7 +19,7 @@ from odin.graph.tensor import Tensor
 _SAME_NAMES = "Abs Add Ceil Cos Equal Erf Exp Expm1 Floor Greater Less Log Log1p Mish Round Sigmoid"
 _SAME_NAMES += " Sign Sin Softplus Sqrt Tanh Where"
 RULES.update({name: getattr(K, name.lower()) for name in _SAME_NAMES.split()})
-_FORMULAS = "Tan Asin Acos Sinh Cosh Asinh Acosh Atanh"
+_FORMULAS = "Tan Asin Acos Sinh Cosh Asinh Acosh Atanh Erfc"
 RULES.update({name: getattr(formulas, name.lower()) for name in _FORMULAS.split()})
 RULES.update(
     Atan=K.arctan,
@@ -99,8 +99,8 @@ def _mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Any:
 
 @rule("Pow")
 def _power(x: Tensor, exponent: Tensor) -> Any:
-    value = known(exponent) if exponent.shape == (1,) * exponent.ndim else None
-    if value is not None and value.dtype != object:  # one number is no weight, however it is stored
+    value = known_for_good(exponent) if exponent.shape == (1,) * exponent.ndim else None
+    if value is not None and value.dtype != object:  # so that `x ** 2` is seen as a square
         x = K.reshape(x, (1,) * (exponent.ndim - x.ndim) + x.dims)
         dtype = x.dtype if x.dtype in FLOATS else exponent.dtype
         exponent = constant(value.reshape(()).astype(dtype))

@@ -23,6 +23,7 @@ _WRITERS = {"none": K.scatter, "add": K.scatter_add}
 @rule("Slice")
 def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
     count = len(starts)
+    expect(count <= x.ndim, f"it has {count} starts for {x.ndim} axes")
     sliced = as_axes(range(count) if axes is None else integers(axes, "its axes"), x.ndim)
     strides = [1] * count if steps is None else integers(steps, "its steps")
     expect(len(ends) == len(sliced) == len(strides) == count, "its inputs differ in length")

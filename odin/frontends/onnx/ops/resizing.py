@@ -31,8 +31,8 @@ _COORDINATES: dict[str, Callable[..., Any]] = {
 _ROUNDINGS: dict[str, Callable[..., Any]] = {
     "floor": K.floor,
     "ceil": K.ceil,
-    "round_prefer_floor": lambda at: K.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: K.floor(at + 0.5),
+    "round_prefer_floor": lambda at: K.ceil(_tied(at) - 0.5),
+    "round_prefer_ceil": lambda at: K.floor(_tied(at) + 0.5),
 }
 # With these, a whole scale repeats each element, which a stream can follow.
 _REPEATS = {("asymmetric", "floor")} | {
@@ -40,6 +40,12 @@ _REPEATS = {("asymmetric", "floor")} | {
     for mode in ("half_pixel", "pytorch_half_pixel")
     for side in ("floor", "ceil")
 }
+
+
+def _tied(at: Tensor) -> Any:
+    """A position that only rounding keeps from the middle of two cells is in that middle."""
+    middle = K.floor(at) + 0.5
+    return K.where(abs(at - middle) <= 1e-6, middle, at)
 
 
 def _cubic(distance: Tensor, a: float) -> Any:
@@ -93,8 +99,8 @@ def _resize(
         "runtimes disagree on the nearest neighbour with half_pixel_symmetric",
     )
     targets = _targets(x, as_axes(axes, x.ndim), scales, sizes)
-    changes = [new != x.dims[axis] for axis, new, scale in targets if scale not in (1, None)]
-    refuse_unless(not changes or any(changes), "runtimes disagree on a scale that changes no size")
+    # As in ONNX Runtime and PyTorch, scales that change no size change nothing.
+    change = sum(abs(size_tensor(new - x.dims[axis])) for axis, new, _ in targets)
 
     for axis, new, scale in targets:
         old = x.dims[axis]
@@ -104,7 +110,10 @@ def _resize(
         if repeats and isinstance(factor, int) and new == old * factor and scale in (factor, None):
             x = K.repeat(x, factor, axis)
             continue
-        ratio = _float(new) / _float(old) if scale is None else K.constant(scale, "float32")
+        if scale is None:
+            ratio = _float(new) / _float(old)
+        else:
+            ratio = K.where(change > 0, K.constant(scale, "float32"), 1)
         at = locate(K.arange(new, dtype="float32"), ratio, _float(old), _float(new))
         if mode == "nearest":
             x = _at(x, axis, chosen(_ROUNDINGS, nearest_mode, "nearest_mode")(at))

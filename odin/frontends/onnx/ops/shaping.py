@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from odin import backend as K
-from odin.frontends.core.folding import known, known_sizes
+from odin.frontends.core.folding import known_for_good, known_sizes
 from odin.frontends.onnx.ops.table import RULES, chosen, dims_in, expect, integers, rule
 from odin.graph import sizes
 from odin.graph.ops.coerce import as_axes, as_axis, broadcast_dims
@@ -95,7 +95,7 @@ def _pad(
     widths = dims_in(pads, "its pads")
     expect(len(widths) == 2 * len(padded), "it needs two widths for each axis")
     if isinstance(value, Tensor):
-        fill = known(value)
+        fill = known_for_good(value)
         value = None if fill is not None and not fill.any() else reshape(value, ())
     value = 0 if value is None else value
     for axis, before, after in zip(padded, widths, widths[len(padded) :], strict=False):
