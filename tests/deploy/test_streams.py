@@ -215,6 +215,13 @@ def test_what_looks_ahead_is_refused_unless_it_runs_whole(name, tmp_path):
     assert "each run stands alone" in (tmp_path / "m.h").read_text()
 
 
+def test_steps_that_are_picked_by_position_are_not_taken_from_each_chunk():
+    x = sequence()
+    model = exported({"x": x}, {"y": K.take(K.cumsum(x, 1), [1, 4], 1)})
+    with pytest.raises(ValueError, match="cannot stream.*mixes the steps"):
+        model.stream()
+
+
 def test_c_of_whole_sequences_stands_alone(tmp_path):
     x, free, ahead = K.placeholder((None, 9, 1)), sequence(), N.Conv(1, 3, pad="same")
     ahead(x)

@@ -164,6 +164,8 @@ class Chunked:
             inside = walk.with_bodies([node])
             if any(self.timings.vary([*x.dims, *walk.free_sizes(x)]) for x in inside):
                 raise UnstreamableError(_WHOLE)
+            if any(x in self.timings for x in node.inputs):  # it may pick a step of another chunk
+                raise UnstreamableError
             return self._summary(node)
         if (new := self._with_states(node)) is not None:
             return new
