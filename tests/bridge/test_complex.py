@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from odin.bridge import TorchRNN, to_torch
+from tests.bridge.compile.comparing import explained
 from tests.bridge.reference import Cell, check, randn
 
 
@@ -131,3 +132,25 @@ def test_an_op_without_a_complex_rule_is_refused_by_name(step, name):
 def test_odins_own_ops_take_no_complex_tensor():
     with pytest.raises((TypeError, ValueError), match="complex64"):
         to_torch(lambda z: z * 2)(torch.ones(2, dtype=torch.complex64))
+
+
+class DiagonalStateSpace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.decay, self.angle = (nn.Parameter(torch.randn(5)) for _ in range(2))
+        self.into = weight(3, 5)
+        self.out = weight(5, 2)
+
+    def forward(self, x):
+        poles = torch.exp(-self.decay.exp() + 1j * self.angle)
+        h, ys = torch.zeros(len(x), 5, dtype=torch.cfloat), []
+        for t in range(x.shape[1]):
+            h = poles * h + x[:, t].to(torch.cfloat) @ self.into
+            ys.append((h @ self.out).real)
+        return torch.stack(ys, 1), h
+
+
+def test_a_diagonal_state_space_loop_compiles_to_a_kernel():
+    x = torch.randn(4, 40, 3, requires_grad=True)
+    explanation = explained(DiagonalStateSpace(), x, strict=True)
+    assert explanation.endswith(": native kernel"), explanation

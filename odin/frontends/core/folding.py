@@ -220,7 +220,8 @@ def with_size_checks(outputs: Sequence[Tensor]) -> list[Tensor]:
     """A model's `outputs`, with the requirements of the nodes that folding left out."""
     kept = set(walk.toposort(outputs))
     dropped = (node for node in _current.get().measured if node not in kept)
-    requirements = walk.requirements(walk.with_bodies(dropped))
+    stated = set(walk.requirements(kept))
+    requirements = [r for r in walk.requirements(walk.with_bodies(dropped)) if r not in stated]
     return [require(y, *requirements) for y in outputs]
 
 

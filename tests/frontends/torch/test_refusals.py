@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from odin import deploy
 from tests.frontends.torch.modules import Net, check, imported
@@ -42,7 +43,35 @@ def counts_in_a_tensor(self, x):
 
 def counts_unseen(self, x):
     count = itertools.count()
-    return torch.stack([frame * (next(count) < 70) for frame in x.unbind(1)])
+    return torch.stack([frame * (count.__next__() < 70) for frame in x.unbind(1)])
+
+
+def counts_by_next(self, x):
+    count = itertools.count()
+    return torch.stack([frame * (next(count) < 5000) for frame in x.unbind(1)])
+
+
+def zips_a_list(self, x):
+    return torch.stack([frame * n for frame, n in zip(x.unbind(1), [1] * 5000, strict=False)])
+
+
+def counts_in_a_closure(self, x):
+    n = 0
+
+    def gain():
+        nonlocal n
+        n += 1
+        return n < 5000
+
+    return torch.stack([frame * gain() for frame in x.unbind(1)])
+
+
+def counts_in_an_array(self, x):
+    h, n = 0, np.zeros(1)
+    for frame in x.unbind(1):
+        n += 1
+        h = frame + (h if n[0] < 5000 else 0)
+    return h
 
 
 def catches(self, x):
@@ -136,6 +165,12 @@ REFUSED = {
     "a counter": (counts_by_itself, "`n` changes"),
     "a counting tensor": (counts_in_a_tensor, "torch.where"),
     "a hidden counter": (counts_unseen, "results differ"),
+    "an iterator": (counts_by_next, "Python iterator"),
+    "a zipped list": (zips_a_list, "Python iterator"),
+    "a closure": (counts_in_a_closure, "`gain.n` changes"),
+    "an array": (counts_in_an_array, "`n` changes"),
+    "noise": (lambda m, x: counts_unseen(m, x + torch.randn_like(x)), "results differ"),
+    "text": (lambda m, x: x * 2 if f"{x.shape[1]}" == "21" else x, "as text"),
     "try": (catches, "catches the error"),
     "a growing tensor": (grows, "x.split.*keep its shape"),
     "break": (stops_early, "early|number of a step"),
@@ -188,6 +223,41 @@ def test_a_branch_is_fine_if_the_axis_is_fixed():
 
 def test_a_short_cut_for_one_step_is_fine():
     check(Net(lambda m, x: x if x.shape[1] == 1 else x.cumsum(1)))
+
+
+def test_a_size_may_be_shown():
+    def function(self, x):
+        torch._assert(x.shape[2] == 3, f"got {x.shape}")
+        return -x
+
+    check(Net(function))
+
+
+def test_noise_stays_in_a_module_that_is_compared_without_it():
+    def step(t, frame, h):
+        return F.dropout(h) + frame + torch.randn_like(h) * torch.rand(3).bernoulli()
+
+    y = imported(Net(loop(step)))(x=np.zeros((500, 20, 3)))["output_0"]
+    assert y.std() > 0.3
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad", "message"),
+    [
+        (lambda m, x: x[..., 0].squeeze().softmax(0), (2, 1), (1, 4), "drop a free axis"),
+        (lambda m, x: x[:, 2:].squeeze(1).cumsum(1), (1, 4), (2, 3), "drop a free axis"),
+        (lambda m, x: x.new_ones(len(x.reshape(-1, 2))), (1, 2), (1, 3), "reshape"),
+        (lambda m, x: x.new_ones(len(x[..., 0] + x[..., 0].T)), (2, 2), (2, 1), "size"),
+        (lambda m, x: F.interpolate(x[None], None, (257 / 256, 1)), (2, 40), (2, 200), "layout"),
+    ],
+)
+def test_sizes_at_which_pytorch_does_something_else(function, good, bad, message):
+    module = Net(function)
+    model, x = imported(module), torch.randn(*good, 3)
+    y = model(x=x.numpy())["output_0"]
+    np.testing.assert_allclose(y.squeeze(), module(x).squeeze(), atol=1e-6)
+    with pytest.raises(ValueError, match=message):
+        model(x=np.zeros((*bad, 3)))
 
 
 def test_the_checks_of_the_module_become_those_of_the_model():

@@ -59,6 +59,20 @@ def _no_weights(p: Tensor, *args: Any) -> Check:
     return ~valid, RuntimeError, "the weights of a draw are negative, not finite, or all zero"
 
 
+DRAWS = table(
+    {
+        "rand": K.random_uniform,
+        "randn": K.random_normal,
+        "rand_like uniform": lambda x, low=0, high=1: K.random_uniform(x.dims, low, high),
+        "randn_like": lambda x: K.random_normal(x.dims),
+        "normal": _normal,
+        "normal_": lambda x, mean=0, std=1: _normal(mean, std, x.dims),
+        "exponential": lambda x, rate=1: -K.log1p(-K.random_uniform(x.dims)) / rate,
+        "bernoulli": bernoulli,
+        "bernoulli_": lambda x, p=0.5: bernoulli(x, p),
+        "multinomial": _multinomial,
+    }
+)
 RULES = table(
     {
         "constant": _constant,
@@ -74,16 +88,7 @@ RULES = table(
         "scalar_tensor": lambda value: value,
         "arange": _arange,
         "linspace": _linspace,
-        "rand": K.random_uniform,
-        "randn": K.random_normal,
-        "rand_like uniform": lambda x, low=0, high=1: K.random_uniform(x.dims, low, high),
-        "randn_like": lambda x: K.random_normal(x.dims),
-        "normal": _normal,
-        "normal_": lambda x, mean=0, std=1: _normal(mean, std, x.dims),
-        "exponential": lambda x, rate=1: -K.log1p(-K.random_uniform(x.dims)) / rate,
-        "bernoulli": bernoulli,
-        "bernoulli_": lambda x, p=0.5: bernoulli(x, p),
-        "multinomial": _multinomial,
+        **DRAWS,
     },
     "zeros ones ones_like full eye",
 )

@@ -11,12 +11,15 @@ from odin.graph import sizes
 from odin.graph.dtypes import FLOATS
 from odin.graph.ops.coerce import as_dims
 from odin.graph.ops.convolution import Window
+from odin.graph.primitives import elementwise
 from odin.graph.primitives.leaves import size_tensor
 from odin.graph.primitives.movement import narrow
-from odin.graph.sizes import Dim
+from odin.graph.requirements import Requirement
+from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
 _CUBIC = -0.75  # the slope of PyTorch's cubic kernel at a distance of 1
+_SMALL_IMAGE = 128  # height plus width
 
 
 def _per_axis(values: Sequence[Any], rank: int) -> tuple[Any, ...]:
@@ -127,6 +130,23 @@ def _cells(x: Tensor, axis: int, positions: Tensor) -> Any:
     return K.take(x, K.clip(K.cast(positions, "int64"), 0, size_tensor(x.dims[axis] - 1)), axis)
 
 
+def _ratio_in_images(old: Dim, new: Dim, shape: Dims, ratio: Any) -> Any:
+    """If a scale such as 1.05 keeps or doubles a size, some of PyTorch's kernels ignore the scale.
+
+    For a small image they all do. Otherwise that depends on the layout of the memory.
+    """
+    gap = sizes.minimum(new - old, sizes.maximum(new - 2 * old, 2 * old - new))
+    is_small = _SMALL_IMAGE + 1 - sum(shape) if len(shape) == 2 else 0
+    message = (
+        "nearest interpolation of {} cells to {} depends on PyTorch's memory layout. "
+        "Give `size` in place of `scale_factor`"
+    )
+    is_settled = functools.reduce(sizes.maximum, [gap, is_small, 2 - old])
+    is_whole = K.equal(size_tensor(gap), 0)
+    ratio = K.where(is_whole, _ratio(old, new, None, "float32"), ratio)
+    return elementwise.require(ratio, Requirement(1, is_settled, False, message, (old, new)))
+
+
 def _nearest(offset: float, x: Tensor, shape: Sequence[Any], *scales: Any) -> Tensor:
     for axis, new in enumerate(as_dims(shape), 2):
         old, scale = x.dims[axis], scales[axis - 2] if axis - 2 < len(scales) else None
@@ -136,9 +156,8 @@ def _nearest(offset: float, x: Tensor, shape: Sequence[Any], *scales: Any) -> Te
         else:  # PyTorch works in float32, and that decides which cell is the nearest
             places = K.arange(new, dtype="float32") + offset
             ratio = _ratio(old, new, scale, "float32")
-            if len(shape) == 2 and not offset:  # whatever the scale, it keeps or doubles an image
-                is_whole = K.equal(size_tensor((new - old) * (new - 2 * old)), 0)
-                ratio = K.where(is_whole, _ratio(old, new, None, "float32"), ratio)
+            if len(shape) > 1 and not offset and scale and scale > 1:
+                ratio = _ratio_in_images(old, new, as_dims(shape), ratio)
             x = _cells(x, axis, K.floor(places * ratio))
     return x
 

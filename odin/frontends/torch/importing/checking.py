@@ -8,6 +8,7 @@ import numpy as np
 
 from odin import backend as K, config
 from odin.frontends.torch.importing.interface import Hints, Interface, as_real
+from odin.frontends.torch.importing.noise import Quiet, is_noisy
 from odin.frontends.torch.importing.sizes import Claim
 from odin.frontends.torch.places import as_text
 from odin.graph import sizes, walk
@@ -24,12 +25,14 @@ _NEAR = 256  # a claim is tried at each size up to this, and at a few beyond
 
 
 class Checker:
-    """Compares `outputs` with the module. With `draws` it is random, and only shapes compare."""
+    """Compares `outputs` with the module. If that `draws`, they are those of a `QuietReplay`."""
 
     def __init__(
         self, interface: Interface, outputs: Mapping[str, Tensor], hints: Hints, draws: bool
     ) -> None:
-        self._interface, self._draws = interface, draws
+        self._interface = interface
+        self._mode = Quiet if draws else contextlib.nullcontext
+        self._only_shapes = is_noisy(outputs.values())  # as with dropout inside an LSTM
         self.requirements: list[Requirement] = []
         with config.override(backend="numpy", device="cpu", fusion=False):
             self._function = K.function([*interface.placeholders.values()], [*outputs.values()])
@@ -46,8 +49,11 @@ class Checker:
     def _all(self, hints: Hints) -> Hints:
         return {symbol: sizes.evaluate(size, hints) for symbol, size in self._links.items()}
 
-    def _agrees(self, hints: Hints) -> bool | None:
-        """Whether the two agree at these sizes. None if the module itself raises there."""
+    def _agrees(self, hints: Hints, squeezes: bool = False) -> bool | None:
+        """Whether the two agree at these sizes. None if the module itself raises there.
+
+        With `squeezes`, axes of size 1 do not count.
+        """
         verdict = None
         for draw in range(_DRAWS):
             tensors = self._interface.examples(self._all(hints), only_ones=draw > 0)
@@ -58,9 +64,10 @@ class Checker:
             verdict = False
             with contextlib.suppress(ValueError, IndexError), np.errstate(all="ignore"):
                 ours = self._function(*[as_real(x).numpy(force=True) for x in tensors])
-                if [x.shape for x in ours] != [x.shape for x in theirs]:
+                if _shapes_of(ours, squeezes) != _shapes_of(theirs, squeezes):
                     return False
-                if self._draws or all(map(_is_close, ours, theirs, theirs)):
+                ours = [x.reshape(y.shape) for x, y in zip(ours, theirs, strict=True)]
+                if self._only_shapes or all(map(_is_close, ours, theirs, theirs)):
                     return True
                 nudged = [x * (1 + _NUDGE) if x.is_floating_point() else x for x in tensors]
                 if all(map(_is_close, ours, theirs, self._arrays(nudged))):
@@ -68,7 +75,8 @@ class Checker:
         return verdict
 
     def _arrays(self, tensors: Any, calls: int = 1) -> list[np.ndarray]:
-        results = self._interface.plain_call(tensors, calls).values()
+        with self._mode():
+            results = self._interface.plain_call(tensors, calls).values()
         return [as_real(y).numpy(force=True) for y in results]
 
     def repeats(self) -> bool:
@@ -109,11 +117,9 @@ class Checker:
         if (results := self._results(hints)) is None:
             return False
         ours, theirs = results
-        if [x.shape for x in ours] == [x.shape for x in theirs]:
-            return self._agrees(hints) is False
         if len(ours) != len(theirs):  # a loop without steps has left None
             return False
-        return [x.squeeze().shape for x in ours] != [x.squeeze().shape for x in theirs]
+        return self._agrees(hints, squeezes=True) is False
 
     def _results(self, hints: Hints) -> tuple[list[np.ndarray], list[np.ndarray]] | None:
         """Those of the graph and of the module, unless either of them raises."""
@@ -132,6 +138,22 @@ class Checker:
             for name, x in self._interface.placeholders.items()
         }
         return str(shapes)
+
+    def settle_squeeze(self, size: Dim, place: str) -> None:
+        """PyTorch drops an axis if this `size` is 1. Rule that out if it changes any value."""
+        claim = Claim(size - 1, "nonzero").substitute(self._links)
+        hints = next(self._other_side(claim), None)
+        rest = self._hints.keys() - sizes.symbols(claim.size)
+        distance = sizes.maximum(size - 1, 1 - size)
+        if hints is not None and not self._differs_in_values(hints):
+            if not self._differs_in_values({**hints, **dict.fromkeys(rest, 1)}):
+                return
+            distance += sizes.product(map(sizes.of_atom, rest)) - 1
+        message = (
+            f"PyTorch would drop a free axis of size 1 at {as_text(place)}, and give other "
+            "values. Name only fixed axes in `squeeze`"
+        )
+        self.requirements.append(Requirement(1, distance, False, message))
 
     def settle(self, claim: Claim, place: str) -> None:
         """Add to `requirements` if need be. Raises NotImplementedError if that will not do."""
@@ -178,6 +200,10 @@ class Checker:
                 hints = self._hints | {symbol: size}
                 if not claim.substitute(hints).holds():
                     yield hints
+
+
+def _shapes_of(arrays: Sequence[np.ndarray], squeezes: bool) -> list[tuple[int, ...]]:
+    return [(x.squeeze() if squeezes else x).shape for x in arrays]
 
 
 def _is_close(ours: np.ndarray, theirs: np.ndarray, nudged: np.ndarray) -> bool:

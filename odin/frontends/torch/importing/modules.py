@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from odin import backend as K
-from odin.frontends.core.folding import folding
+from odin.frontends.core.folding import folding, with_size_checks
 from odin.frontends.core.report import Report
 from odin.frontends.torch.effects import CellSnapshot, isolated
 from odin.frontends.torch.importing import IMPORT
 from odin.frontends.torch.importing.checking import MOST_ELEMENTS, Checker
 from odin.frontends.torch.importing.interface import Hints, Interface, as_real
+from odin.frontends.torch.importing.noise import QuietReplay, is_noisy
 from odin.frontends.torch.importing.python import Python
 from odin.frontends.torch.importing.recorder import ModuleRecorder
 from odin.frontends.torch.importing.rolling import build
@@ -111,16 +112,14 @@ class _Import:
     def outputs(self) -> dict[str, Tensor]:
         """Raises NotImplementedError, with all that the graph cannot hold."""
         with folding():
-            stepper, recording, names = self._recorded()
-            recorder = stepper.recorder
-            values = {slot: self._weights(x) for slot, x in recorder.outside.items()}
-            replay = ModuleReplay(dict(enumerate(self._interface.inputs)) | values)
-            build(replay, recording.steps, recorder.loops)
-            results = [as_real(replay.tensor(y)) for y in recording.results]
-        outputs = {
-            name: require(y, *stepper.requirements) for name, y in zip(names, results, strict=True)
-        }
-        checker = Checker(self._interface, outputs, recorder.hints, recorder.draws)
+            run = self._recorded()
+            stepper, recorder = run.stepper, run.stepper.recorder
+            outputs, failures = self._built(run, ModuleReplay)
+            draws = is_noisy(outputs.values())
+            compared = self._built(run, QuietReplay)[0] if draws else outputs
+        checker = Checker(self._interface, compared, recorder.hints, draws)
+        for size, where in recorder.squeezed.items():
+            checker.settle_squeeze(size, where)
         for claim, where in recorder.claims.items():
             try:
                 checker.settle(claim, where)
@@ -134,9 +133,21 @@ class _Import:
             self._report.add(self._name, where, _DIFFERS.format(shapes))
         self._report.raise_if_any("the module")
         return {
-            name: _checked(require(y, *checker.requirements), replay.failures)
+            name: _checked(require(y, *checker.requirements), failures)
             for name, y in outputs.items()
         }
+
+    def _built(
+        self, run: _Run, kind: type[ModuleReplay]
+    ) -> tuple[dict[str, Tensor], list[Failure]]:
+        """The outputs, and where PyTorch would raise."""
+        recorder = run.stepper.recorder
+        values = {slot: self._weights(x) for slot, x in recorder.outside.items()}
+        replay = kind(dict(enumerate(self._interface.inputs)) | values)
+        build(replay, run.recording.steps, recorder.loops)
+        results = with_size_checks([as_real(replay.tensor(y)) for y in run.recording.results])
+        results = [require(y, *run.stepper.requirements) for y in results]
+        return dict(zip(run.names, results, strict=True)), replay.failures
 
     def _recorded(self) -> _Run:
         """A run at the first sizes that the module takes."""

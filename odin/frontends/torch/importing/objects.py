@@ -10,32 +10,33 @@ import numpy as np
 import torch
 
 from odin.frontends.torch.importing.sizes import is_free
+from odin.frontends.torch.places import is_cells
 from odin.utils import nest
 
 
 class Objects:
-    """The numbers and the lists that a module and some local variables hold, at one moment.
+    """The numbers and lists in a module, local `variables` and `named` globals, at one time.
 
     Attributes:
-        numbers: by their paths.
+        numbers: by their paths. A text or an array of NumPy counts as one.
         integers: those numbers and the lengths of those lists, except in PyTorch's own layers.
         lists: copies, by the ids of the lists and queues.
     """
 
-    def __init__(self, module: Any, cells: Mapping[str, types.CellType]) -> None:
-        self.numbers: dict[str, str] = {}
+    def __init__(self, module: Any, variables: Mapping[str, Any], named: Mapping[str, Any]) -> None:
+        self.numbers: dict[str, Any] = {}
         self.integers: set[int] = set()
         self.lists: dict[int, Any] = {}
-        pending = [("self", module)]
-        for name, cell in cells.items():
-            with contextlib.suppress(ValueError):  # it has no value yet
-                pending.insert(0, (name, cell.cell_contents))
+        pending = [*variables.items(), ("self", module)]
         self.integers |= {abs(x) for _, x in pending if type(x) is int}
+        pending[:0] = [(name, x) for name, x in named.items() if isinstance(x, int | float)]
         visited = set()
         while pending:
             path, x = pending.pop()
-            if isinstance(x, int | float | np.number):
+            if isinstance(x, int | float | str | np.number):
                 self.numbers[path.replace("._modules", "")] = repr(x)
+            elif isinstance(x, np.ndarray):
+                self.numbers[path] = hash(x.tobytes())
             elif id(x) not in visited and not torch.is_tensor(x) and not is_free(x):
                 visited.add(id(x))
                 parts = list(_parts(x))
@@ -58,7 +59,16 @@ class Objects:
                 yield from (x for x in items if counts[id(x)] > 1 or not isinstance(old, list))
 
 
+def contents(cells: Iterable[tuple[str, types.CellType]]) -> Iterator[tuple[str, Any]]:
+    """The names and the values of the variables of a closure."""
+    for name, cell in cells:
+        with contextlib.suppress(ValueError):  # it has no value yet
+            yield name, cell.cell_contents
+
+
 def _parts(x: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(x, types.FunctionType) and is_cells(x.__code__.co_filename):
+        return contents(zip(x.__code__.co_freevars, x.__closure__ or (), strict=True))
     if isinstance(x, dict):
         return x.items()
     if isinstance(x, list | tuple | collections.deque):

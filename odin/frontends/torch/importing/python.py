@@ -22,6 +22,7 @@ from odin.graph.sizes import Dim
 from odin.utils import nest
 
 _FUNCTIONS = ("sqrt", "log", "exp", "sin", "cos")  # `math` and `K` both have them
+_END = object()
 _UNREAD = "the source of this function is not to be had, which its loop needs. Define it in a file"
 _LEFT = "it leaves a loop over a free axis early. Run all steps, and mask the result"
 
@@ -66,7 +67,9 @@ class Python:
             builtins.len: self._len,
             builtins.enumerate: self._enumerate,
             builtins.iter: lambda x, *rest: iter(self._iterable(x), *rest),
-            builtins.zip: lambda *xs, strict=False: zip(*map(self._iterable, xs), strict=strict),
+            builtins.next: stepper.next,
+            builtins.zip: lambda *xs, strict=False: zip(*map(self._watched, xs), strict=strict),
+            builtins.map: lambda function, *xs: map(function, *map(self._watched, xs)),
             builtins.reversed: lambda x: reversed(self._iterable(x)),
             builtins.list: functools.partial(self._listed, list),
             builtins.tuple: functools.partial(self._listed, tuple),
@@ -176,6 +179,12 @@ class Python:
             return nest.unflatten(items[0], [stack.select(0, i) for stack in stacks])
 
         return FreeSequence(self, size_of(stacks[0].shape[0]), item)
+
+    def _watched(self, items: Any) -> Iterator[Any]:
+        """An iterator that is advanced as by the module's own `next`."""
+        rest = iter(self._iterable(items))
+        while (item := self.stepper.next(rest, _END)) is not _END:
+            yield item
 
     def _listed(self, kind: type, items: Any = ()) -> Any:
         return items if isinstance(items, FreeSequence) else kind(items)

@@ -5,7 +5,11 @@ results, and PyTorch hands those on to later ops and to the module's Python.
 """
 
 import contextlib
+import dis
 import functools
+import re
+import sys
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,7 +33,7 @@ from odin.frontends.torch.importing.sizes import (
 from odin.frontends.torch.importing.stepwise import ASSERTED, ModuleReplay, stepwise
 from odin.frontends.torch.importing.weights import Weights
 from odin.frontends.torch.loops.source import is_in_a_check
-from odin.frontends.torch.places import place
+from odin.frontends.torch.places import is_cells, place
 from odin.frontends.torch.program import Ref, Step, refs
 from odin.frontends.torch.recording import Recorder, profiling
 from odin.graph import sizes, walk
@@ -45,6 +49,10 @@ _PLAIN = (
     "it needs a free size as a plain number. Compute with that size in tensors, or fix the axis "
     "in `shapes`"
 )
+_TEXT = "it computes with a free size as text. Compare numbers, and only print or raise a text"
+_SPELLING = ("_uses_a_text", "spelled", "_text", "__repr__", "__str__", "__format__")
+# The instructions that use up a value.
+_FATES = re.compile("POP_|RAISE_|STORE_|RETURN_|YIELD_|COMPARE_|CONTAINS_")
 _BY_STEP = "it branches on the number of a step that is not near either end. Use torch.where"
 _EARLIER = "it reads a tensor of a step that is not the last. Stack the list, and index that"
 _PACKED = "a PackedSequence has sizes that depend on values. Use a mask, as TorchRNN does"
@@ -73,6 +81,7 @@ class ModuleRecorder(Recorder):
     Attributes:
         arguments: what to call the module with.
         claims: all that its Python took for granted about the free sizes, each with its place.
+        squeezed: the free sizes of axes that PyTorch would drop if they were 1, with their places.
         loops: those that have begun.
         peel: steps to run outside a loop next time, if it branched on their numbers.
         raised_at: the place of an op that has raised.
@@ -88,6 +97,7 @@ class ModuleRecorder(Recorder):
     ) -> None:
         self.hints, self._weights = dict(hints), weights
         self.claims: dict[Claim, str] = {}
+        self.squeezed: dict[Dim, str] = {}
         self.loops: list[PythonLoop] = []
         self.peel: tuple[int, int, int] | None = None
         self.raised_at: str | None = None
@@ -120,6 +130,11 @@ class ModuleRecorder(Recorder):
         """Code gets a hint as a plain number."""
         if not self._is_paused and self._in_call not in _ONLY_CHECK:
             self.refuse(_PLAIN)
+
+    def spelled(self) -> None:
+        """Code gets a text for a free number. It may only show that."""
+        if not self._is_paused and self._in_call is None and _uses_a_text():
+            self.refuse(_TEXT)
 
     def branched(self, claims: Sequence[Claim] | None) -> None:
         """Note the module's own branches. Those inside an op only choose how it is computed."""
@@ -214,10 +229,8 @@ class ModuleRecorder(Recorder):
             except (IndexError, RuntimeError, ValueError):
                 self.raised_at = place()
                 raise
-        drew = self.draws
         with self._paused():
             results = self._op(getattr(aten, name).input, args, kwargs)
-        self.draws = drew or bool(args[5] and args[6])
         return tuple(y.requires_grad_().clone() for y in results)  # so autograd goes on from there
 
     def _is_foregone(self, args: tuple[Any, ...]) -> bool:
@@ -315,6 +328,8 @@ class ModuleRecorder(Recorder):
         if len(self.steps) == count:
             return result
         step = self.steps[-1]
+        if step.name == "squeeze":
+            self._note_squeezed(*args)
         if step.kind == "view":
             step = self.steps[-1] = stepwise(step, tuple(map(size_of, args[0].shape)))
         slots = [slot for slot, _ in step.results]
@@ -331,6 +346,11 @@ class ModuleRecorder(Recorder):
         return nest.map_leaves(
             lambda y: self._freed(next(made)) if torch.is_tensor(y) else y, result
         )
+
+    def _note_squeezed(self, x: torch.Tensor, axes: Any = None) -> None:
+        shape = x.shape if axes is None or not x.ndim else [x.shape[i] for i in nest.flatten(axes)]
+        for size in filter(is_free, shape):
+            self.squeezed.setdefault(size_of(size), place())
 
     def _follow(self, step: Step, is_refused: bool) -> None:
         """Replay `step`. If that fails, its results get fixed shapes, and the run goes on."""
@@ -414,6 +434,16 @@ class ModuleRecorder(Recorder):
             slot, nest.map_leaves(lambda y: K.broadcast_to(y, (loop.count, *y.dims)), one)
         )
         return self._freed(slot)
+
+
+def _uses_a_text() -> bool:
+    """Whether the module's own line keeps or tests the text that it is asking for."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frame = next(x for x in frames if x.f_code.co_name not in _SPELLING)
+    if not is_cells(frame.f_code.co_filename):
+        return False
+    later = (x.opname for x in dis.get_instructions(frame.f_code) if x.offset > frame.f_lasti)
+    return next(filter(_FATES.match, later)) not in ("POP_TOP", "RAISE_VARARGS")
 
 
 def _reason(step: Step, error: Exception) -> str:

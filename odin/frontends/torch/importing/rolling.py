@@ -7,6 +7,7 @@ from typing import Any
 from odin import backend as K
 from odin.frontends.core import loops
 from odin.frontends.core.branches import branch
+from odin.frontends.core.folding import keep_size_checks
 from odin.frontends.torch.importing import buffers
 from odin.frontends.torch.importing.buffers import Buffer, Row
 from odin.frontends.torch.importing.passes import AnyStep, PythonLoop, aligned, made_by, same_line
@@ -29,7 +30,7 @@ def build(replay: ModuleReplay, steps: Sequence[AnyStep], rolled: Sequence[Pytho
     """Apply all `steps` of a recording."""
     done = 0
     for loop in rolled:
-        replay.run(steps[done : loop.starts[0]])
+        _run(replay, steps[done : loop.starts[0]])
         try:
             _Builder(_Plan(replay, loop, steps)).add_loop()
         except NotImplementedError as error:
@@ -38,7 +39,16 @@ def build(replay: ModuleReplay, steps: Sequence[AnyStep], rolled: Sequence[Pytho
                 "to step must keep its shape: collect outputs in a list, and stack that."
             ) from error
         done = loop.starts[-1]
-    replay.run(steps[done:])
+    _run(replay, steps[done:])
+
+
+def _run(replay: ModuleReplay, steps: Sequence[AnyStep]) -> None:
+    """Python may read only the shape of a result, which holds only with its checks."""
+    replay.run(steps)
+    for slot in sorted(made_by(steps)):
+        for x in nest.flatten(replay.get(Ref(slot, True))):
+            if isinstance(x, Tensor):
+                keep_size_checks(x)
 
 
 class _Plan:

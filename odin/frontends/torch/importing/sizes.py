@@ -52,6 +52,9 @@ class Owner(Protocol):
     def pinned(self) -> None:
         """Code gets a hint as a plain number."""
 
+    def spelled(self) -> None:
+        """Code gets a text in place of the number."""
+
 
 def _ratio(x: Any) -> tuple[Dim, Dim] | None:
     """A number as an exact quotient of sizes, whose denominator is positive, if it is one."""
@@ -222,6 +225,9 @@ class Number:
         return self
 
     def _text(self) -> Any:
+        if self._is_fixed:
+            return repr(self.hint)
+        self.owner.spelled()
         return "None"  # as a free axis reads in a shape
 
     clone = pos = _itself

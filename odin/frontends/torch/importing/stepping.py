@@ -7,15 +7,17 @@ as after `if t == length - 1`. They are **peeled** off: they run before or after
 import collections
 import dataclasses
 import itertools
+import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from odin.frontends.torch.importing.objects import Objects
+from odin.frontends.torch.importing.objects import Objects, contents
 from odin.frontends.torch.importing.passes import FAR_BACK, PASSES, PythonLoop
 from odin.frontends.torch.importing.recorder import ModuleRecorder
 from odin.frontends.torch.importing.sizes import concrete
 from odin.frontends.torch.loops import following
-from odin.frontends.torch.places import as_text, place
+from odin.frontends.torch.places import as_text, is_cells, place
 from odin.graph import sizes
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
@@ -24,7 +26,8 @@ from odin.utils import nest
 Peeled = Mapping[int, tuple[int, int]]  # by the number of a loop: steps at its start and end
 _FARTHEST = 2048
 _NESTED = "a loop over a free axis runs inside another. Fix one of the two axes in `shapes`"
-_COUNTER = "the Python number `{}` changes from step to step. Use `enumerate`, or a tensor"
+_ITERATOR = "its steps take items from a Python iterator or list. Index a tensor with the step"
+_COUNTER = "the Python value `{}` changes from step to step. Use `enumerate`, or a tensor"
 
 
 @dataclasses.dataclass
@@ -35,6 +38,7 @@ class Walk:
     place: str
     turn: int = 0
     index: Any = 0
+    advanced: dict[Iterator[Any], int] = dataclasses.field(default_factory=dict)  # at which turn
 
 
 class Stepper:
@@ -49,6 +53,7 @@ class Stepper:
     def __init__(self, recorder: ModuleRecorder, module: Any, peeled: Peeled) -> None:
         self.recorder, self._module, self._peeled = recorder, module, peeled
         self._integers: set[int] = set()
+        self._given = 0  # how many indices
         self.walk: Walk | None = None
         self.bodies: list[following.Loop] = []
         self.seen: list[Objects] = []
@@ -62,6 +67,7 @@ class Stepper:
         walk = self.walk = Walk(count, place())
         for index in self._steps(walk):
             walk.index = index
+            self._given += 1
             yield index
             walk.turn += 1
         self.walk = None
@@ -75,8 +81,7 @@ class Stepper:
             yield recorder.number(sizes.of_atom(loop.index) + front)
             loop.count = walk.count - front - back  # a `zip` may have shortened it
             recorder.end_pass(loop)
-            cells = {name: x for body in self.bodies for name, x in body.cells.items()}
-            self.seen.append(Objects(self._module, cells))
+            self.seen.append(Objects(self._module, self._locals(), self._globals()))
         self._check_objects(loop)
         self._integers |= self.seen[0].integers
         yield from (recorder.number(walk.count - left) for left in range(back, 0, -1))
@@ -94,20 +99,46 @@ class Stepper:
         for turn in itertools.takewhile(lambda _: self.walk is walk, itertools.count()):
             if turn != walk.turn:
                 raise NotImplementedError(_NESTED)
+            self._given += 1
             yield walk.index
+
+    def next(self, items: Iterator[Any], *default: Any) -> Any:
+        """`next`. An iterator that lasts for several steps must go along the loop's axis."""
+        given = self._given
+        item = next(items, *default)
+        walk = self.walk
+        is_plain = given == self._given and not isinstance(items, itertools.repeat)
+        if walk and is_plain and walk.advanced.setdefault(items, walk.turn) != walk.turn:
+            self.recorder.refuse(_ITERATOR)
+        return item
 
     def horizon(self) -> int:
         """The largest integer that the module's Python holds or names, up to a limit.
 
         Should it count its steps in a way that is not seen, that would likely show by this step.
         """
-        named = [
-            x
-            for code, scope in self.recorder.ran.items()
-            for x in nest.flatten([code.co_consts, [scope.get(name) for name in code.co_names]])
-        ]
+        constants = [code.co_consts for code in self.recorder.ran]
+        named = nest.flatten([constants, [*self._globals().values()]])
         found = self._integers | {abs(x) for x in named if type(x) is int}
         return max((n for n in found if n <= _FARTHEST), default=0)
+
+    def _locals(self) -> dict[str, Any]:
+        """Those of the running bodies. A comprehension has no body, but takes them from outside."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        frame = next((x for x in frames if is_cells(x.f_code.co_filename)), sys._getframe())
+        found = {name: x for name, x in frame.f_locals.items() if name in frame.f_code.co_freevars}
+        for body in self.bodies:
+            found.update(contents(body.cells.items()))
+        return found
+
+    def _globals(self) -> dict[str, Any]:
+        """Those that the module's Python has named so far, each under its module."""
+        return {
+            f"{scope.get('__name__')}.{name}": scope[name]
+            for code, scope in list(self.recorder.ran.items())
+            for name in code.co_names
+            if name in scope
+        }
 
     def has_grown(self, items: Any) -> bool:
         """Whether `items` may be a list that gains items at each step, as far as is known yet."""

@@ -36,4 +36,5 @@ class Weights:
         if id(x) not in self._named:
             return constant(array)
         variable = weight(self._named[id(x)][0] + suffix, array)
-        return variable if isinstance(x, torch.nn.Parameter) else as_statistic(variable)
+        is_trained = isinstance(x, torch.nn.Parameter) and x.requires_grad
+        return variable if is_trained else as_statistic(variable)
