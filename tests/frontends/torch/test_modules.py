@@ -176,3 +176,9 @@ def test_a_model_is_saved_whole(tmp_path):
     module = MODULES["attention"]()
     imported(module).save(tmp_path / "model.safetensors")
     check(module, model=deploy.Model(tmp_path / "model.safetensors"))
+
+
+def test_a_frozen_parameter_stays_frozen():
+    module = Net(lambda m, x: m.mix(x))
+    module.mix.weight.requires_grad_(False)
+    assert [x.name for x in imported(module).to_layer().parameters] == ["mix.bias"]

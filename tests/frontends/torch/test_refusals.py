@@ -148,6 +148,8 @@ REFUSED = {
     "a long input": (lambda m, x: x * 2 if x.shape[1] > 5000 else x, r"other way for .*5001"),
     "one length": (lambda m, x: x * 2 if x.shape[1] == 777 else x, "777"),
     "one row": (lambda m, x: x * 2 if len(x) == 1 else x, r"\(1, 11, 3\)"),
+    "one long row": (lambda m, x: -x if len(x) == 1 and x.shape[1] > 99 else x, r"\(1, 100, 3"),
+    "a branch in an op": (lambda m, x: x.tensor_split(2, 1)[0], "tensor_split.*branches"),
     "odd lengths": (lambda m, x: x[:, 1:] if x.shape[1] % 2 else x, "branches on a free size"),
     "two sizes": (lambda m, x: -x if len(x) < x.shape[1] else x, "branches on a free size"),
     "numpy": (lambda m, x: x * torch.from_numpy(np.hanning(x.shape[1]))[:, None], "free size"),

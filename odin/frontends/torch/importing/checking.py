@@ -22,6 +22,11 @@ _DRAWS = 3  # a spike may come a step early by rounding alone, but not in each o
 _TOLERANCE = 1e-3
 _NUDGE = 1e-5  # a change of the inputs that shows how much the module magnifies rounding
 _NEAR = 256  # a claim is tried at each size up to this, and at a few beyond
+_MOST_PROBED = 2**18  # as `MOST_ELEMENTS`, for trials of which there may be many
+_BRANCHES = (
+    "it branches on a free size, and goes the other way for {}. "
+    "Do without the branch, or fix the axis in `shapes`"
+)
 
 
 class Checker:
@@ -34,6 +39,8 @@ class Checker:
         self._mode = Quiet if draws else contextlib.nullcontext
         self._only_shapes = is_noisy(outputs.values())  # as with dropout inside an LSTM
         self.requirements: list[Requirement] = []
+        self.short_cuts: list[Hints] = []  # sizes at which the module goes another way, and agrees
+        self._cleared: list[Hints] = []  # at which no value differs
         with config.override(backend="numpy", device="cpu", fusion=False):
             self._function = K.function([*interface.placeholders.values()], [*outputs.values()])
         equal = equations(walk.toposort(outputs.values()))
@@ -114,12 +121,14 @@ class Checker:
 
     def _differs_in_values(self, hints: Hints) -> bool:
         """As `not _agrees`, but the graph may raise, or keep an axis that `squeeze()` drops."""
-        if (results := self._results(hints)) is None:
+        if hints in self._cleared:
             return False
-        ours, theirs = results
-        if len(ours) != len(theirs):  # a loop without steps has left None
-            return False
-        return self._agrees(hints, squeezes=True) is False
+        if self._agrees(hints, squeezes=True) is False and (results := self._results(hints)):
+            ours, theirs = results
+            if len(ours) == len(theirs):  # a loop without steps may have left None
+                return True
+        self._cleared.append(hints)
+        return False
 
     def _results(self, hints: Hints) -> tuple[list[np.ndarray], list[np.ndarray]] | None:
         """Those of the graph and of the module, unless either of them raises."""
@@ -155,6 +164,24 @@ class Checker:
         )
         self.requirements.append(Requirement(1, distance, False, message))
 
+    def linked(self, fixed: Hints) -> dict[Symbol, Dim]:
+        """Each free size, once some are `fixed`."""
+        return {symbol: sizes.substitute(size, fixed) for symbol, size in self._links.items()}
+
+    def hints(self, fixed: Hints) -> Hints:
+        """The same as numbers, with those of the recording for the rest."""
+        return self._all({**self._hints, **fixed})
+
+    def probe(self, claim: Claim, fixed: Hints) -> None:
+        """Raise NotImplementedError if the two differ at the first sizes where `claim` is false."""
+        other = next(self._other_side(claim.substitute(self.linked(fixed))), None)
+        if other is None:
+            return
+        hints = {**other, **fixed}
+        is_small = self._interface.elements(self._all(hints)) <= _MOST_PROBED
+        if is_small and self._differs_in_values(hints):
+            raise NotImplementedError(_BRANCHES.format(self._shapes(hints)))
+
     def settle(self, claim: Claim, place: str) -> None:
         """Add to `requirements` if need be. Raises NotImplementedError if that will not do."""
         self.requirements += filter(None, [self._requirement(claim, place)])
@@ -179,6 +206,8 @@ class Checker:
         symbols = sizes.symbols(linked_claim.size)
         if len(others) == len(symbols) == 1:  # a short cut for one size, which can be tried
             if verdict:
+                short_cut = {s: others[0][s] for s in symbols}
+                self.short_cuts += [] if short_cut in self.short_cuts else [short_cut]
                 return None
             if claim.kind == "nonzero" and self._results(others[0]) is None:
                 return Requirement(1, distance, False, message)  # the graph raises there anyway
@@ -186,13 +215,12 @@ class Checker:
             if claim.kind == "nonzero" and self._agrees({**others[0], **dict.fromkeys(rest, 1)}):
                 count = sizes.product(map(sizes.of_atom, rest))  # it is right for a single row
                 return Requirement(count - 1, distance * count, False, message)
-        raise NotImplementedError(
-            f"it branches on a free size, and goes the other way for {self._shapes(others[0])}. "
-            "Do without the branch, or fix the axis in `shapes`"
-        )
+        raise NotImplementedError(_BRANCHES.format(self._shapes(others[0])))
 
     def _other_side(self, claim: Claim) -> Iterator[Hints]:
         """Sizes at which `claim` is false. Each differs from the hints in one place."""
+        if claim.holds():
+            return
         bounds = [abs(c) + d for c in sizes.terms_of(claim.size).values() for d in (-1, 0, 1)]
         tried = sorted({*range(1, _NEAR), *bounds, *(2**n for n in range(32))} - {0})
         for symbol in [s for s in self._hints if s in sizes.symbols(claim.size)]:

@@ -18,7 +18,7 @@ from odin.frontends.torch.importing.noise import QuietReplay, is_noisy
 from odin.frontends.torch.importing.python import Python
 from odin.frontends.torch.importing.recorder import ModuleRecorder
 from odin.frontends.torch.importing.rolling import build
-from odin.frontends.torch.importing.sizes import TooSmallError
+from odin.frontends.torch.importing.sizes import Claim, TooSmallError
 from odin.frontends.torch.importing.stepping import Stepper
 from odin.frontends.torch.importing.stepwise import ModuleReplay
 from odin.frontends.torch.importing.weights import Weights
@@ -27,9 +27,11 @@ from odin.frontends.torch.program import Recording
 from odin.frontends.torch.recording import BUFFER
 from odin.frontends.torch.replay import Failure
 from odin.frontends.torch.tracer import plain_ops
+from odin.graph import sizes
 from odin.graph.context import holding
 from odin.graph.primitives.elementwise import CHECK, require
 from odin.graph.tensor import Tensor
+from odin.utils import nest
 
 # The sizes to try for a free first axis, and for the other free axes. Strides need multiples.
 _HINTS = ((11, 11), (3, 96), (96, 3), (32, 32), (3, 1920), (3, 15360), (15360, 3), (4, 4))
@@ -118,13 +120,7 @@ class _Import:
             draws = is_noisy(outputs.values())
             compared = self._built(run, QuietReplay)[0] if draws else outputs
         checker = Checker(self._interface, compared, recorder.hints, draws)
-        for size, where in recorder.squeezed.items():
-            checker.settle_squeeze(size, where)
-        for claim, where in recorder.claims.items():
-            try:
-                checker.settle(claim, where)
-            except NotImplementedError as error:
-                self._report.add(self._name, where, str(error))
+        self._settle(checker, recorder)
         if recorder.prepares and not checker.repeats():
             self._report.add(self._name, recorder.prepares, BUFFER)
         self._report.raise_if_any("the module")
@@ -136,6 +132,41 @@ class _Import:
             name: _checked(require(y, *checker.requirements), failures)
             for name, y in outputs.items()
         }
+
+    def _settle(self, checker: Checker, recorder: ModuleRecorder) -> None:
+        """Deal with all that the run took for granted about the free sizes."""
+        for size, where in recorder.squeezed.items():
+            checker.settle_squeeze(size, where)
+        for claim, where in recorder.claims.items():
+            with self._reporting(where):
+                checker.settle(claim, where)
+        probes: list[tuple[Hints, dict[Claim, str]]] = [({}, recorder.inner_claims)]
+        probes += [(fixed, self._claims_at(checker, fixed)) for fixed in checker.short_cuts]
+        for fixed, claims in probes:
+            for claim, where in claims.items():
+                with self._reporting(where):
+                    checker.probe(claim, fixed)
+
+    @contextlib.contextmanager
+    def _reporting(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except NotImplementedError as error:
+            self._report.add(self._name, where, str(error))
+
+    def _claims_at(self, checker: Checker, fixed: Hints) -> dict[Claim, str]:
+        """Those on the way of a short cut, which may branch again: `batch == 1 and length > 99`."""
+        interface, hints, linked = self._interface, checker.hints(fixed), checker.linked(fixed)
+
+        def blank(x: Tensor) -> Tensor:
+            return K.zeros([sizes.substitute(size, linked) for size in x.dims], x.dtype)
+
+        with folding():
+            inputs = nest.map_leaves(blank, interface.inputs)
+            recorder = ModuleRecorder(inputs, interface.examples(hints), hints, self._weights)
+            with contextlib.suppress(Exception, TooSmallError):  # the graph need not hold this way
+                self._run(Stepper(recorder, interface.module, {}))
+        return recorder.claims
 
     def _built(
         self, run: _Run, kind: type[ModuleReplay]

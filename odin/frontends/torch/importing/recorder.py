@@ -81,6 +81,7 @@ class ModuleRecorder(Recorder):
     Attributes:
         arguments: what to call the module with.
         claims: all that its Python took for granted about the free sizes, each with its place.
+        inner_claims: the same of torch functions. Most only choose how a result is computed.
         squeezed: the free sizes of axes that PyTorch would drop if they were 1, with their places.
         loops: those that have begun.
         peel: steps to run outside a loop next time, if it branched on their numbers.
@@ -97,6 +98,7 @@ class ModuleRecorder(Recorder):
     ) -> None:
         self.hints, self._weights = dict(hints), weights
         self.claims: dict[Claim, str] = {}
+        self.inner_claims: dict[Claim, str] = {}
         self.squeezed: dict[Dim, str] = {}
         self.loops: list[PythonLoop] = []
         self.peel: tuple[int, int, int] | None = None
@@ -137,8 +139,13 @@ class ModuleRecorder(Recorder):
             self.refuse(_TEXT)
 
     def branched(self, claims: Sequence[Claim] | None) -> None:
-        """Note the module's own branches. Those inside an op only choose how it is computed."""
-        if self._is_paused or self._in_call is not None:
+        """Note the module's own branches, and apart from them those inside a torch function."""
+        if self._is_paused:
+            return
+        if self._in_call is not None:
+            for claim in claims or ():
+                if claim not in self.inner_claims and not counts_steps(claim.size):
+                    self.inner_claims[claim] = place()
             return
         if claims is None:
             self.refuse(_PLAIN)
