@@ -53,7 +53,9 @@ class _Compiler:
         runner = Runner(self._memories, self.strict, getattr(self.original, "training", None))
         self._latest = runner.report, runner.hints
         with handling(runner, runner.unread, SUBSTITUTES):
-            return follow(function)(*args, **kwargs)
+            result = follow(function)(*args, **kwargs)
+        runner.stacks.mark_survivors()
+        return result
 
     def explain(self) -> str:
         if self._latest is None:

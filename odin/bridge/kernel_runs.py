@@ -37,7 +37,7 @@ _ATTEMPTS = 8  # to find a step that stands for the following ones
 _PROBES = {"retain_grad", "register_hook", "grad"}
 _PROBED = (
     "its function asks for the gradients of single tensors, which may be those that it collects. "
-    "Move the loop to a function of its own"
+    "If they are not, move the loop to a function of its own"
 )
 _STRAYS = "it branches on a value, and not the same way at each step. Choose with torch.where"
 _LEAVES = "it leaves the loop depending on a value. Run all steps, and mask the result"

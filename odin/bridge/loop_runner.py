@@ -173,6 +173,11 @@ def _joined(function: Any, *args: Any, **kwargs: Any) -> Any:
     return current_handler().stacks.joined(function, *args, **kwargs)
 
 
+def _grad(*args: Any, **kwargs: Any) -> Any:
+    current_handler().stacks.mark_survivors()
+    return torch.autograd.grad(*args, **kwargs)
+
+
 def _stock(function: Any, *args: Any, **kwargs: Any) -> Any:
     return current_handler().stock(function, *args, **kwargs)
 
@@ -180,6 +185,7 @@ def _stock(function: Any, *args: Any, **kwargs: Any) -> Any:
 # What a runner's call uses in place of some of PyTorch's functions, by their ids.
 SUBSTITUTES = {
     id(checkpoint): _checkpoint_followed,
+    id(torch.autograd.grad): _grad,
     **{id(f): functools.partial(_joined, f) for f in (torch.stack, torch.cat)},
     **{id(f): functools.partial(_stock, f) for f in stock_rnns.FUNCTIONS},
 }

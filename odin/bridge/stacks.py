@@ -9,29 +9,57 @@ from typing import Any
 import torch
 
 _PROBED = (
-    "a tensor that a compiled loop has appended to a list has a hook or retain_grad(), but the "
-    "gradient from later steps does not pass through it. Call the plain model for that."
+    "the gradient by a tensor that a compiled loop has appended to a list is asked for (by a hook, "
+    "retain_grad() or torch.autograd.grad), but the gradient from later steps does not pass "
+    "through it. Call the plain model for that."
 )
+
+
+class _Collected(torch.Tensor):
+    """An item of such a list. It acts as a plain tensor, but refuses to be differentiated by."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, kinds: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.autograd.grad and any(type(x) is cls for x in args[1]):
+            raise NotImplementedError(_PROBED)
+        with torch._C.DisableTorchFunctionSubclass():
+            if function in (torch.Tensor.__reduce_ex__, torch.Tensor.__repr__):
+                args = (args[0].as_subclass(torch.Tensor), *args[1:])
+            return function(*args, **kwargs or {})
 
 
 class Stacks:
     """The lists of one call."""
 
     def __init__(self) -> None:
-        self._known: dict[
-            int, tuple[torch.Tensor, Sequence[torch.Tensor]]
-        ] = {}  # by the first item
+        # Each stack with its items, by the id of the first item.
+        self._known: dict[int, tuple[torch.Tensor, Sequence[torch.Tensor]]] = {}
+        self._with_gradient: list[weakref.ref[torch.Tensor]] = []
 
     def unstack(self, stack: torch.Tensor) -> Sequence[torch.Tensor]:
         """The items along axis 0. Unlike those of `unbind`, each may be changed in place."""
+        items: Sequence[torch.Tensor]
         if stack.ndim < 2 or not stack.numel():
-            return [x.clone() for x in stack.unbind()]
-        stack = stack.contiguous()
-        items: Sequence[torch.Tensor] = stack.flatten(0, 1).unsafe_split(stack.shape[1])
-        self._known[id(items[0])] = stack, items
+            items = [x.clone() for x in stack.unbind()]
+        else:
+            stack = stack.contiguous()
+            items = stack.flatten(0, 1).unsafe_split(stack.shape[1])
+            self._known[id(items[0])] = stack, items
         if stack.requires_grad:
-            stack.register_hook(functools.partial(_refuse_probes, list(map(weakref.ref, items))))
+            references = list(map(weakref.ref, items))
+            stack.register_hook(functools.partial(_refuse_probes, references))
+            self._with_gradient += references
         return items
+
+    def mark_survivors(self) -> None:
+        """Make the items that the model still holds refuse `torch.autograd.grad` by them."""
+        self._known.clear()
+        for x in map(operator.call, self._with_gradient):
+            if x is not None and type(x) is torch.Tensor:
+                x.__class__ = _Collected
+        self._with_gradient.clear()
 
     def joined(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """`function(*args, **kwargs)`, which is `torch.stack` or `torch.cat`."""

@@ -300,6 +300,31 @@ def test_a_probe_of_a_collected_tensor_raises():
         torch.stack(hs).sum().backward()
 
 
+@pytest.mark.parametrize("shape", [(20, 2), (20,)])
+def test_the_gradient_by_a_collected_tensor_raises_and_all_else_works(shape, tmp_path):
+    def states(x):
+        hs = [x[0]]
+        for x_t in x:
+            hs.append(torch.tanh(hs[-1] + x_t))
+        return hs
+
+    def slopes(x, states=states):
+        hs = states(x)
+        return torch.autograd.grad(torch.stack(hs).sum(), inputs=hs)
+
+    x, compiled = torch.randn(shape, requires_grad=True), odin.compile(states, strict=True)
+    with pytest.raises(NotImplementedError, match="Call the plain model"):
+        slopes(x, compiled)
+    with pytest.raises(NotImplementedError, match="Call the plain model"):
+        odin.compile(slopes, strict=True)(x)
+
+    ours, theirs = compiled(x), states(x)
+    torch.save(ours, tmp_path / "states.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "states.pt"), theirs)
+    assert repr(ours[10]).startswith("tensor(") and type(ours[10] * 2) is torch.Tensor
+    torch.testing.assert_close(*(torch.autograd.grad(hs[10].sum(), x) for hs in (ours, theirs)))
+
+
 def test_a_file_that_was_edited_is_not_believed(tmp_path):
     path = tmp_path / "edited.py"
     text = "def f(x):\n    h = x[0]\n    for x_t in x:\n        h = h + x_t\n    return h\n"
