@@ -37,7 +37,7 @@ from odin.graph import sizes, walk
 from odin.graph.passes.unroll import is_short, written_out
 from odin.graph.passes.workarounds import rewrite_node
 from odin.graph.primitives.elementwise import cast
-from odin.graph.primitives.leaves import CONSTANT, argument, size_tensor
+from odin.graph.primitives.leaves import CONSTANT, IOTA, argument, size_tensor
 from odin.graph.primitives.movement import (
     BROADCAST,
     CONCAT,
@@ -294,17 +294,14 @@ class _Writer:
     def loop(self, scan: Tensor, names: Names) -> list[str]:
         """A `Loop`, whose body reads sequences and invariants from outside. It has no totals.
 
-        One with outputs takes all of its steps, so that their shapes follow from the inputs' own.
+        If it has outputs and stops early, it takes one skipped step, whose zeros fill the rest.
         """
         loop, count = scan.attrs["loop"], size_tensor(scan.attrs["length"])
         states, sequences, invariants = loop.named_inputs(scan.inputs)
         step, goes_on = argument((), "int64"), argument((), "bool")
-        starts, continues = K.constant(True), goes_on
-        if loop.limit is not None and not loop.outputs:
-            count = K.minimum(count, _furthest(loop.limit_in(states)))
-            if loop.stops_itself:
-                continues = step + 1 < _furthest(loop.limit_in(loop.nexts))
-        operands = [self.value(x, names) for x in (count, starts, *states)]
+        if loop.limit is not None:
+            count = K.minimum(count, _furthest(loop.limit_in(states)) + int(bool(loop.outputs)))
+        operands = [self.value(x, names) for x in (count, K.constant(True), *states)]
         shared = dict(zip(loop.invariants, invariants, strict=True))
         # The step reads these itself, so that it can ask for another layout.
         matrices = {a: x for a, x in shared.items() if self.weights.is_matrix(x)}
@@ -323,30 +320,41 @@ class _Writer:
                 seen[element] = self.value(onnx("Gather", element, x, time), seen)
             return [self.value(y, seen) for y in (*others, *loop.results)]
 
-        if loop.limit is not None and loop.outputs:
-            values = [inner[goes_on], *self.unless_skipped(loop, time, inner, one_step)]
+        if loop.limit is None:
+            values = one_step(inner, goes_on)
+        elif loop.outputs:
+            runs = time < _furthest(loop.limit)
+            values = self.unless_skipped(loop, runs, time, inner, one_step)
+            values.insert(0, inner[runs if loop.stops_itself else goes_on])
         else:
-            values = one_step(inner, continues)
+            further = step + 1 < _furthest(loop.limit_in(loop.nexts))
+            values = one_step(inner, further if loop.stops_itself else goes_on)
         typed = [_typed(inner[x], x, {}) for x in arguments]
-        body = self.closed(loop.name or "loop", typed, (continues, *loop.results), values)
+        body = self.closed(loop.name or "loop", typed, (goes_on, *loop.results), values)
         made = [self.fresh("Loop", depth - 1) for _ in loop.results]
         self.scopes[-1].append(helper.make_node("Loop", operands, made, body=body))
 
         finals, stacks, _ = loop.named_results(made)
+        last = None
+        if loop.limit is not None:
+            names[limit := argument(loop.limit.dims, "int64")] = loop.limit_in(finals)
+            last = K.minimum(count - 1, _furthest(limit))
         for i, y in enumerate(loop.outputs):
             names[stack := argument((scan.attrs["length"], *y.dims), y.dtype)] = stacks[i]
-            # With no steps, it has no shape.
-            stack = onnx("Reshape", stack, stack, vector(*stack.dims), allowzero=1)
-            stacks[i] = self.value(flip(stack, stack, 0) if loop.reverse else stack, names)
+            stacks[i] = self.value(_in_order(stack, loop.reverse, last), names)
         return finals + stacks
 
     def unless_skipped(
-        self, loop: Loop, time: Tensor, names: Names, one_step: Callable[[Names], list[str]]
+        self,
+        loop: Loop,
+        runs: Tensor,
+        time: Tensor,
+        names: Names,
+        one_step: Callable[[Names], list[str]],
     ) -> list[str]:
-        """An `If` that gives the results of a step, or past the limit the old states and zeros."""
-        assert loop.limit is not None
+        """An `If` that gives the results of a step that `runs`, or the old states and zeros."""
         seen = dict(names)
-        flag = self.value(time < _furthest(loop.limit), names)
+        flag = self.value(runs, names)
         zeros = [filled(0, y.dims, y.dtype) for y in loop.outputs]
         unchanged = [self.value(y, names) for y in (*loop.carries, *zeros)]
         self.scopes.append([])
@@ -376,3 +384,15 @@ class _Writer:
 
 def _furthest(limit: Tensor) -> Tensor:
     return K.max(CONCAT(reshape(limit, (sizes.product(limit.dims),)), vector(0), axis=0))
+
+
+def _in_order(stack: Tensor, reverse: bool, last: Tensor | None) -> Tensor:
+    """An output of a `Loop`, in the order of time. Its `last` step stands for all that it left out.
+
+    A `Gather` gives that a shape which follows from sizes, so that `from_onnx` can read it.
+    """
+    if last is not None:
+        steps = K.minimum(IOTA(size=stack.dims[0]), last)
+        stack = onnx("Gather", stack, stack, last - steps if reverse else steps)
+    stack = onnx("Reshape", stack, stack, vector(*stack.dims), allowzero=1)  # no steps, no shape
+    return flip(stack, stack, 0) if reverse and last is None else stack

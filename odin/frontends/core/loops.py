@@ -47,6 +47,19 @@ class StepResult(NamedTuple):
     goes_on: Tensor
 
 
+class ShortStack(NamedTuple):
+    """An output of a loop that values may stop: the first `length` entries of `padded`."""
+
+    padded: Tensor
+    length: Tensor
+
+    def at(self, indices: Tensor) -> Tensor:
+        """Its entries at `indices`. Only such a reading has a shape that follows from sizes."""
+        positions = K.where(indices < 0, indices + self.length, indices)
+        is_valid = (positions >= 0) & (positions < self.length)
+        return take(self.padded, K.where(is_valid, positions, size_tensor(self.padded.dims[0])), 0)
+
+
 Step = Callable[[Tensor, list[Value]], StepResult]
 
 
@@ -209,11 +222,12 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 def loop(
     step: Step, initial: Sequence[Value], running: Tensor, most: Dim | None, name: str
-) -> tuple[list[Value], list[Tensor]]:
+) -> tuple[list[Value], list[Any]]:
     """Repeat `step(t, carried)` while it goes on, if `running` is true, and at most `most` times.
 
-    Returns the last carried values, and each output along a new axis 0. Only a loop whose number
-    of steps follows from sizes can have outputs, or append to lists. `step` is called a few times.
+    Returns the last carried values, and each output along a new axis 0. If values decide the
+    number of steps, outputs need `most` and are `ShortStack`s, and it cannot append to lists.
+    `step` is called a few times.
     """
     refuse_unless(len(_open.get()) < _MOST_NESTED, f"over {_MOST_NESTED} loops are in each other")
     most = None if most is None or _is_endless(most) else arithmetic().maximum(most, 0)
@@ -244,9 +258,16 @@ def loop(
     if length != trial.length:
         trial = tried(rates, length)
     _check_types(trial)
-    if length is None:
-        return _open_ended(trial, running, name), []
-    return _counted(trial, length, name)
+    if length is not None:
+        return _counted(trial, length, name)
+    appends = any(isinstance(x, TensorList) and i not in rates for i, x in enumerate(initial))
+    refuse_unless(
+        not appends and not (trial.result.outputs and most is None),
+        "it keeps something from each step, so their number must follow from constants and shapes",
+    )
+    if trial.result.outputs and most is not None:
+        return _counted(tried(rates, most), most, name, running)
+    return _open_ended(trial, running, name), []
 
 
 def _check_types(trial: _Trial) -> None:
@@ -278,8 +299,15 @@ def _last_values(trial: _Trial, steps: Tensor, finals: Sequence[Tensor]) -> list
     return last
 
 
-def _counted(trial: _Trial, length: Dim, name: str) -> tuple[list[Value], list[Tensor]]:
-    states = _states(trial)
+def _counted(
+    trial: _Trial, length: Dim, name: str, running: Tensor | None = None
+) -> tuple[list[Value], list[Any]]:
+    """A loop of `length` steps. With the flag `running`, values may stop it before that."""
+    states, limit = _states(trial), None
+    if running is not None:
+        limit = argument((), "int64")
+        lowered = K.where(reshape(trial.result.goes_on, ()), limit, trial.counter + 1)
+        states[-1] = K.where(reshape(running, ()), size_tensor(length), 0), limit, lowered
     appended = {
         i: TensorList(x.stacks).stacked()
         for i, x in enumerate(trial.result.carried)
@@ -292,10 +320,13 @@ def _counted(trial: _Trial, length: Dim, name: str) -> tuple[list[Value], list[T
     offered = {trial.counter: IOTA(size=length), **trial.sequences}
     sequences = {element: x for element, x in offered.items() if element in read}
     carries = tuple(old for _, old, _ in states.values())
-    body = Loop(carries, tuple(sequences), (), nexts, tuple(outputs), name=name)
+    body = Loop(carries, tuple(sequences), (), nexts, tuple(outputs), name=name, limit=limit)
     inputs = [*(first for first, _, _ in states.values()), *sequences.values()]
     finals, stacks, _ = run_loop(*close(body, inputs, length, trial.outer), length)
 
+    if limit is not None:
+        *finals, steps = finals
+        return _last_values(trial, steps, finals), [ShortStack(y, steps) for y in stacks]
     last = _last_values(trial, size_tensor(length), finals)
     for (i, tail), stack in zip(appended.items(), stacks, strict=False):
         head = last[i]
@@ -305,11 +336,6 @@ def _counted(trial: _Trial, length: Dim, name: str) -> tuple[list[Value], list[T
 
 
 def _open_ended(trial: _Trial, running: Tensor, name: str) -> list[Value]:
-    lists = [i for i, x in enumerate(trial.carried) if isinstance(x, TensorList)]
-    refuse_unless(
-        not trial.result.outputs and all(i in trial.rates for i in lists),
-        "it keeps something from each step, so their number must follow from constants and shapes",
-    )
     states = _states(trial)
     arguments = [trial.counter, *(old for _, old, _ in states.values())]
     results = [reshape(trial.result.goes_on, ()), *(new for _, _, new in states.values())]

@@ -13,6 +13,7 @@ from onnx import helper
 
 from odin.frontends.core.folding import UnknownValueError, folded
 from odin.frontends.core.lists import TensorList
+from odin.frontends.core.loops import ShortStack
 from odin.frontends.core.report import Report, refuse_unless
 from odin.frontends.core.weights import constant
 from odin.frontends.onnx import files, functions
@@ -26,6 +27,10 @@ MISSING: Any = object()
 # What a rule, or an op of `K`, raises for a node that makes no sense.
 _MISFITS: Any = (ValueError, TypeError, AttributeError, LookupError, ArithmeticError)
 _MISFITS += files.ONNX_ERRORS
+_SHORT = (
+    "if a loop keeps something from each step, their number must follow from constants and "
+    "shapes, unless only a Gather on axis 0 reads what it keeps"
+)
 _signature = functools.cache(inspect.signature)
 
 
@@ -74,7 +79,12 @@ class Translation:
             self.report.add("initializer", repr(tensor.values.name), "it is sparse")
             values[tensor.values.name] = MISSING
         scope = outer._replace(values=outer.values.new_child(values))
-        return self.nodes(graph.node, scope, [y.name for y in graph.output])
+        results = self.nodes(graph.node, scope, [y.name for y in graph.output])
+        for i, y in enumerate(results):
+            if isinstance(y, ShortStack):
+                self.report.add("output", repr(graph.output[i].name), _SHORT)
+                results[i] = MISSING
+        return results
 
     def subgraph(self, graph: Any, scope: _Scope, *arguments: Any) -> list[Any]:
         if len(arguments) != len(graph.input):
@@ -146,6 +156,9 @@ class Translation:
         for x in inputs if node.op_type != "Cast" else ():
             if isinstance(x, np.ndarray):
                 raise NotImplementedError(f"ODIN has no dtype {x.dtype.name}")
+        takes_steps = node.op_type == "Gather" and not any(x.i for x in node.attribute)
+        others = inputs[1:] if takes_steps else inputs
+        refuse_unless(not any(isinstance(x, ShortStack) for x in others), _SHORT)
         types = [_type_of(x) for x in inputs]
         if scope.caller is None:
             functions.verify(schema, node, types)
@@ -204,7 +217,7 @@ def _look_up(name: str, scope: _Scope) -> Any:
 
 
 def _type_of(x: Any) -> Any:
-    if isinstance(x, TensorList):
+    if isinstance(x, TensorList | ShortStack):
         return None
     return onnx.TypeProto() if x is None else functions.tensor_type(x.dtype, x.shape)
 

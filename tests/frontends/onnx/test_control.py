@@ -145,6 +145,21 @@ def test_functions_with_attributes_defaults_and_graphs():
     assert model(c=False, x=[-4, 4])["y"].tolist() == [4, 4]
 
 
+def test_a_gather_reads_only_the_steps_that_a_loop_took():
+    model = agree(
+        parsed("""(float x, int64[N] at) => (last, picked) <int64 n = {6}, float one = {1}> {
+            starts = Greater(x, one)
+            last, ys = Loop(n, starts, x) <body = b(int64 t, bool c, float h) =>
+                (bool go, float h2, float y) {
+                h2 = Sub(h, one)  go = Greater(h2, one)  y = Neg(h) }>
+            picked = Gather(ys, at) }"""),
+        *([np.array(x, "float32"), np.array([-1, 0, 2, -3])] for x in (3.5, 20)),
+    )
+    for at in (3, -4):
+        with pytest.raises(IndexError):
+            model(x=3.5, at=[at])
+
+
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
@@ -156,5 +171,5 @@ def test_a_loop_whose_shapes_would_depend_on_its_steps_is_refused(step, reason):
     model = parsed(f"""(float[2] x) => (last, ys) <int64 n = {{5}}, bool yes = {{1}}> {{
         last, ys = Loop(n, yes, x) <body = b(t, c, h) => (go, h2, y) {{
             {step}  y = Abs(x) }}> }}""")
-    with pytest.raises(NotImplementedError, match=f"- Loop .*{reason}"):
+    with pytest.raises(NotImplementedError, match=f"- (Loop|output .*ys).*{reason}"):
         deploy.from_onnx(model)

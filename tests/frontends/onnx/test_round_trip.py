@@ -4,6 +4,8 @@ import os
 from dataclasses import replace
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 from odin import backend as K, config, deploy, nnet as N
@@ -87,6 +89,24 @@ def test_a_generated_layer_comes_back_with_its_states_and_streams(seed):
     stream = imported.stream()
     pieces = [stream(x=chunk)["y"] for chunk in np.split(x, [unit], axis=1)]
     assert_same(np.concatenate(pieces, 1), model(x=x)["y"], 1e-4)
+
+
+def test_a_loop_with_histories_stops_early_and_comes_back():
+    x = K.placeholder((None, None, 1))
+    run = N.rnn_decorator(lambda x, h: h + x, sequences="x", states="h")
+    (history,) = run(x, K.zeros((K.shape(x)[0], 1)), until=lambda h: h[:, 0] > 2.5)
+    imported = there_and_back([x], [history])
+
+    file = onnx.load("model.onnx")
+    (loop,) = (node for node in file.graph.node if node.op_type == "Loop")
+    file.graph.output.add(name=loop.output[-1])
+    session = onnxruntime.InferenceSession(file.SerializeToString())
+    for time in (0, 2, 3, 4, 50):
+        data = np.ones((2, time, 1), "float32") * np.float32([1, 2])[:, None, None]
+        found, steps = session.run(None, {"x0": data})
+        assert len(steps) == min(time, 4)
+        for result in (found, *imported(data)):
+            assert_same(result, history.eval({x: data}), 1e-6)
 
 
 def test_masks_directions_limits_and_noise_at_any_length():

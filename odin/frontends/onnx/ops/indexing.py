@@ -4,7 +4,7 @@ from typing import Any
 
 from odin import backend as K
 from odin.frontends.core.folding import arithmetic, counts_steps, known, known_by_step
-from odin.frontends.core.loops import take
+from odin.frontends.core.loops import ShortStack, take
 from odin.frontends.core.report import refuse_unless
 from odin.frontends.onnx.ops.table import chosen, dims_in, expect, integers, rule
 from odin.graph import sizes
@@ -75,7 +75,9 @@ def _from_start(bound: Dim, length: Dim) -> Dim:
 
 
 @rule("Gather")
-def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def _gather(x: Tensor | ShortStack, indices: Tensor, *, axis: int = 0) -> Tensor:
+    if isinstance(x, ShortStack):
+        return x.at(indices)
     return take(x, indices, as_axis(axis, x.ndim))
 
 
