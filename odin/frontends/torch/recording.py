@@ -6,6 +6,7 @@ past a problem and all are found. Python's profiler hook shows where an `autogra
 
 import contextlib
 import dataclasses
+import gc
 import inspect
 import itertools
 import math
@@ -491,13 +492,20 @@ class Recorder(TorchDispatchMode):
 
 @contextlib.contextmanager
 def profiling(hook: Callable[..., None] | None) -> Iterator[None]:
-    """A block in which `hook` is Python's profiler. One that was running goes on afterwards."""
+    """A block in which `hook` is Python's profiler. One that was running goes on afterwards.
+
+    The garbage collector waits, or its callbacks and finalizers would pass for the cell's code.
+    """
     previous: Any = sys.getprofile()
+    collects = gc.isenabled()
+    gc.disable()
     sys.setprofile(hook)
     try:
         yield
     finally:
         sys.setprofile(previous if callable(previous) else None)
+        if collects:
+            gc.enable()
         if hasattr(previous, "enable"):  # cProfile is C code
             previous.enable()
 

@@ -325,6 +325,26 @@ def test_the_gradient_by_a_collected_tensor_raises_and_all_else_works(shape, tmp
     torch.testing.assert_close(*(torch.autograd.grad(hs[10].sum(), x) for hs in (ours, theirs)))
 
 
+def test_the_garbage_collector_is_no_part_of_a_step():
+    def last(x):
+        h = x[0]
+        for x_t in x:
+            h = torch.tanh(h + x_t)
+        return h
+
+    def callback(phase, details):
+        return len(details)
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(callback)
+    gc.set_threshold(5, 10**6, 10**6)
+    try:
+        assert is_native(explained(last, torch.rand(20, 2))) and gc.isenabled()
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(callback)
+
+
 def test_a_file_that_was_edited_is_not_believed(tmp_path):
     path = tmp_path / "edited.py"
     text = "def f(x):\n    h = x[0]\n    for x_t in x:\n        h = h + x_t\n    return h\n"
