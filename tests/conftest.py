@@ -11,9 +11,10 @@ from odin.graph import context, randomness
 from odin.native.cpu import compiler, runtime
 
 # These test what a graph means, on tiny arrays, and would spend most of their time in the optimiser
-# of the C compiler. The tests of kernels, generated programs, examples and releases keep it.
-_UNOPTIMISED = "bridge", "frontends", "graph", "nnet", "training"
-_OPTIMISED_FILES = "test_example.py", "test_generated.py", "test_long_sums.py"
+# of the C compiler. The tests of kernels, the gallery, examples and releases keep it, and so do
+# the long runs of generated programs.
+_UNOPTIMISED = "bridge", "cuda", "deploy", "frontends", "graph", "nnet", "training"
+_OPTIMISED_FILES = "test_example.py", "test_long_sums.py", "test_published.py"
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -44,7 +45,7 @@ def _no_silent_fallback(request, monkeypatch):
 def _quick_builds(request, monkeypatch):
     folder = request.path.relative_to(Path(__file__).parent).parts[0]
     is_quick = folder in _UNOPTIMISED and request.path.name not in _OPTIMISED_FILES
-    if is_quick and "CC" not in os.environ:
+    if is_quick and os.environ.keys().isdisjoint(["CC", "ODIN_TEST_PROGRAMS"]):
         monkeypatch.setenv("CC", "cc -O0")
 
 
