@@ -20,8 +20,9 @@ NEWEST_PYTHON ?= python3.12
 demo: $(VENV)/.installed-core
 	ODIN="backend=numpy,device=cpu" "$(BIN)/python" examples/char_rnn.py
 
-# With the versions that pip picks.
+# With the versions that pip picks. The bytecode is for the many tests that start a process.
 test: lint
+	"$(BIN)/python" -m compileall -q odin
 	$(PYTEST)
 
 # With the oldest versions that pyproject.toml allows. Use the oldest Python too.
