@@ -115,10 +115,15 @@ def only_primitives(outputs: Sequence[Tensor]) -> list[Tensor]:
     return results
 
 
+def _normal_on_leaves(nodes: Sequence[Tensor]) -> tuple[list[Tensor], dict[Tensor, Tensor]]:
+    """The normal form of `nodes`, and the leaf that stands in it for each of their operands."""
+    leaves = {x: argument(x.dims, x.dtype) for x in operands(nodes[0])}
+    return normal_form(walk.transform(nodes, known=dict(leaves))), leaves
+
+
 def _definition(node: Tensor) -> Tensor:
     """The normal form of `node`, whose operands stay as they are."""
-    leaves = {x: argument(x.dims, x.dtype) for x in operands(node)}
-    normal = normal_form(walk.transform([node], known=dict(leaves)))
+    normal, leaves = _normal_on_leaves([node])
     return walk.transform(normal, known={leaf: x for x, leaf in leaves.items()})[0]
 
 
@@ -126,9 +131,7 @@ def _second_derivative(
     gradient: Tensor, cotangents: Mapping[int, Tensor], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """Ask for the gradient of a `LOOP_GRADIENT`. A trial shows where there is one, or raises."""
-    leaves = {x: argument(x.dims, x.dtype) for x in operands(gradient)}
-    results = [GRADIENT_RESULT(gradient, index=index) for index in cotangents]
-    trial = normal_form(walk.transform(results, known=dict(leaves)))
+    trial, leaves = _normal_on_leaves([GRADIENT_RESULT(gradient, index=i) for i in cotangents])
     pairs = list(zip(operands(gradient), wanted, strict=True))
     targets = [leaves[x] for x, want in pairs if want]
     found = backpropagate(zip(trial, cotangents.values(), strict=True), targets)

@@ -135,7 +135,7 @@ class _Decoder:
         return node
 
     def spend_on_gradient(self, gradient: Tensor) -> None:
-        """Count the nodes that a pass will build. Each order of derivative has about twice more."""
+        """Count the nodes that a pass will build. Each order of derivative about triples them."""
         subject, factor = gradient, 1
         while subject.op is LOOP_GRADIENT:
             subject, factor = subject.inputs[0], factor * 3
