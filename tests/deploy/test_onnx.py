@@ -17,8 +17,7 @@ from odin import backend as K, cli, config, deploy, nnet as N
 from odin.graph.primitives.definition import PRIMITIVES
 from odin.utils import nest
 from tests.deploy.test_export_layer import SEQUENCES, exported, leaky, sign
-from tests.graph.loops import programs
-from tests.graph.loops.test_generated import generated
+from tests.graph.loops.test_generated import check_exported_programs
 from tests.graph.primitive_cases import TABLE, cases_of
 from tests.helpers import TOLERANCES, assert_same, normal
 from tests.test_gallery import Trial
@@ -115,24 +114,7 @@ def test_a_gradient_that_recomputes_its_states_takes_any_length():
 
 
 def test_generated_programs():
-    left_out = []
-
-    @generated(COUNT, programs.any_program)
-    def check_one(program):
-        try:
-            expected = programs.expectations(program)
-        except programs.IllConditionedError:
-            left_out.append(program)
-            return
-        inputs, outputs = programs.graph(program, programs.looped, program.dtype, program.free)
-        results = run(inputs, outputs, programs.data(program))
-        for result, (wanted, allowed) in zip(results, expected, strict=True):
-            assert result.dtype == program.dtype and result.shape == wanted.shape
-            wrong = ~(np.abs(result - wanted) <= allowed)
-            assert not wrong.any(), (result[wrong], wanted[wrong], allowed[wrong])
-
-    check_one()
-    assert len(left_out) <= round(0.03 * COUNT), left_out
+    check_exported_programs(COUNT, run)
 
 
 @pytest.mark.parametrize("name", ["lstm", "strided", "causal avg", "difference", "inner while"])

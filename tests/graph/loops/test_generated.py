@@ -3,11 +3,12 @@
 import os
 import random
 
+import numpy as np
 import pytest
 
 from odin.backend.engines import ENGINES
 from odin.native.cpu import runtime
-from tests.graph.loops import scans
+from tests.graph.loops import programs, scans
 from tests.graph.loops.programs import IllConditionedError, any_program, check
 
 COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "24"))
@@ -49,6 +50,28 @@ def check_programs(count, backend):
 
     check_one()
     print(f"{len(left_out)} of {count} programs were left out on {backend}")
+    assert len(left_out) <= round(0.03 * count), left_out
+
+
+def check_exported_programs(count, run):
+    """The same for `run(inputs, outputs, arrays)`, which computes a graph in another format."""
+    left_out = []
+
+    @generated(count, any_program)
+    def check_one(program):
+        try:
+            expected = programs.expectations(program)
+        except IllConditionedError:
+            left_out.append(program)
+            return
+        inputs, outputs = programs.graph(program, programs.looped, program.dtype, program.free)
+        results = run(inputs, outputs, programs.data(program))
+        for result, (wanted, allowed) in zip(results, expected, strict=True):
+            assert result.dtype == program.dtype and result.shape == wanted.shape
+            wrong = ~(np.abs(result - wanted) <= allowed)
+            assert not wrong.any(), (result[wrong], wanted[wrong], allowed[wrong])
+
+    check_one()
     assert len(left_out) <= round(0.03 * count), left_out
 
 
