@@ -4,7 +4,6 @@ As in any kernel, no text of the user's becomes code: arrays are named by their 
 """
 
 import math
-import textwrap
 import urllib.parse
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -12,14 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from odin.graph.tensor import Tensor
-from odin.native.cpu import c_printer
+from odin.native.cpu import c_printer, c_weights
 from odin.native.cpu.convention import C_TYPES, c_text, struct
 from odin.native.cpu.loop_kernel import LoopKernel
 from odin.native.loop.storage import LINE
 from odin.native.lower.fixing import fixed
 from odin.native.lower.sharing import shared
 
-_PANEL = 128  # columns; a multiple of the width of any tile
 _PUBLIC_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
 _PUBLIC_TYPES |= {"int32": "int32_t", "int64": "int64_t"}
 
@@ -144,14 +142,14 @@ def files(
     source = _SOURCE.format(
         **fields,
         arithmetic=_arithmetic(kernel),
-        weights="\n".join(layout.definitions),
+        weights="\n".join(layout.constants.definitions),
         model="\n".join(model),
         line=LINE,
         pointers="".join(f"        .{x} = {at},\n" for x, (_, at) in layout.pointers.items()),
         copies="".join(copies),
     )
     state_bytes = sum(_bytes(loop.sequences[port.position]) for port in ports[2])
-    return Files(header, source, layout.weight_bytes, state_bytes, scratch)
+    return Files(header, source, layout.constants.nbytes, state_bytes, scratch)
 
 
 class _ArrayLayout:
@@ -165,9 +163,9 @@ class _ArrayLayout:
         self, kernel: LoopKernel, weights: Mapping[Tensor, np.ndarray], given: Mapping[Tensor, str]
     ) -> None:
         self.integers = {"task": 0, **kernel.integers(int, 1, 1, 1)}  # type: ignore[arg-type]
-        self.result_bytes = self.weight_bytes = 0
+        self.result_bytes = 0
         self.pointers = {"host": ("struct host *", "0")}
-        self.definitions: list[str] = []
+        self.constants = c_weights.ConstantArrays()
         self.names: dict[str, str] = {}
         outputs, arrays = kernel.loop.outputs, kernel.plan.interface.arrays
         first_packed, first_result = len(kernel.arguments), len(arrays) - 1 - len(outputs)
@@ -180,10 +178,7 @@ class _ArrayLayout:
                 self.pointers[own] = f"{kind} *", f"(void *)(scratch + {self.result_bytes})"
                 self.result_bytes += -(-_bytes(x) // LINE) * LINE
             elif is_weight:
-                own = f"weights{len(self.definitions)}"
-                values = _in_panels(weights[x]) if i >= first_packed else weights[x].ravel()
-                self.definitions.append(_definition(own, values, x.shape))
-                self.weight_bytes += values.nbytes
+                own = self.constants.add(weights[x], packed=i >= first_packed)
             else:
                 own = given[x].replace("s->state", "old")  # inner loops have a `state0` too
                 self.pointers[own] = f"const {kind} *", given[x]
@@ -209,28 +204,5 @@ def _harmless(label: str) -> str:
 def _arithmetic(kernel: LoopKernel) -> str:
     types, vectors = c_printer.preamble(kernel.plan)
     parts = [c_text("portable.h"), types, "#ifdef ODIN_PLAIN", c_text("scalar.h")]
-    parts += [c_text("plain.h"), "#else", vectors, "#endif", f"#define PANEL {_PANEL}"]
-    for kind in map(C_TYPES.get, kernel.plan.interface.products):
-        parts += [f"#define T {kind}", f"#define TYPED(before, after) before##{kind}##after"]
-        parts.append(c_text("fixed_products.h"))
+    parts += [c_text("plain.h"), "#else", vectors, "#endif", *c_weights.products(kernel.plan)]
     return "\n".join(parts)
-
-
-def _in_panels(matrix: np.ndarray) -> np.ndarray:
-    """The elements of a matrix, as `c/fixed_products.h` reads them."""
-    matrix = np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % (LINE // matrix.itemsize))])
-    return np.concatenate(np.hsplit(matrix, range(_PANEL, matrix.shape[1], _PANEL)), axis=None)
-
-
-def _definition(name: str, values: np.ndarray, shape: Sequence[int | None]) -> str:
-    """A constant array. Each number has the fewest digits that give back its bits."""
-    remark, dtype = f"/* {shape} */", values.dtype.name
-    values = values if values.size else np.zeros(1, dtype)
-    suffix = "f" if dtype == "float32" else ""
-    numbers = (
-        str(x) + suffix if suffix and math.isfinite(x) else c_printer.literal(x, dtype)
-        for x in values
-    )
-    lines = textwrap.wrap(", ".join(numbers), 96, break_on_hyphens=False)
-    declaration = f"static const {C_TYPES[dtype]} {name}[] __attribute__((aligned({LINE})))"
-    return "\n    ".join([f"{declaration} = {{ {remark}", *lines]) + "\n};"

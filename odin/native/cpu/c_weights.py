@@ -1,0 +1,62 @@
+"""The weights of stand-alone C as constant arrays, and the products that read them."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+
+import numpy as np
+
+from odin.native import ir
+from odin.native.cpu import c_printer
+from odin.native.cpu.convention import C_TYPES, c_text
+from odin.native.loop.storage import LINE
+
+_PANEL = 128  # columns; a multiple of the width of any tile
+
+
+class ConstantArrays:
+    """The `definitions` of arrays, which take `nbytes` in all. Equal ones are stored once."""
+
+    def __init__(self) -> None:
+        self.definitions: list[str] = []
+        self.nbytes = 0
+        self._names: dict[tuple[str, bytes], str] = {}
+
+    def add(self, array: np.ndarray, *, packed: bool) -> str:
+        """The name of `array` in C. One that is `packed` is laid out for a product."""
+        values = _in_panels(array) if packed else array.ravel()
+        content = values.dtype.name, values.tobytes()
+        if content not in self._names:
+            name = self._names[content] = f"weights{len(self.definitions)}"
+            self.definitions.append(_definition(name, values, array.shape))
+            self.nbytes += values.nbytes
+        return self._names[content]
+
+
+def products(plan: ir.Plan) -> list[str]:
+    """The C of the products that `plan` calls."""
+    parts = [f"#define PANEL {_PANEL}"]
+    for kind in map(C_TYPES.get, plan.interface.products):
+        parts += [f"#define T {kind}", f"#define TYPED(before, after) before##{kind}##after"]
+        parts.append(c_text("fixed_products.h"))
+    return parts
+
+
+def _in_panels(matrix: np.ndarray) -> np.ndarray:
+    """The elements of a matrix, as `c/fixed_products.h` reads them."""
+    matrix = np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % (LINE // matrix.itemsize))])
+    return np.concatenate(np.hsplit(matrix, range(_PANEL, matrix.shape[1], _PANEL)), axis=None)
+
+
+def _definition(name: str, values: np.ndarray, shape: Sequence[int | None]) -> str:
+    """A constant array. Each number has the fewest digits that give back its bits."""
+    remark, dtype = f"/* {shape} */", values.dtype.name
+    values = values if values.size else np.zeros(1, dtype)
+    suffix = "f" if dtype == "float32" else ""
+    numbers = (
+        str(x) + suffix if suffix and math.isfinite(x) else c_printer.literal(x, dtype)
+        for x in values
+    )
+    lines = textwrap.wrap(", ".join(numbers), 96, break_on_hyphens=False)
+    declaration = f"static const {C_TYPES[dtype]} {name}[] __attribute__((aligned({LINE})))"
+    return "\n    ".join([f"{declaration} = {{ {remark}", *lines]) + "\n};"
