@@ -6,7 +6,14 @@ import os
 
 from tests.cuda.mappings import forced, taken
 from tests.graph.loops import scans
-from tests.graph.loops.programs import WIDTHS, IllConditionedError, any_program, check, expectations
+from tests.graph.loops.programs import (
+    WIDTHS,
+    IllConditionedError,
+    any_program,
+    check,
+    expectations,
+    vector_program,
+)
 from tests.graph.loops.test_generated import generated
 
 COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "3"))
@@ -17,7 +24,7 @@ ON_THE_INPUT = "dot softmax cumsum flip normalise joined split max"
 
 def diagonal_program(rng):
     """The elements of a state never meet, though those of the input may."""
-    program, width = any_program(rng), rng.choice(WIDTHS)
+    program, width = vector_program(rng), rng.choice(WIDTHS)
     first = (rng.choice(ON_THE_INPUT.split()), 0, len(program.states), width)
     names = rng.choices(ELEMENTWISE.split(), k=rng.randint(2, 7))
     return dataclasses.replace(

@@ -1,7 +1,8 @@
 """Random step functions, and their comparison with the same step unrolled in float64."""
 
 import math
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from odin import backend as K, config, nnet as N
 from odin.native.cpu import work_split
 from tests.graph.loops import reference
+from tests.graph.loops.matrix_states import Matrix, any_matrix
+from tests.graph.loops.spellings import Speller
 
 
 def gram(a):
@@ -103,6 +106,8 @@ class Program:
     by_columns: bool = False  # whether threads must share products, and not rows
     tape: bool = False
     diagonal: bool = False  # whether a state reads the one before element by element
+    matrix: Matrix | None = None
+    spelling: int | str = "einsum"  # of the loop's products, for a `Speller`
 
     @property
     def mixes_rows(self):
@@ -110,7 +115,33 @@ class Program:
 
 
 def any_program(rng):
-    """A program drawn from a `random.Random`."""
+    """A program drawn from a `random.Random`. A third are respelt, and a fifth have a matrix."""
+    program = vector_program(rng)
+    rng = random.Random(repr(program))
+    if rng.random() < 1 / 3:
+        program.spelling = rng.randint(0, 1000)
+    return with_matrix(program, rng) if rng.random() < 1 / 5 else program
+
+
+def matrix_program(rng):
+    """A program that has a matrix for a state."""
+    return with_matrix(replace(vector_program(rng), spelling=rng.randint(0, 1000)), rng)
+
+
+def with_matrix(program, rng):
+    matrix = any_matrix(rng)
+    program = replace(program, matrix=matrix, ops=program.ops[:3])
+    if matrix.alone:
+        program = replace(program, features=matrix.features, states=[], ops=[], tape=False)
+        program.time = rng.choice([program.time] * 3 + [12, 33, 70])
+    if program.time > 12:
+        program.second_order = False
+    elements = program.time * math.prod(matrix.state_shapes[0])
+    program.batch = max(1, min(program.batch, 500_000 // elements))
+    return program
+
+
+def vector_program(rng):
     width, names = rng.choice(WIDTHS), [*UNARY, *BINARY, *BINARY, *OTHERS, *OTHERS, *MIXING]
 
     def size(others=WIDTHS):
@@ -146,6 +177,7 @@ class Model:
     def __init__(self, program, dtype, plain):
         self.plain = plain  # whether its inner loops are written out
         self.program, self.dtype, self.weights = program, dtype, {}
+        self.speller = Speller("einsum" if plain else program.spelling)
 
     def weight(self, key, *shape):
         if (key, shape) not in self.weights:
@@ -155,7 +187,10 @@ class Model:
         return self.weights[key, shape]
 
     def fit(self, key, a, width):
-        return a if a.shape[1] == width else a @ self.weight(key, a.shape[1], width)
+        return a if a.shape[1] == width else self.linear(key, a, width)
+
+    def linear(self, key, a, width):
+        return self.speller.product("bi,io->bo", a, self.weight(key, a.shape[1], width))
 
     def singular(self, key, x):
         """Not finite on a row of zeros, so a mask must guard it, which needs independent rows."""
@@ -218,13 +253,14 @@ class Model:
         def blocks(*shape):
             return K.reshape(K.tanh(self.fit(key, a, math.prod(shape))), (-1, *shape))
 
+        product = self.speller.product
         rules = {
             "while": lambda: self.repeated(key, a, ids % 4),
             "inner": lambda: self.inner(key, a, self.fit(key, b, n)),
             "custom": lambda: steered(a, self.weight(key, n), linear=self.program.second_order),
             "set": lambda: K.scatter(a, K.stack([ids, 2 * ids], 1) % n, b[:, :1] * [1, 2], axis=1),
             "heads": lambda: K.reshape(
-                K.einsum("bhd,hde->bhe", blocks(3, 8), self.weight(key, 3, 8, 9)), (-1, 27)
+                product("bhd,hde->bhe", blocks(3, 8), self.weight(key, 3, 8, 9)), (-1, 27)
             ),
             "tiled": lambda: K.reshape(blocks(9, 4) @ K.sin(blocks(9, 4)).mT, (-1, 81)) / 4,
             "merged": lambda: K.reshape(
@@ -243,7 +279,7 @@ class Model:
                 gram(self.weight(key, 1, n))[0], a[:, :17, None]
             )[..., 0],
             "relu": lambda: K.maximum(K.relu(a + self.weight(key, n)), K.abs(a - self.weight(key))),
-            "dot": lambda: a @ self.weight(key, n, width),
+            "dot": lambda: self.linear(key, a, width),
             "tied": lambda: K.tanh(a @ self.weight("tied", n, n)) @ self.weight("tied", n, n).T,
             "joined": lambda: K.concatenate([a, b], 1) @ self.weight(key, n + b.shape[1], width),
             "concatenate": lambda: K.concatenate([a, b], axis=-1),
@@ -256,13 +292,39 @@ class Model:
             "scatter": lambda: a * self.fit(key, K.one_hot(ids, 5, dtype=a.dtype), n),
             "vector": lambda: (a @ self.weight(key, n))[:, None] + b,
             "matrix": lambda: K.mean((memory * K.tanh(b[:, :1, None])) @ self.weight(key, 3, n), 1),
-            "attend": lambda: K.einsum(
+            "attend": lambda: product(
                 "bs,bsd->bd", K.softmax(K.sum(memory * self.fit(key, a, 3)[:, None], -1)), memory
             ),
         }
         return rules[name]()
 
+    def sequences(self, x):
+        """What the step takes for `x`."""
+        matrix = self.program.matrix
+        return matrix.inputs(x) if matrix and matrix.alone else x
+
+    def initial(self, states):
+        matrix = self.program.matrix
+        count = len(matrix.state_shapes) if matrix and matrix.from_zeros else 0
+        return [*map(K.zeros_like, states[:count]), *states[count:]]
+
     def step(self, x, ids, states, memory):
+        """The matrix comes first among the states. What its query reads reaches the others."""
+        matrix = self.program.matrix
+        if matrix is None:
+            return self.vector_step(x, ids, states, memory)
+        if matrix.alone:
+            return matrix.step(states, x, self.weight, self.speller)
+        count = len(matrix.state_shapes)
+        others, y = self.vector_step(x, ids, states[count:], memory)
+        inputs = matrix.inputs(self.linear("matrix", K.tanh(y), matrix.features))
+        own, y = matrix.step(states[:count], inputs, self.weight, self.speller)
+        y = K.reshape(y, (-1, math.prod(y.shape[1:])))
+        if self.program.seed % 3:
+            others[0] = K.tanh(others[0] + self.fit("read", y, others[0].shape[1]))
+        return own + others, y
+
+    def vector_step(self, x, ids, states, memory):
         states, tape = (states[:-1], states[-1]) if self.program.tape else (states, None)
         values = [*states, x]
         if tape is not None:
@@ -298,6 +360,8 @@ def data(program):
     reset = rng.random(size) < (0.3 if program.resets else -1)
     states = [normal(program.batch, width) for width in program.states]
     states += [normal(program.batch, 17, 3)] * program.tape
+    if program.matrix:
+        states[:0] = [normal(program.batch, *shape) for shape in program.matrix.state_shapes]
     return [x, ids, mask, reset, normal(program.batch, 4, 3), *states]
 
 
@@ -308,7 +372,7 @@ def unrolled(model, x, ids, mask, reset, memory, *initial):
     stopped = pending
 
     def choose(flags, a, b):
-        return K.where(flags[..., None] if a.ndim > 2 else flags, a, b)
+        return K.where(K.reshape(flags, (-1, *[1] * (a.ndim - 1))), a, b)
 
     for t in range(program.time)[:: -1 if program.backwards else 1]:
         valid, marked = mask[:, t, None] & ~stopped, reset[:, t, None]
@@ -317,16 +381,16 @@ def unrolled(model, x, ids, mask, reset, memory, *initial):
         pending = K.where(valid, marked, pending)
         begun = [choose(restart, a, b) for a, b in zip(initial, states, strict=True)]
         element, index = K.where(valid, x[:, t], padding), K.where(valid[:, 0], ids[:, t], 0)
-        new, y = model.step(element, index, begun, memory)
+        new, y = model.step(model.sequences(element), index, begun, memory)
         states = [choose(valid, a, b) for a, b in zip(new, states, strict=True)]
-        histories[t] = [*states, K.where(valid, y, 0)]
+        histories[t] = [*states, choose(valid, y, K.zeros_like(y))]
     columns = zip(*[histories[t] for t in range(program.time)], strict=True)
     return [K.stack(column, axis=1) for column in columns] + states
 
 
 def looped(model, x, ids, mask, reset, memory, *initial):
     program = model.program
-    model.step(x[:, 0], ids[:, 0], initial, memory)
+    model.step(model.sequences(x[:, 0]), ids[:, 0], initial, memory)
     step = N.rnn_decorator(
         lambda x, ids, h, memory: (*model.step(x, ids, h, memory), ids),
         sequences=["x", "ids"],
@@ -335,6 +399,7 @@ def looped(model, x, ids, mask, reset, memory, *initial):
     options = {"mask": mask if program.masked else None, "reset": reset if program.resets else None}
     options["until"] = (lambda h, y, i: K.equal(i, 4)) if program.until else None
     options["recompute"] = program.recompute
+    x = model.sequences(x)
     result = step(x, ids, list(initial), memory, backwards=program.backwards, **options)
     return [*result[0], result[1], *result.final[0]]
 
@@ -346,7 +411,9 @@ def graph(program, build, dtype, free):
         count = (2 if i < 5 else 1) * free
         shape = (None,) * count + array.shape[count:]
         inputs.append(K.placeholder(shape, dtype if array.dtype.kind == "f" else array.dtype))
-    results = build(model, *inputs)
+    results = build(model, *inputs[:5], *model.initial(inputs[5:]))
+    if program.matrix and not program.matrix.keeps_history:
+        results = results[len(program.matrix.state_shapes) :]
     used = [y for i, y in enumerate(results) if (program.seed >> i) % 2] or results
     loss = sum(K.mean(K.sin(y + i)) for i, y in enumerate(used))
     wrt = [inputs[0], *inputs[4:], *model.weights.values()]

@@ -37,11 +37,11 @@ def _threads_for_any_work(monkeypatch):
     monkeypatch.setattr(runtime, "_WORK_PER_TASK", 1)
 
 
-def check_programs(count, backend):
+def check_programs(count, backend, draw=any_program):
     """Only a few programs may be left out, or a fault could hide among them."""
     left_out = []
 
-    @generated(count, any_program)
+    @generated(count, draw)
     def check_one(program):
         try:
             check(program, *({"backend": backend, "fusion": fusion} for fusion in (True, False)))
@@ -78,6 +78,10 @@ def check_exported_programs(count, run):
 @pytest.mark.parametrize("backend", ENGINES)
 def test_kernels_and_engine_loops_match_an_unrolled_loop(backend):
     check_programs(COUNT if backend == "numpy" else max(4, COUNT // 20), backend)
+
+
+def test_matrix_states_match_an_unrolled_loop():
+    check_programs(COUNT // 6, "numpy", programs.matrix_program)
 
 
 @generated(COUNT, scans.any_scan)
