@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from odin.graph import walk
+from odin.graph.costs import ELEMENT_WORK
 from odin.graph.dtypes import FLOATS
 from odin.graph.long_sums import accumulator
 from odin.graph.primitives.reductions import MAX, PROD, SUM
@@ -15,7 +16,7 @@ from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 from odin.native import ir
 from odin.native.cpu.convention import address
-from odin.native.cpu.runtime import ELEMENT_WORK, MAP_HEADER, MAP_RUN, Kernel, Resources
+from odin.native.cpu.runtime import MAP_HEADER, MAP_RUN, Kernel, Resources
 from odin.native.lower.fuser import Write
 from odin.native.lower.nests import COMBINE, Elements, Place, identity, indices, lower_nest
 

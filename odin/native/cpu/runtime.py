@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from odin.graph.costs import ELEMENT_WORK
 from odin.native.cpu import c_printer, convention
 from odin.native.cpu.compiler import build
 from odin.native.cpu.convention import C_TYPES, address, c_text, fields, struct
@@ -16,7 +17,6 @@ from odin.native.cpu.memory import Memory
 from odin.native.ir import Array, Buffer, Interface, Plan
 from odin.utils.locks import ForkSafeLock
 
-ELEMENT_WORK = 8  # an element-wise result takes about as long as this many multiply-adds
 MAP_RUN = 512  # the most elements that the driver gives a map at a time
 MAP_HEADER = ("kernel", "rank", "split", "inputs", "outputs", "reductions")
 _WORK_PER_TASK = 1 << 19  # multiply-adds that are worth handing to another thread

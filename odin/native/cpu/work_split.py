@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from odin.graph.costs import ELEMENT_WORK
 from odin.graph.primitives.scan import SCAN
-from odin.native.cpu.runtime import ELEMENT_WORK, Resources
+from odin.native.cpu.runtime import Resources
 from odin.native.loop.body import Body, SizeOf
 
 # Costs are in multiply-adds.
