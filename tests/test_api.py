@@ -18,6 +18,7 @@ PUBLIC = [
     "odin",
     *(f"odin.{name}" for name in ("backend", "config", "deploy", "nnet", "training", "utils")),
     *("odin.nnet.init", "odin.nnet.losses", "odin.nnet.roles", "odin.training.schedules"),
+    "odin.backend.fft",
     "odin.backend.linalg",
     "odin.bridge",
 ]

@@ -5,7 +5,7 @@ returns an array; given any tensor, it returns a tensor.
 """
 
 from odin import _moved
-from odin.backend import linalg
+from odin.backend import fft, linalg
 from odin.backend.evaluate import eval
 from odin.backend.function import Function, function
 from odin.backend.fuse import fuse
@@ -179,6 +179,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
     "flip",
     "floor",
     "floor_divide",

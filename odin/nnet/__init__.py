@@ -49,6 +49,7 @@ from odin.nnet.layers.crf import CRF
 from odin.nnet.layers.normalization import BatchNorm, LayerNorm
 from odin.nnet.layers.recurrent import GRU, LSTM, RNN, Bidirectional
 from odin.nnet.layers.seq2seq import Seq2Seq
+from odin.nnet.layers.spectral import STFT, InverseSTFT
 from odin.nnet.loops.decorator import rnn_decorator
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "STFT",
     "AttentionWrapper",
     "BatchNorm",
     "Bidirectional",
@@ -72,6 +74,7 @@ __all__ = [
     "Flatten",
     "GRUCell",
     "GlobalPool",
+    "InverseSTFT",
     "LSTMCell",
     "Layer",
     "LayerNorm",

@@ -138,6 +138,9 @@ class ndarray:  # noqa: N801
         is_view = not values.size or np.may_share_memory(values, self._values)
         return ndarray(values, self._memory) if is_view else _computed(lambda _: values, self)
 
+    real = property(lambda self: self._view(self._values.real))
+    imag = property(lambda self: self._view(self._values.imag))
+
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
 
@@ -494,6 +497,12 @@ cupy = _module(
     arange=lambda start, *, dtype=None: _new(np.arange(start, dtype=dtype)),
     where=lambda condition, x, y: _computed(np.where, condition, x, y),
     concatenate=lambda tup, axis=0: _computed(np.concatenate, tup, axis),
+    stack=lambda tup, axis=0: _computed(np.stack, tup, axis),
+    fft=_module(
+        "cupy.fft",
+        rfft=lambda a: _computed(np.fft.rfft, a),
+        irfft=lambda a, n=None: _computed(np.fft.irfft, a, n),
+    ),
     take_along_axis=lambda a, indices, axis: _computed(np.take_along_axis, a, indices, axis),
     broadcast_to=lambda array, shape: array._view(np.broadcast_to(array._values, shape)),
     flip=lambda a, axis=None: a._view(np.flip(a._values, axis)),

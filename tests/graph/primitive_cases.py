@@ -361,6 +361,29 @@ def matrices(dtype, *shape):
     return (plain(dtype, *shape) + 4 * np.roll(np.eye(shape[-1]), 1, axis=0)).astype(dtype)
 
 
+@cases("rfft", dtypes=FLOATS)
+def _(rfft, dtype):
+    def reference(x):
+        spectrum = x @ linalg.dft(x.shape[-1])[:, : x.shape[-1] // 2 + 1]
+        return np.stack([spectrum.real, spectrum.imag], -2).astype(x.dtype)
+
+    for shape, order in ((2, 6), 2), ((3,), 1), ((0, 2), 0):
+        yield rfft, reference, [plain(dtype, *shape)], order
+
+
+@cases("irfft", dtypes=FLOATS)
+def _(irfft, dtype):
+    for leading, n, order in ((2,), 6, 2), ((), 3, 1), ((0,), 2, 0):
+        possible = np.ones((2, n // 2 + 1), dtype)
+        possible[1, [0, -1 if n % 2 == 0 else 0]] = 0
+        yield (
+            lambda x, n=n, possible=possible: irfft(x * possible, size=n),
+            lambda x, n=n: np.fft.irfft(x[..., 0, :] + 1j * x[..., 1, :], n),
+            [plain(dtype, *leading, *possible.shape)],
+            order,
+        )
+
+
 @cases("cholesky", dtypes=FLOATS)
 def _(cholesky, dtype):
     def reference(a):

@@ -38,9 +38,7 @@ def lower(outputs: Sequence[Tensor], target: Target, dump: str | None = None) ->
     kernels, report, refusals = {}, [], []
     for scan in (node for node in walk.toposort(results) if node.op is SCAN):
         loop = scan.attrs["loop"]
-        # The passes may have changed the reason, but an engine cannot run totals.
-        loops = (x.attrs["loop"] for x in walk.with_bodies([scan]) if x.op is SCAN)
-        if not any(x.totals for x in loops) and (why := target.refusal(loop)):
+        if why := target.engine_runs(scan):
             how = f"engine loop, because {why}"
             refusals.append(why)
         else:

@@ -19,6 +19,7 @@ from odin.graph.primitives.scan import SCAN, Loop, Results
 from odin.graph.tensor import Tensor
 from odin.graph.text import as_text
 from odin.native.loop.coverage import not_covered
+from odin.native.lower.fourier import loop_with_butterflies, step_with_butterflies
 
 if TYPE_CHECKING:
     from odin.native.cuda.mappings import Mappings
@@ -45,9 +46,14 @@ class Target:
 
     def refusal(self, loop: Loop) -> str | None:
         """Why `loop` cannot be a kernel; None if it can."""
-        if reason := self.no_kernels or not_covered(loop):
+        if reason := self.no_kernels or not_covered(step_with_butterflies(loop)[0]):
             return reason
         return self.gpu.refusal(loop) if self.gpu else None
+
+    def engine_runs(self, scan: Tensor) -> str | None:
+        """The `refusal` of a loop after `hoist`. That may be new, but an engine has no totals."""
+        loops = (x.attrs["loop"] for x in walk.with_bodies([scan]) if x.op is SCAN)
+        return None if any(x.totals for x in loops) else self.refusal(scan.attrs["loop"])
 
 
 def _decompose(graph: list[Tensor], target: Target) -> list[Tensor]:
@@ -78,6 +84,15 @@ def _hoist(graph: list[Tensor], target: Target) -> list[Tensor]:
     return prune(simplify(map_loops(graph, prepared))) if _has_loops(graph) else graph
 
 
+def _butterflies(graph: list[Tensor], target: Target) -> list[Tensor]:
+    def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        copy = walk.remake(node, inputs)
+        new = loop_with_butterflies(copy) if node.op is SCAN else copy
+        return copy if new is copy or target.engine_runs(copy) else new
+
+    return walk.transform(graph, visit)
+
+
 def _has_loops(graph: Sequence[Tensor]) -> bool:
     return any(node.op is SCAN for node in walk.toposort(graph))
 
@@ -97,6 +112,7 @@ PASSES: dict[str, Callable[[list[Tensor], Target], list[Tensor]]] = {
     "recompute": _recompute,
     "own_loops": _own_loops,
     "hoist": _hoist,
+    "butterflies": _butterflies,
 }
 
 

@@ -19,6 +19,7 @@ from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
 from odin.native.cpu.loop_kernel import LoopKernel
 from odin.native.loop.coverage import is_covered
+from odin.native.lower.fourier import with_butterflies
 from odin.native.lower.windows import by_windows
 
 
@@ -34,6 +35,7 @@ class SingleKernel:
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         lowered = run_passes(rewrite(outputs, [by_windows]), Target(no_kernels=None))
+        lowered = with_butterflies(lowered, kept=Weights())
         checks = [cast(reshape(count, ()), "bool") for count in lowered[len(outputs) :]]
         # A result with no axes also makes the whole loop one row, and so one task.
         failed = functools.reduce(OR, checks, scalar(False, "bool"))

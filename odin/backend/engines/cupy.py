@@ -1,5 +1,6 @@
 """The NumPy engine on a GPU. NumPy hands most primitives' code on to CuPy; here are the rest."""
 
+import functools
 import math
 from typing import Any
 
@@ -11,7 +12,7 @@ from odin.backend.engines.scattering import summed_by_row
 from odin.graph import long_sums
 from odin.graph.passes import workarounds
 from odin.graph.passes.elimination import BY_ELIMINATION
-from odin.graph.primitives import elementwise, leaves, movement, reductions
+from odin.graph.primitives import elementwise, fourier, leaves, movement, reductions
 
 
 def _pad(x: Any, *, axis: int, start: int, step: int, size: int) -> Any:
@@ -47,6 +48,8 @@ CUPY = Library(
         workarounds.QUOTIENT: lambda a, b: (a - cupy.fmod(a, b)) // b,
         workarounds.FMOD: cupy.fmod,
         elementwise.ERF: _erf,
+        fourier.RFFT: functools.partial(fourier.compute_rfft, xp=cupy),
+        fourier.IRFFT: functools.partial(fourier.compute_irfft, xp=cupy),
         movement.PAD: _pad,
         reductions.SUM: _sum,
         reductions.PROD: lambda x, *, axes: x.prod(axes, x.dtype, keepdims=True),

@@ -19,6 +19,7 @@ from odin.graph.passes import workarounds
 from odin.graph.primitives import (
     convolution,
     elementwise,
+    fourier,
     indexing,
     leaves,
     linalg,
@@ -194,6 +195,8 @@ class _Translator(Translator):
         convolution.CONV: _conv,
         convolution.CONV_INPUT: _conv_input,
         convolution.CONV_FILTERS: _conv_filters,
+        fourier.RFFT: functools.partial(fourier.compute_rfft, xp=jnp),
+        fourier.IRFFT: functools.partial(fourier.compute_irfft, xp=jnp),
         linalg.CHOLESKY: _cholesky,
         linalg.LU: _lu,
         linalg.SOLVE: _solve,

@@ -17,6 +17,7 @@ from odin.graph.passes.rewrite import rule
 from odin.graph.primitives import (
     convolution,
     elementwise,
+    fourier,
     indexing,
     leaves,
     linalg,
@@ -242,6 +243,20 @@ def _solve(a: Any, b: Any, *, kind: str, unit: bool) -> Any:
     return _reshape(tf.where(sound, flat, tf.constant(np.nan, x.dtype)), [*leading, n, k])
 
 
+def _rfft(x: Any) -> Any:
+    *leading, n = _shape(x)
+    spectrum = tf.signal.rfft(_rows(x))
+    parts = tf.stack([tf.math.real(spectrum), tf.math.imag(spectrum)], 1)
+    return _reshape(parts, [*leading, 2, n // 2 + 1])
+
+
+def _irfft(spectrum: Any, *, size: Any) -> Any:
+    *leading, _, bins = _shape(spectrum)
+    real, imag = tf.unstack(_reshape(spectrum, [_product(leading), 2, bins]), 2, axis=1)
+    signal = tf.signal.irfft(tf.complex(real, imag), [tf.cast(size, tf.int32)])
+    return _reshape(signal, [*leading, size])
+
+
 def _copy(x: Any) -> Any:
     """An op with nothing to do passes its input on, which may be the caller's own memory."""
     return tf.raw_ops.DeepCopy(x=x)
@@ -326,6 +341,8 @@ class _Translator(Translator):
         convolution.CONV: convolving.output,
         convolution.CONV_INPUT: convolving.to_input,
         convolution.CONV_FILTERS: convolving.to_filters,
+        fourier.RFFT: _rfft,
+        fourier.IRFFT: _irfft,
         linalg.CHOLESKY: _on_host(linalg.CHOLESKY),
         linalg.LU: _on_host(linalg.LU),
         linalg.SOLVE: _solve,

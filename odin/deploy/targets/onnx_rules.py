@@ -20,6 +20,7 @@ from odin.graph.passes.elimination import BY_ELIMINATION
 from odin.graph.passes.workarounds import merged
 from odin.graph.primitives.definition import Primitive, resized
 from odin.graph.primitives.elementwise import FLOOR_DIVIDE, cast
+from odin.graph.primitives.fourier import bins
 from odin.graph.primitives.leaves import CONSTANT, argument, size_tensor
 from odin.graph.primitives.movement import (
     CONCAT,
@@ -223,6 +224,30 @@ def _cumprod(node: Tensor, x: Tensor) -> Tensor:
     return swap(products, 0, node.attrs["axis"])
 
 
+def _dft(pairs: Tensor, onesided: int) -> Tensor:
+    """The transform of `(count, n, 2)`, or of a real `(count, n, 1)`."""
+    count, n, _ = pairs.dims
+    # In float32, ONNX Runtime keeps only four digits unless `n` is a power of two.
+    dtype = pairs.dtype if isinstance(n, int) and n.bit_count() == 1 else "float64"
+    like = argument((count, bins(n) if onesided else n, 2), dtype)
+    return cast(onnx("DFT", like, cast(pairs, dtype), axis=1, onesided=onesided), pairs.dtype)
+
+
+def _rfft(node: Tensor, x: Tensor) -> Tensor:
+    spectrum = _dft(merged(x, x.ndim - 1)[..., None], onesided=1)
+    return reshape(swap(spectrum, 1, 2), node.dims)
+
+
+def _irfft(node: Tensor, spectrum: Tensor) -> Tensor:
+    """By the transform of the conjugates, since ONNX Runtime's own inverse scales in float32."""
+    half = swap(merged(spectrum, spectrum.ndim - 2), 1, 2)
+    n = node.attrs["size"]
+    whole = half * K.constant([1, -1], node.dtype)
+    if (mirrored := n - bins(n)) != 0:
+        whole = CONCAT(whole, K.flip(narrow(half, 1, 1, mirrored), 1), axis=1)
+    return reshape(_dft(whole, onesided=0)[..., 0] / cast(size_tensor(n), node.dtype), node.dims)
+
+
 def _add_rows(node: Tensor, terms: Tensor, rows: Tensor) -> Tensor:
     terms = cast(terms, accumulator(node.dtype, node.attrs["most_terms"]))
     zeros, rows = filled(0, node.dims, terms.dtype), K.broadcast_to(rows[:, None], terms.dims)
@@ -339,6 +364,8 @@ RULES: dict[str, Rule] = {
     "max": _max,
     "argmax": _argmax,
     "argsort": _argsort,
+    "rfft": _rfft,
+    "irfft": _irfft,
     "gather": lambda node, table, rows: onnx("Gather", node, table, rows),
     "add_rows": _add_rows,
     "dot": _product,

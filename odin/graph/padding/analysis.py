@@ -18,6 +18,7 @@ from odin.graph.primitives import elementwise as e
 from odin.graph.primitives.convolution import CONVOLUTIONS
 from odin.graph.primitives.custom import CUSTOM, CUSTOM_RESULT
 from odin.graph.primitives.deferred import DEFINITIONS, LOOP_GRADIENT
+from odin.graph.primitives.fourier import IRFFT, RFFT
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.leaves import CONSTANT, IOTA, NOISE, SIZE, VARIABLE
 from odin.graph.primitives.movement import BROADCAST, CONCAT, PAD, RESHAPE, SLICE, TRANSPOSE
@@ -262,6 +263,8 @@ def _result(node: Tensor, terms: Range) -> Range:
         return union([terms, ranges.ZERO])
     if _multiplies(node) or node.op in (SUM, CUMSUM, SCATTER_ADD):
         return ranges.summed(terms)
+    if node.op in (RFFT, IRFFT):
+        return ranges.summed(ranges.product(terms, Range(-1, 1)))
     if node.op in (ARGMAX, ARGSORT):
         is_first = node.op is ARGMAX and terms.is_only(terms.low)
         return ranges.ZERO if is_first else Range(0, LARGE)

@@ -7,6 +7,7 @@ from odin.graph.tensor import Tensor
 from odin.native import ir
 from odin.native.ir import Statement, variable
 from odin.native.lower.along_axis import lower_argmax, lower_argsort, lower_cumulative
+from odin.native.lower.butterflies import BUTTERFLIES, lower_butterflies
 from odin.native.lower.matrices import lower_cholesky, lower_lu, lower_solve
 from odin.native.lower.nests import (
     Elements,
@@ -44,5 +45,6 @@ ROW_OPS = {
     CHOLESKY: lower_cholesky,
     LU: lower_lu,
     SOLVE: lower_solve,
+    BUTTERFLIES: lower_butterflies,
 }
 """The primitives that are a stage of their own on each row, and what lowers each."""

@@ -5,6 +5,7 @@ from odin.frontends.onnx.ops import (  # noqa: F401  (each enters its rules)
     convolution,
     creation,
     elementwise,
+    fourier,
     indexing,
     normalization,
     recurrent,
