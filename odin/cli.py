@@ -80,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
             option, action="append", default=[], type=pair, metavar=form, help=meaning
         )
     convert.add_argument("--no-time", action="store_true", help="carry only the listed states")
+    convert.add_argument("--int8", action="store_true", help="round the large weights to int8")
     convert.set_defaults(run=_convert)
     return parser
 
@@ -111,7 +112,9 @@ def _convert(arguments: argparse.Namespace) -> None:
     if arguments.time and arguments.no_time:
         raise ValueError("--time and --no-time contradict each other; give one of them")
     time = by_input("time") if arguments.time or arguments.no_time else None
-    options = Options(by_input("shape"), by_input("constant"), by_input("state"), time)
+    options = Options(
+        by_input("shape"), by_input("constant"), by_input("state"), time, int8=arguments.int8
+    )
     try:
         print(convert(arguments.model, arguments.output, options))
     except (TypeError, IndexError, NotImplementedError) as error:  # an unknown input, or op

@@ -16,12 +16,13 @@ from odin.deploy.targets import c
 
 
 class Options(NamedTuple):
-    """Each is as in `from_onnx`. `states` are added to those that the source lists."""
+    """The first four are as in `from_onnx`. `states` are added to those that the source lists."""
 
     shapes: Mapping[str, Any]
     constants: Mapping[str, Any]
     states: Mapping[str, str]
     time: Mapping[str, int] | None
+    int8: bool = False
 
 
 def convert(source: str, output: str, options: Options) -> str:
@@ -41,6 +42,7 @@ def convert(source: str, output: str, options: Options) -> str:
             model = _changed(from_tensorflow(source), options)
         else:
             model = _changed(Model(source), options)
+        model = model.quantize() if options.int8 else model
     if is_c:
         return _report(output, c.write(model._program, output, options.shapes))
     write = model.to_onnx if output.endswith(".onnx") else model.save

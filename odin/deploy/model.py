@@ -1,5 +1,6 @@
 """`Model` and its streams: run a saved graph by the names of its inputs and outputs."""
 
+import copy
 import dataclasses
 import functools
 import os
@@ -15,6 +16,7 @@ from odin.deploy.imported import ImportedProgram
 from odin.deploy.interface import Cut, ModelProgram, RunFunction, Streaming
 from odin.deploy.model_layer import as_layer
 from odin.deploy.names import NamedTensors, check_names
+from odin.deploy.quantizing import quantized
 from odin.deploy.targets import c
 from odin.graph.passes.unroll import without_single_steps
 from odin.graph.tensor import Tensor
@@ -118,6 +120,18 @@ class Model(NamedTensors):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, with its variables' present values, to one file."""
         storage.save(path, self._program, self.metadata)
+
+    def quantize(self) -> Self:
+        """Return a copy whose large matrices, filters and tables are int8.
+
+        Each output channel, or row of a table, has a scale. States and arithmetic stay floats.
+
+        Raises:
+            ValueError: if such a weight is not finite, or the model runs in the interpreter.
+        """
+        model = type(self).__new__(type(self))
+        model._start(quantized(self._program), copy.deepcopy(self.metadata), self._backend)
+        return model
 
     def to_c(
         self, path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int]] | None = None

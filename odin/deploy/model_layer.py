@@ -12,6 +12,7 @@ from odin import backend as K
 from odin.deploy.imported import ImportedProgram, translated
 from odin.deploy.interface import ModelProgram
 from odin.deploy.names import check_names
+from odin.deploy.quantizing import in_floats
 from odin.frontends.tensorflow.weights import custom_gradients
 from odin.graph import roles, serialize, sizes, walk
 from odin.graph.dtypes import FLOATS, INTEGERS
@@ -161,7 +162,7 @@ def _refusal(problems: Sequence[str]) -> ValueError:
 
 def as_layer(source: ModelProgram) -> ModelLayer:
     """The layer of `source`. If no variable has a role, all the float ones are parameters."""
-    program = translated(source, _refusal)
+    program = in_floats(translated(source, _refusal))
     if isinstance(source, ImportedProgram) and (places := [*custom_gradients(source.graph)]):
         raise ValueError(
             f"this model cannot be a layer: the import lacks the tf.custom_gradient at {places}, "

@@ -10,10 +10,11 @@ import numpy as np
 from odin.deploy.exported import ExportedProgram
 from odin.deploy.imported import ImportedProgram
 from odin.deploy.interface import ModelProgram
+from odin.graph.primitives.leaves import QUANTIZED
 from odin.graph.serialize.validation import field
 from odin.utils import tensorfile
 
-KIND, VERSION = "model", 1
+KIND, VERSION = "model", 2  # only a file with quantized weights needs more than version 1
 _FOREIGN_SUFFIXES = {
     ".tflite": "TensorFlow Lite",
     ".pb": "a TensorFlow graph",
@@ -39,7 +40,9 @@ def save(path: str | os.PathLike[str], program: ModelProgram, metadata: Mapping[
         decode(document, arrays)
     except ValueError as error:
         raise ValueError(f"cannot write {os.fspath(path)}: {error}.") from None
-    tensorfile.write(path, KIND, VERSION, document, arrays)
+    nodes = document["graph"]["nodes"] if "graph" in document else []
+    version = VERSION if any(node["op"] == QUANTIZED.name for node in nodes) else 1
+    tensorfile.write(path, KIND, version, document, arrays)
     if foreign := _FOREIGN_SUFFIXES.get(suffix):
         warnings.warn(
             f"{os.fspath(path)} is not {foreign}, whatever its name says: it is an ODIN model, "

@@ -173,6 +173,14 @@ def _(check, dtype):
     yield bound(check, message="never", size=3), lambda x, valid: x, inputs, 2
 
 
+@cases("quantized", dtypes=FLOATS)
+def _(primitive, dtype):
+    levels = (np.arange(48).reshape(8, 6) * 5 - 127).astype("int8")
+    scale = np.array([[0, 0.25, 2, 3, 4, 5]]).astype(dtype)
+    op = bound(primitive, levels=levels, scale=scale, dims=(8, 2, 3), kind="variable")
+    yield op, lambda: (levels * scale).reshape(8, 2, 3), [], 0
+
+
 @cases("constant", "variable")
 def _(primitive, dtype):
     make = getattr(K, primitive.name)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from odin.backend.compile import int8
 from odin.backend.compile.passes import Target, run_passes
 from odin.graph import walk
 from odin.graph.loops.analysis import STEP, Analysis
@@ -35,6 +36,7 @@ class Lowered:
 def lower(outputs: Sequence[Tensor], target: Target, dump: str | None = None) -> Lowered:
     """Run the passes, and make a kernel of each loop that `target` takes as one."""
     results, gpu = run_passes(outputs, target, dump), target.gpu
+    results = int8.for_program(results, lambda loop: not gpu and not target.refusal(loop))
     kernels, report, refusals = {}, [], []
     for scan in (node for node in walk.toposort(results) if node.op is SCAN):
         loop = scan.attrs["loop"]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from odin.backend.compile import int8
 from odin.backend.compile.passes import Target, run_passes
 from odin.backend.compile.weights import Weights
 from odin.backend.debug.interpreter import Interpreter
@@ -36,6 +37,7 @@ class SingleKernel:
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         lowered = run_passes(rewrite(outputs, [by_windows]), Target(no_kernels=None))
         lowered = with_butterflies(lowered, kept=Weights())
+        lowered = int8.for_kernel(lowered)
         checks = [cast(reshape(count, ()), "bool") for count in lowered[len(outputs) :]]
         # A result with no axes also makes the whole loop one row, and so one task.
         failed = functools.reduce(OR, checks, scalar(False, "bool"))

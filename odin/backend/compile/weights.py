@@ -4,7 +4,8 @@ import numpy as np
 
 from odin.backend.debug.interpreter import Interpreter
 from odin.graph import sizes, walk
-from odin.graph.primitives.leaves import CONSTANT
+from odin.graph.dtypes import INT8
+from odin.graph.primitives.leaves import CONSTANT, QUANTIZED
 from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
 
@@ -23,8 +24,10 @@ class Weights:
         return self._stored[node] is not None
 
     def _count(self, node: Tensor) -> int | None:
-        if node.op is CONSTANT or isinstance(node, Variable):
+        if node.op in (CONSTANT, QUANTIZED) or isinstance(node, Variable):
             return sizes.estimate(node.dims)
+        if any(x.dtype == INT8 for x in node.inputs):  # only a kernel is to widen it
+            return None
         counts = [self._stored[x] for x in node.inputs]
         if node.op.compute is None or walk.free_sizes(node) or None in counts:
             return None

@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 
 import odin
 from odin import backend as K, config
+from odin.backend.compile.int8 import factored
 from odin.backend.compile.passes import Target, run_passes
 from odin.backend.compile.weights import Weights
 from odin.backend.shapes import size_inputs
@@ -37,7 +38,7 @@ from odin.graph import sizes, walk
 from odin.graph.passes.unroll import is_short, written_out
 from odin.graph.passes.workarounds import rewrite_node
 from odin.graph.primitives.elementwise import cast
-from odin.graph.primitives.leaves import CONSTANT, IOTA, argument, size_tensor
+from odin.graph.primitives.leaves import CONSTANT, IOTA, QUANTIZED, argument, size_tensor
 from odin.graph.primitives.movement import (
     BROADCAST,
     CONCAT,
@@ -209,6 +210,7 @@ class _Writer:
         self.depths: dict[str, int] = {}
         self.made: dict[Any, Any] = {}
         self.arrays: list[Any] = []
+        self.is_quantized = any(x.op is QUANTIZED for x in walk.toposort(outputs.values()))
 
     def finish(
         self, outputs: Mapping[str, Tensor], failures: list[tuple[Tensor, str]]
@@ -248,7 +250,7 @@ class _Writer:
     def translate(self, node: Tensor, names: Names) -> Any:
         if isinstance(node, Variable):
             return self.array(node, node.get_value(), node.name)
-        if node.op is CONSTANT or self.weights.is_matrix(node):
+        if node.op in (CONSTANT, QUANTIZED) or self.weights.is_matrix(node):
             array = self.weights.value(node)
             return self.array((array.dtype, array.shape, array.tobytes()), array)
         if node.op is SCAN and self.is_one_frame and is_short(node, _FRAME_SCALE):
@@ -287,9 +289,22 @@ class _Writer:
 
     def array(self, key: Any, value: np.ndarray, name: str | None = None) -> str:
         if key not in self.made:
-            self.made[key] = self.fresh(name or "constant", 0)
-            self.arrays.append(numpy_helper.from_array(value, self.made[key]))
+            factors = factored(value) if self.is_quantized else None
+            self.made[key] = self.scaled(*factors) if factors else self.stored(value, name)
         return str(self.made[key])
+
+    def stored(self, value: np.ndarray, name: str | None = None) -> str:
+        self.arrays.append(numpy_helper.from_array(value, self.fresh(name or "constant", 0)))
+        return str(self.arrays[-1].name)
+
+    def scaled(self, levels: np.ndarray, scale: np.ndarray) -> str:
+        """Runtimes work this out once, as they load. A `DequantizeLinear` they run in each call."""
+        floats, product = self.fresh("Cast", 0), self.fresh("Mul", 0)
+        self.scopes[0] += [
+            helper.make_node("Cast", [self.stored(levels)], [floats], to=_code(scale.dtype)),
+            helper.make_node("Mul", [floats, self.stored(scale)], [product]),
+        ]
+        return product
 
     def loop(self, scan: Tensor, names: Names) -> list[str]:
         """A `Loop`, whose body reads sequences and invariants from outside. It has no totals.

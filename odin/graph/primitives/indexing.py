@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from odin.graph import sizes
-from odin.graph.dtypes import DTYPES, INTEGERS, NUMBERS
+from odin.graph.dtypes import DTYPES, INT8, INTEGERS, NUMBERS
 from odin.graph.long_sums import SHORT_SUM, accumulator
 from odin.graph.primitives.definition import Primitive, Ties, Type
 from odin.graph.primitives.elementwise import CHECK, cast, select
@@ -26,7 +26,8 @@ def _infer_gather(rule: ShapeRule, table: Tensor, indices: Tensor, *, batch: int
     rule.check(0 <= batch < table.ndim and batch <= indices.ndim, f"no {batch} batch axes")
     _require_rows(rule, indices, table.dims[batch])
     shared = rule.same_dims(indices.dims[:batch], table.dims[:batch])
-    return shared + indices.dims[batch:] + table.dims[batch + 1 :], rule.dtype(DTYPES, table)
+    dtype = "float32" if table.dtype == INT8 else rule.dtype(DTYPES, table)
+    return shared + indices.dims[batch:] + table.dims[batch + 1 :], dtype
 
 
 def _flat_rows(indices: np.ndarray, batch: int, size: int) -> np.ndarray:

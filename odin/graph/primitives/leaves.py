@@ -7,7 +7,7 @@ import numpy as np
 
 from odin.graph import randomness
 from odin.graph.arrays import frozen_copy
-from odin.graph.dtypes import DTYPES, FLOATS
+from odin.graph.dtypes import DTYPES, FLOATS, INT8
 from odin.graph.primitives.definition import Primitive, Type
 from odin.graph.requirements import ShapeRule
 from odin.graph.sizes import Dim, Dims
@@ -15,7 +15,7 @@ from odin.graph.tensor import Tensor
 
 
 def _declared(rule: ShapeRule, *, dims: Dims, dtype: str) -> Type:
-    rule.check(dtype in DTYPES, f"unknown dtype {dtype!r}")
+    rule.check(dtype in (*DTYPES, INT8), f"unknown dtype {dtype!r}")
     return rule.valid(dims), dtype
 
 
@@ -34,6 +34,26 @@ IOTA = Primitive(
     "iota",
     lambda rule, *, size: (rule.valid((size,)), "int64"),
     lambda *, size: np.arange(size, dtype=np.int64),
+)
+
+
+def _infer_quantized(
+    rule: ShapeRule, *, levels: np.ndarray, scale: np.ndarray, dims: Dims, kind: str
+) -> Type:
+    rule.check(scale.dtype.name in FLOATS, f"a scale cannot be {scale.dtype}")
+    pairs = zip(scale.shape, levels.shape, strict=False)
+    rule.check(scale.ndim == levels.ndim and all(m in (1, n) for m, n in pairs), "a bad scale")
+    rule.check(all(isinstance(n, int) for n in dims) and math.prod(dims) == levels.size, "bad dims")
+    rule.check(kind in (VARIABLE.name, CONSTANT.name), f"unknown kind {kind!r}")
+    return rule.valid(dims), scale.dtype.name
+
+
+# Floats that are stored as int8 `levels`, times a `scale` that broadcasts, reshaped to `dims`.
+# `kind` names the primitive that they were rounded from.
+QUANTIZED = Primitive(
+    "quantized",
+    _infer_quantized,
+    lambda *, levels, scale, dims, kind: (levels * scale).reshape(dims),
 )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from odin.graph import long_sums
-from odin.graph.dtypes import FLOATS
+from odin.graph.dtypes import FLOATS, INT8
 from odin.graph.primitives.definition import Primitive, Product, Ties, Type, with_time_axis
 from odin.graph.primitives.movement import swap
 from odin.graph.requirements import ShapeRule
@@ -57,7 +57,8 @@ def _infer_dot(rule: ShapeRule, x: Tensor, matrix: Tensor) -> Type:
     rule.name = "matmul"  # what the user wrote
     rule.check(x.ndim >= 1 and matrix.ndim == 2, f"bad shapes {x.shape} and {matrix.shape}")
     rule.same(x.dims[-1], matrix.dims[0], _INNER)
-    return (*x.dims[:-1], matrix.dims[1]), rule.dtype(FLOATS, x, matrix)
+    dtype = rule.dtype(["float32"], x) if matrix.dtype == INT8 else rule.dtype(FLOATS, x, matrix)
+    return (*x.dims[:-1], matrix.dims[1]), dtype
 
 
 def _compute_dot(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:

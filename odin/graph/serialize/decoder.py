@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from odin.graph import walk
-from odin.graph.dtypes import DTYPES
+from odin.graph.dtypes import DTYPES, INT8
 from odin.graph.ops.creation import placeholder
 from odin.graph.primitives.deferred import GRADIENT_RESULT, LOOP_GRADIENT
 from odin.graph.primitives.definition import PRIMITIVES
@@ -130,6 +130,8 @@ class _Decoder:
         self.sizes.charge_operands([x.dims for x in inputs])
         node = op(*inputs, **attrs)
         self.sizes.check_shape(node.dims)
+        if node.dtype == INT8:
+            raise ValueError(f"unknown dtype {INT8!r}")
         if op is LOOP_GRADIENT:
             self.spend_on_gradient(node)
         return node
@@ -149,11 +151,11 @@ class _Decoder:
         self.taken.add(key)
         return Variable(self.array(key))
 
-    def array(self, key: Any) -> np.ndarray:
+    def array(self, key: Any, dtypes: Any = _DTYPE) -> np.ndarray:
         if expect(key, str, "an array's name") not in self.arrays:
             raise ValueError(f"the file lacks the array {key[:40]!r}")
         array = self.arrays[key]
-        expect(array.dtype.name, _DTYPE, f"the dtype of array {key[:40]!r}")
+        expect(array.dtype.name, dtypes, f"the dtype of array {key[:40]!r}")
         self.sizes.check_shape(array.shape)
         view = array.view()
         view.flags.writeable = False
@@ -187,6 +189,8 @@ class _Decoder:
                 return tuple(map(self.requirement, value))
             case "array":
                 return self.array(value)
+            case "levels":
+                return self.array(value, Literal[INT8])
         raise ValueError(f"{place} is unknown")
 
     def loop(self, data: Any) -> Loop:

@@ -86,7 +86,7 @@ class _Encoder:
                 return {"name": value.name, "reverse": value.reverse, **parts, **extras}
             case "requirements":
                 return [self.requirement(item) for item in value if self.can_check(item)]
-            case "array":
+            case "array" | "levels":
                 return self.constant(value)
         return value
 

@@ -7,9 +7,9 @@ OPS = frozenset(
     concatenate constant contract conv conv_filters conv_input cos cumprod cumsum custom
     custom_result debug_print divide dot equal erf exp expm1 flip floor floor_divide gather
     gradient_result identity iota irfft less less_equal log log1p loop_gradient lu matmul max
-    maximum minimum mod multiply negative noise not or pad power prod reshape result rfft round scan
-    scatter_add sigmoid sign sin size slice solve sqrt stop_gradient subtract sum tanh transpose
-    variable where xor
+    maximum minimum mod multiply negative noise not or pad power prod quantized reshape result rfft
+    round scan scatter_add sigmoid sign sin size slice solve sqrt stop_gradient subtract sum tanh
+    transpose variable where xor
     """.split()  # noqa: SIM905
 )
 # An attribute's name decides its type, whatever the op.
@@ -22,9 +22,11 @@ ATTRIBUTES = {
     "device": "device",
     "each_step": "flag",
     "key": "noise",
+    "levels": "levels",
     "loop": "loop",
     "requirements": "requirements",
     "unit": "flag",
+    "scale": "array",
     "value": "array",
 }
 LOOP_PARTS = ("carries", "sequences", "invariants", "nexts", "outputs", "totals")

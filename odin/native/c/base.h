@@ -34,6 +34,7 @@
 
 typedef float f32;
 typedef double f64;
+typedef int8_t i8;
 typedef int32_t i32;
 typedef int64_t i64;
 typedef uint8_t b8;

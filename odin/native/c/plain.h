@@ -3,6 +3,11 @@
 #define first_lanes(n) truth((n) > 0)
 #define fold_lanes(op, T, x) (x)
 
+typedef i32 i8v;
+#define splat_i8 splat_i32
+#define load_i8(p, n) (*(p))
+#define gather_i8(p, stride, n) (*(p))
+
 #define DEFINE_PLAIN(T)                                                                           \
     INLINE T##v load_##T(const T *p, i64 n) { return splat_##T(*p); }                             \
     INLINE void store_##T(T *p, T##v v, i64 n) { *p = lane_##T(v, 0); }                           \

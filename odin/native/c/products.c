@@ -19,14 +19,14 @@ INLINE struct product abreast(const int rows, struct product p) {
         for (i64 first = 0; first == 0 || first < p.k; first += PACKED_DEPTH) {
             vec sum[SUMS] = {{0}};
             for (i64 l = first; l < min(p.k, first + PACKED_DEPTH); l++)
-                UNROLL for (int s = 0; s < SUMS; s++) {
+                UNROLL for (int term = 0; term < TERMS; term++) UNROLL for (int s = 0; s < SUMS; s++) {
                     const int r = s / vectors, v = s % vectors;
                     const real *b = p.b + (j + v / VECTORS * WIDTH) * p.k + l * WIDTH + v % VECTORS * LANES;
-                    sum[s] = multiply_add(sum[s], p.a + r * p.a_row + l, *(const vec *)b);
+                    sum[s] = multiply_add(sum[s], p.a + r * p.a_row + l * TERMS, *(const vec *)b, term);
                 }
             UNROLL for (int s = 0; s < SUMS; s++) {
                 vec *c = (vec *)(p.c + s / vectors * p.c_row + j + s % vectors * LANES);
-                *c = first ? sum[s] + *c : sum[s];
+                *c = first ? FINISHED(sum[s]) + *c : FINISHED(sum[s]);
             }
         }
     }
@@ -46,8 +46,8 @@ static void by_panels(struct product p) {
         for (i64 l = 0; l == 0 || l < p.k; l += PACKED_DEPTH) {
             const i64 depth = min(p.k - l, PACKED_DEPTH);
             const real *next = p.backwards && l + depth == p.k && j ? panel - WIDTH * p.k : panel + (l + depth) * WIDTH;
-            struct tile job = {depth, p.a_row, 1, WIDTH, p.c_row, l > 0, stride_ahead, panel + l * WIDTH, (const char *)next};
-            strip(p.m, p.n - j, p.room - j, job, p.a + l, p.c + j);
+            struct tile job = {depth, p.a_row, TERMS, WIDTH, p.c_row, l > 0, stride_ahead, panel + l * WIDTH, (const char *)next};
+            strip(p.m, p.n - j, p.room - j, job, p.a + l * TERMS, p.c + j);
         }
     }
 }
@@ -139,7 +139,7 @@ static void packed_task(const void *job, i64 task, i64 tasks) {
 
 /* Run a kernel's product on the threads that it may use. Few rows wait for memory as long as six. */
 INLINE void spread(struct host *host, task_function *run, struct product p, i64 most) {
-    const i64 tasks = host->threads > 1 ? min(min(host->threads, most), max(p.m, 6) * p.n * p.k / host->grain) : 1;
+    const i64 tasks = host->threads > 1 ? min(min(host->threads, most), max(p.m, 6) * p.n * p.k * TERMS / host->grain) : 1;
     if (tasks > 1) host->fork(host, run, &p, tasks);
     else run(&p, 0, 1);
 }
@@ -147,7 +147,7 @@ INLINE void spread(struct host *host, task_function *run, struct product p, i64 
 /* Padding at the end of a row of c may be written too. */
 void odin_multiply(struct host *host, i64 m, i64 n, i64 k, const void *a, i64 a_row, const void *packed,
                    void *c, i64 c_row, int backwards) {
-    const struct product p = {m, n, k, a_row, 1, WIDTH, WORDS(k), c_row, c_row, 0, backwards, a, packed, c};
+    const struct product p = {m, n, k / TERMS, a_row, 1, WIDTH, WORDS(k / TERMS), c_row, c_row, 0, backwards, a, packed, c};
     spread(host, packed_task, p, (n + WIDTH - 1) / WIDTH);
 }
 

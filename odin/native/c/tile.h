@@ -1,8 +1,7 @@
 /* The heart of a product of the float type `real`. The right operand is packed into panels of WIDTH
  * columns, and a block of up to 6 rows by WIDTH results stays in registers. Strides count elements.
- * With PAIRS, each element of an operand holds two bfloat16 terms. With WINDOWS, element [i,l] of
- * the left operand is a[row_at[i] + depth_at[l]]. */
-#define LANES (VECTOR_BYTES / REAL_BYTES)
+ * With PAIRS, each element of an operand holds two bfloat16 terms. With QUADS, each element of the
+ * right one holds four in int8. With WINDOWS, element [i,l] of the left one is a[row_at[i] + depth_at[l]]. */
 #if VECTOR_BYTES == 64 || defined(__aarch64__)
 #define VECTORS 4 /* 32 registers */
 #else
@@ -10,15 +9,18 @@
 #endif
 #define WIDTH (VECTORS * LANES)
 #define PANEL_ROW_BYTES (VECTORS * VECTOR_BYTES)
-#define PACKED_DEPTH 512 /* rows of a panel taken at a time: they must stay in the second cache */
+#define TERMS (QUADS ? 4 : 1)
+#define PACKED_DEPTH (512 / TERMS) /* rows of a panel taken at a time: they must stay in the second cache */
 #define LOCAL_DEPTH 256  /* the same, when the panel is packed on the stack */
 #define LOCAL_ROWS 512   /* at most this many rows share such a panel */
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
 typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES), aligned(4)));
 
-INLINE vec multiply_add(vec sum, const real *a, vec b) {
-#if PAIRS
+INLINE vec multiply_add(vec sum, const real *a, vec b, const int term) {
+#if QUADS
+    return sum + a[term] * widened((quads)b, term);
+#elif PAIRS
     const words left = (words){0} + *(const uint32_t *)a, right = (words)b;
 #if defined(__AVX512BF16__) && VECTOR_BYTES == 64
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
@@ -30,6 +32,12 @@ INLINE vec multiply_add(vec sum, const real *a, vec b) {
     return sum + *a * b;
 #endif
 }
+
+#if QUADS
+#define FINISHED(sum) ((sum) * WIDENED_UNIT)
+#else
+#define FINISHED(sum) (sum)
+#endif
 
 struct tile {
     i64 depth, a_row, a_column, b_row, c_row, add, stride_ahead;
@@ -53,13 +61,15 @@ INLINE void tile(const int rows, const int vectors, struct tile *job, const real
     for (const real *b = job->panel, *end = b + job->depth * b_row; b < end; b += b_row) {
         __builtin_prefetch(ahead, 0, 2);
         ahead += stride_ahead;
-        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
-            sum[r][v] = multiply_add(sum[r][v], WINDOWS ? window[r] + *depth_at : a + r * a_row,
-                                     *(const vec *)(b + v * LANES));
+        UNROLL for (int term = 0; term < TERMS; term++)
+            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
+                sum[r][v] = multiply_add(sum[r][v], WINDOWS ? window[r] + *depth_at : a + r * a_row,
+                                         *(const vec *)(b + v * LANES), term);
         if (WINDOWS) depth_at++;
         else a += a_column;
     }
     job->ahead = ahead;
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) sum[r][v] = FINISHED(sum[r][v]);
     if (job->add)
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
             sum[r][v] += *(vec *)(c + r * c_row + v * LANES);

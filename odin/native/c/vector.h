@@ -75,6 +75,16 @@ INLINE void store_b8(b8 *p, b8v v, i64 n) {
     __builtin_memcpy(p, &bytes, n);
 }
 
+/* Weights in int8 are only read, and widen as they are. */
+typedef i32v i8v;
+#define splat_i8 splat_i32
+#define load_i8(p, n) gather_i8(p, 1, n)
+INLINE i8v gather_i8(const i8 *p, i64 stride, i64 n) {
+    i8v v = {0};
+    UNROLL EACH_LANE if (lane < n) v[lane] = p[lane * stride];
+    return v;
+}
+
 #define DEFINE_COMMON(T, Bits)                                                                    \
     INLINE T##v gather_##T(const T *p, i64 stride, i64 n) {                                       \
         T items[LANES] = {0};                                                                     \

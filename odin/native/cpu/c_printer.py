@@ -217,7 +217,7 @@ def _line(statement: ir.Statement) -> str:
         case ir.Local(buffer, length):
             return f"{C_TYPES[buffer.dtype]} {buffer.name}[{length}] __attribute__((aligned(64)));"
         case ir.Gemm(m, n, k, a, b, c, adds, backwards):
-            kind, shape = C_TYPES[c.buffer.dtype], ", ".join(map(text, (m, n, k)))
+            kind, shape = C_TYPES[b.buffer.dtype], ", ".join(map(text, (m, n, k)))
             left, right, result = (f"{_pointer(x)}, {text(x.stride)}" for x in (a, b, c))
             if adds:
                 return f"accumulate_{kind}(host, {shape}, {left}, {right}, {result});"

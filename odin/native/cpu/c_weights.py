@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from odin.graph.dtypes import INT8
 from odin.native import ir
 from odin.native.cpu import c_printer
 from odin.native.cpu.convention import C_TYPES, c_text
+from odin.native.cpu.runtime import QUAD, in_quads
 from odin.native.loop.storage import LINE
 
 _PANEL = 128  # columns; a multiple of the width of any tile
@@ -36,14 +38,18 @@ class ConstantArrays:
 def products(plan: ir.Plan) -> list[str]:
     """The C of the products that `plan` calls."""
     parts = [f"#define PANEL {_PANEL}"]
-    for kind in map(C_TYPES.get, plan.interface.products):
-        parts += [f"#define T {kind}", f"#define TYPED(before, after) before##{kind}##after"]
+    for dtype in plan.interface.products:
+        real, terms = ("f32", QUAD) if dtype == INT8 else (C_TYPES[dtype], 1)
+        parts += [c_text("quads.h")] if dtype == INT8 else []
+        parts += [f"#define T {real}", f"#define TYPED(before, after) before##{real}##after"]
+        parts += [f"#define NAMED(name) name##{C_TYPES[dtype]}", f"#define TERMS {terms}"]
         parts.append(c_text("fixed_products.h"))
     return parts
 
 
 def _in_panels(matrix: np.ndarray) -> np.ndarray:
     """The elements of a matrix, as `c/fixed_products.h` reads them."""
+    matrix = in_quads(matrix) if matrix.dtype == INT8 else matrix
     matrix = np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % (LINE // matrix.itemsize))])
     return np.concatenate(np.hsplit(matrix, range(_PANEL, matrix.shape[1], _PANEL)), axis=None)
 

@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from odin.graph.dtypes import INT8
 from odin.native.ir import Array, Interface
 
 C_TYPES = {"float32": "f32", "float64": "f64", "int32": "i32", "int64": "i64", "bool": "b8"}
+C_TYPES[INT8] = "i8"
 _PYTHON = {
     "PyTuple_GetItem": "void *(*)(void *, ssize_t)",
     "PyObject_GetBuffer": "int (*)(void *, void *, int)",

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from odin.graph.costs import ELEMENT_WORK
+from odin.graph.dtypes import INT8
 from odin.native.cpu import c_printer, convention
 from odin.native.cpu.compiler import build
 from odin.native.cpu.convention import C_TYPES, address, c_text, fields, struct
@@ -17,6 +18,7 @@ from odin.native.cpu.memory import Memory
 from odin.native.ir import Array, Buffer, Interface, Plan
 from odin.utils.locks import ForkSafeLock
 
+QUAD = 4  # the int8 terms that a product reads from one word; see `c/quads.h`
 MAP_RUN = 512  # the most elements that the driver gives a map at a time
 MAP_HEADER = ("kernel", "rank", "split", "inputs", "outputs", "reductions")
 _WORK_PER_TASK = 1 << 19  # multiply-adds that are worth handing to another thread
@@ -43,12 +45,18 @@ class Kernel:
 def packed_size(shape: Sequence[int], dtype: str) -> int:
     """The elements of a packed matrix."""
     k, n = shape
-    panel = 256 // np.dtype(dtype).itemsize
+    panel = 256 // max(np.dtype(dtype).itemsize, QUAD)
     return k * -(-n // panel) * panel
 
 
+def in_quads(matrix: np.ndarray) -> np.ndarray:
+    """Each `QUAD` rows of an int8 matrix as one row of int32, with the first in the low bytes."""
+    k, n = matrix.shape
+    return matrix.reshape(k // QUAD, QUAD, n).mT.copy().view("<i4")[..., 0]
+
+
 class ProductLibrary(NamedTuple):
-    """One build of `c/products.c`. Its "pairs" and "windows" are those of `c/tile.h`."""
+    """One build of `c/products.c`. Its "pairs", "quads" and "windows" are those of `c/tile.h`."""
 
     dtype: str
     form: str = "plain"
@@ -74,8 +82,10 @@ class ProductLibrary(NamedTuple):
 def _products_source(kind: ProductLibrary) -> str:
     head = [c_text("base.h"), f"typedef {C_TYPES[kind.dtype]} real;\n"]
     head.append(f"#define REAL_BYTES {np.dtype(kind.dtype).itemsize}\n")
-    head += [f"#define {x.upper()} {int(x == kind.form)}\n" for x in ("pairs", "windows")]
+    head += [f"#define {x.upper()} {int(x == kind.form)}\n" for x in ("pairs", "quads", "windows")]
     head += [struct(f"{name}_call", fields(x)) for name, x in kind.interfaces().items()]
+    head.append("#define LANES (VECTOR_BYTES / REAL_BYTES)\n")
+    head += [c_text("quads.h")] if kind.form == "quads" else []
     return "".join([*head, *map(c_text, ("tile.h", "pairs.h", "products.c"))])
 
 
@@ -122,6 +132,8 @@ class Resources:
 
     def products(self, dtype: str) -> ProductLibrary:
         """The build that multiplies matrices of `dtype`."""
+        if dtype == INT8:
+            return ProductLibrary("float32", "quads")
         return ProductLibrary(dtype, "pairs" if self.bfloat16 and dtype == "float32" else "plain")
 
     def load(self, kernels: Sequence[Kernel], others: Iterable[ProductLibrary] = ()) -> None:
@@ -167,9 +179,16 @@ class Resources:
 
     def packer(self, k: int, n: int, dtype: str) -> Callable[..., list[np.ndarray]]:
         """A function that lays out a `(k, n)` matrix for the products of a loop."""
-        kind, shape = self.products(dtype), (packed_size((k, n), dtype),)
+        kind = self.products(dtype)
+        if dtype == INT8:  # its words are laid out as floats are
+            pack = self._packer(kind, k // QUAD, n)
+            return lambda matrix: [pack(in_quads(matrix).view(kind.dtype))[0].view(INT8)]
+        return self._packer(kind, k, n)
+
+    def _packer(self, kind: ProductLibrary, k: int, n: int) -> Callable[..., list[np.ndarray]]:
+        shape = (packed_size((k, n), kind.dtype),)
         integers = {"k": k, "n": n, "tasks": self.tasks(32 * k * n)}
-        allocate = functools.partial(self.memory.aligned, shape, np.dtype(dtype))
+        allocate = functools.partial(self.memory.aligned, shape, np.dtype(kind.dtype))
         parts, interface = [self._products[kind].odin_pack], kind.interfaces()["pack"]
         return self.bind(parts, interface, integers, [(k, n), shape], [allocate])
 

@@ -9,7 +9,7 @@ from odin.graph import sizes, walk
 from odin.graph.long_sums import LANE_SUM, SHORT_SUM, accumulator
 from odin.graph.loops.analysis import AFTER, STEP, Analysis
 from odin.graph.primitives.definition import resized
-from odin.graph.primitives.elementwise import IDENTITY, MULTIPLY
+from odin.graph.primitives.elementwise import IDENTITY, MULTIPLY, cast
 from odin.graph.primitives.indexing import SCATTER_ADD
 from odin.graph.primitives.leaves import ARGUMENT, argument
 from odin.graph.primitives.movement import RESHAPE, TRANSPOSE, broadcast, reshape, transpose
@@ -176,7 +176,7 @@ def _multiplied_out(node: Tensor, operands: list[Tensor]) -> Tensor:
     letters = "".join(dict.fromkeys(letters))
 
     def spread(x: Tensor, own: str) -> Tensor:
-        x = transpose(x, [own.index(c) for c in letters if c in own])
+        x = transpose(cast(x, node.dtype), [own.index(c) for c in letters if c in own])
         rest, first = iter(x.dims), min(map(letters.index, own))
         x = reshape(x, tuple(next(rest) if c in own else 1 for c in letters[first:]))
         return broadcast(x, tuple(size[c] for c in letters))

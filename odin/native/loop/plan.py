@@ -37,7 +37,7 @@ def plan_loop(storage: CallStorage) -> ir.Plan:
     integers += [*storage.parameters.values(), *(f"period{i}" for i in storage.spills)]
     integers += [f"{x.buffer.name}_offset" for x in storage.scratch]
     arrays = [*storage.arrays, ir.Array(WORKSPACE, alignment=LINE)]
-    products = {x.dtype for level in storage.levels for x in level.body.products}
+    products = {x.inputs[1].dtype for level in storage.levels for x in level.body.products}
     floats = {x.dtype for x in walk.with_bodies(top.body.order)}.intersection(FLOATS)
     lanes = next((n for n in (4, 8) if top.body.width in range(n + 1)), ir.MOST_LANES)
     return ir.Plan(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from odin.graph import sizes
+from odin.graph.dtypes import INT8
 from odin.graph.loops.analysis import AFTER, STEP
 from odin.graph.primitives.elementwise import MULTIPLY
 from odin.graph.primitives.leaves import ARGUMENT
@@ -84,7 +85,8 @@ class Stages(Fuser):
         """So is a large argument times a few numbers: memory is slower than a multiplication."""
         large = [x for x in node.inputs if x.op is not BROADCAST]
         scales = node.op is MULTIPLY and len(large) == 1 and large[0].op is ARGUMENT
-        return node.op.view or (scales and self._is_large(node))
+        widens = any(x.dtype == INT8 for y in (node, *large) for x in y.inputs)
+        return node.op.view or (scales and self._is_large(node)) or (widens and len(large) == 1)
 
     def rank(self, item: Write | Tensor) -> float:
         """A state changes in place only after all else has read it.
