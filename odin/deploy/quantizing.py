@@ -102,9 +102,9 @@ def _operands(node: Tensor) -> Iterator[_Channels]:
         product = product_of(node)
         for x, letters in zip(node.inputs, product, strict=False):
             yield _Channels(x, frozenset(map(letters.index, product.inner)))
-    elif node.op in (CONV, CONV_INPUT, GATHER) and (x := node.op.weights(node)) is not None:
-        output_axis = {CONV: x.ndim - 1, CONV_INPUT: x.ndim - 2, GATHER: 0}[node.op]
-        yield _Channels(x, frozenset(range(x.ndim)) - {output_axis})
+    elif node.op in (CONV, CONV_INPUT, GATHER) and (w := node.op.weights(node)) is not None:
+        output_axis = {CONV: w.ndim - 1, CONV_INPUT: w.ndim - 2, GATHER: 0}[node.op]
+        yield _Channels(w, frozenset(range(w.ndim)) - {output_axis})
 
 
 def _stored(use: _Channels) -> Iterator[tuple[Tensor, _Channels]]:

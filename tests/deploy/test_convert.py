@@ -44,7 +44,8 @@ def test_it_prints_what_the_c_takes(convert):
     deploy.export_layer("net.safetensors", net, (None, None, 8))
     printed = convert("net.safetensors net.c --shape x=1,5,8")
     matrices = 3 * 8 * 16 + (16 + 32) * 96 + 32 * 16
-    assert f"weights {4 * (matrices + 16 + 96 + 16):,} bytes" in printed
+    biases = 16 + 96  # the two of 16 zeros are stored once
+    assert f"weights {4 * (matrices + biases):,} bytes" in printed
     assert f"state {4 * (2 * 8 + 32)} bytes: 'conv_0', 'gru_0'" in printed
     assert f"a run {5 * matrices:,} multiply-adds" in printed
     scratch = re.search(r"scratch\[(\d+)\]", Path("net.h").read_text())[1]
