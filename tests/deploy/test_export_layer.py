@@ -54,6 +54,45 @@ def leaky(x, h):
     return 0.8 * h + x
 
 
+def frame_indices(steps, size, hop):
+    return K.arange((steps - size) // hop + 1)[:, None] * hop + np.arange(size)
+
+
+def frames(x, size, hop):
+    """`(batch, frames, size, 4)`."""
+    return x[:, frame_indices(K.shape(x)[1], size, hop)]
+
+
+def overlap_add(parts, hop):
+    batch, count, size, _ = K.shape(parts)
+    steps = (count - 1) * hop + size
+    return K.scatter_add(K.zeros((batch, steps, 4)), frame_indices(steps, size, hop), parts, 1)
+
+
+def through_frames(x, size=5, hop=2):
+    parts = K.tanh(frames(pad(x, size - hop), size, hop) * normal(size, 1))
+    return overlap_add(parts, hop)[:, : hop - size]
+
+
+def taps(x):
+    return K.max(pad(x, 9)[:, K.arange(K.shape(x)[1]) + np.array([[9], [0], [4]])], 1)
+
+
+def by_hops(x):
+    hops = K.reshape(pad(x, 2), (K.shape(x)[0], -1, 8))
+    parts = K.tanh(hops[:, :-1] - 2 * hops[:, 1:])
+    return K.reshape(pad(parts, 0, 1) + pad(parts * parts, 1), (K.shape(x)[0], -1, 4))[:, :-2]
+
+
+def bands(*parts):
+    """`parts` on an image of two bands."""
+    return [
+        lambda x: K.reshape(x, (*K.shape(x)[:2], 2, 2)),
+        *parts,
+        lambda x: K.sum(x, 2),
+    ]
+
+
 class Masked(N.Layer):
     """It finds its mask and its resets in its input."""
 
@@ -105,6 +144,18 @@ SEQUENCES = {
     "time first": lambda: [lambda x: K.swapaxes(K.cumsum(K.swapaxes(x, 0, 1), 0), 0, 1)],
     "inner loop": lambda: [settle],
     "inner while": lambda: [halve],
+    "transposed": lambda: [N.ConvTranspose(4, 5, 2, "causal", groups=2)],
+    "transposed dilated": lambda: [N.ConvTranspose(4, 3, 1, "causal", 4), N.Pool(2)],
+    "transposed both": lambda: [N.Pool(2), N.ConvTranspose(4, 2, 2, "causal", 3)],
+    "transposed sparse": lambda: [N.Pool(3), N.ConvTranspose(4, 2, 3, "causal")],
+    "transposed image": lambda: bands(N.ConvTranspose(4, (3, 2), (1, 2), "causal")),
+    "transposed chomp": lambda: [N.ConvTranspose(4, 4, 2), K.tanh, lambda x: x[:, :-2]],
+    "framed": lambda: [through_frames],
+    "by hops": lambda: [by_hops],
+    "taps": lambda: [taps],
+    "window": lambda: [N.MultiHeadAttention(2, causal=True, window=3)],
+    "long window": lambda: [N.MultiHeadAttention(1, causal=True, window=12)],
+    "long past": lambda: [causal(3, dilation=9)],
 }
 SUMMARIES = {
     "last state": lambda: [N.LSTM(4, return_sequences=False), N.Dense(2)],
@@ -190,7 +241,7 @@ def test_a_stream_gives_the_whole_sequence(name, path):
     model, live = exported(path, N.Sequence(SEQUENCES[name]()))
     check_stream(model, live)
     assert model._program.streaming.least <= model._program.streaming.stride <= 4
-    if name != "stack frames":  # a whole sequence need not fit the strides
+    if name not in ("stack frames", "by hops"):  # a whole sequence need not fit the strides
         assert_same(model(x=normal(3, 11, 4))["y"], live(normal(3, 11, 4)), 1e-10)
 
 

@@ -131,6 +131,16 @@ def test_it_needs_no_states_and_no_loop(name):
     assert_streams(model, (2, 6, 8), x=normal(2, 8, 4))
 
 
+@pytest.mark.parametrize("mode", ["avg", "max"])
+def test_a_pooling_alone_shows_which_axis_is_time(mode):
+    x = sequence()
+    model = exported({"x": x}, {"y": N.GlobalPool(mode)(N.Dense(2)(x))})
+    for end, chunk in zip((2, 3, 9), streamed(model, (2, 3, 9), x=X), strict=True):
+        assert_same(chunk["y"], model(x=X[:, :end])["y"], 1e-5)
+    with pytest.raises(ValueError, match="whole sequence.*time=\\{\\}"):
+        exported({"x": x}, {"y": K.softmax(x, 1)}).stream()
+
+
 def test_several_sequences_with_a_mask_and_resets():
     x, extra, flags, voice = sequence(), sequence(2), K.placeholder((None, None, 2)), state(3)
     both = K.concatenate([pairs(x), extra], -1) + voice[:, None]
@@ -290,6 +300,12 @@ def overlap_add(x, s):
     return full[:, : K.shape(x)[1]], full[:, -2:]
 
 
+def spread(x, s):
+    full = K.conv_transpose(x, np.array([1.0, -2, 3]).reshape(3, 1, 1).astype(x.dtype))
+    full = full + pad(s, 0, K.shape(x)[1])
+    return full[:, : K.shape(x)[1]], full[:, -2:]
+
+
 def positions(x, s):
     steps = K.shape(x)[1]
     return x * K.sin(s[:, :1] + K.cast(K.arange(steps), x.dtype)[:, None]), s + steps
@@ -310,7 +326,7 @@ def loop_from_zeros(x, s):
 
 
 BY_HAND = [
-    *(context, framed, window_attention, overlap_add),
+    *(context, framed, window_attention, overlap_add, spread),
     *(positions, running_sum, total, loop_from_zeros),
 ]
 

@@ -44,6 +44,36 @@ def test_attention(engine, causal, cross):
         np.testing.assert_allclose(actual, expected.numpy(), atol=1e-9)
 
 
+@pytest.mark.parametrize(("steps", "window"), [(5, 1), (5, 9), (41, 20)])
+def test_attention_to_a_window(engine, steps, window):
+    data, slopes = normal(2, steps, 6), normal(2, steps, 6, seed=1)
+    mask, layer = normal(2, steps) > -1, N.MultiHeadAttention(2, causal=True, window=window)
+    with config.override(floatx="float64"):
+        x = K.placeholder((None, None, 6))
+        y = layer(x, mask=mask)
+    layer.set_weights([normal(*v.shape, seed=i) for i, v in enumerate(layer.variables)])
+    function = K.function([x], [y, *K.gradients(K.sum(y * slopes), [x, *layer.parameters])])
+
+    leaves = [torch.tensor(array, requires_grad=True) for array in [data, *layer.get_weights()]]
+    pairs = zip(leaves[1:7:2], leaves[2:7:2], strict=True)
+    parts = ((leaves[0] @ W + b).unflatten(-1, (2, 3)).transpose(1, 2) for W, b in pairs)
+    distance = np.arange(steps)[:, None] - np.arange(steps)
+    seen = (distance >= 0) & (distance < window) & mask[:, None, None] | (distance == 0)
+    heads = torch.nn.functional.scaled_dot_product_attention(*parts, torch.tensor(seen))
+    y = (heads.transpose(1, 2).flatten(2) @ leaves[7] + leaves[8]) * torch.tensor(mask[..., None])
+    theirs = [y.detach(), *torch.autograd.grad((y * torch.tensor(slopes)).sum(), leaves)]
+    ours = function(np.where(mask[..., None], data, np.nan))
+    for actual, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(actual, expected.numpy(), atol=1e-9)
+
+
+def test_a_window_needs_memory_in_proportion_to_the_length():
+    layer, x = N.MultiHeadAttention(1, causal=True, window=4), K.placeholder((None, None, 2))
+    y, data = layer(x), normal(1, 200_000, 2, dtype="float32")  # all pairs would take 160 GB
+    whole, _ = K.eval([y, K.gradients(K.sum(y), x)], {x: data})
+    np.testing.assert_allclose(whole[:, -1], y.eval({x: data[:, -4:]})[:, -1], atol=1e-5)
+
+
 def test_attention_in_a_sequence_with_an_empty_row_and_after_saving(tmp_path):
     x, mask = normal(3, 5, 4), MASK & [[True], [True], [False]]
     model = N.Sequence([N.MultiHeadAttention(2, causal=True), N.LayerNorm(), N.Dense(1)])
@@ -60,6 +90,10 @@ def test_mistakes_in_attention():
         N.MultiHeadAttention(3)(normal(1, 2, 4))
     with pytest.raises(ValueError, match="memory must be"):
         N.MultiHeadAttention(2)(normal(1, 2, 4), normal(2, 4))
+    with pytest.raises(ValueError, match="needs causal=True"):
+        N.MultiHeadAttention(2, window=3)
+    with pytest.raises(ValueError, match="same length"):
+        N.MultiHeadAttention(2, True, window=3)(normal(1, 2, 4), normal(1, 3, 4))
 
 
 @pytest.mark.parametrize("class_weights", [None, [0.2, 3.0, 0.0, 1.0]])

@@ -100,15 +100,17 @@ def normal_form(outputs: Sequence[Tensor]) -> list[Tensor]:
     return graph
 
 
-def only_primitives(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The graph with no composite op and no request for a gradient, for an analysis to follow."""
+def only_primitives(
+    outputs: Sequence[Tensor], keeps: Callable[[Tensor], bool] = lambda node: False
+) -> list[Tensor]:
+    """For an analysis: the graph with no request for a gradient, and no composite op to expand."""
     used = {node.op for node in walk.with_bodies(walk.toposort(outputs))}
     if LOOP_GRADIENT in used:
         return normal_form(outputs)
     if COMPOSITE not in used:
         return list(outputs)
     copies: dict[Tensor, Tensor] = {}
-    results = expand(outputs, copies=copies)
+    results = expand(outputs, keeps, copies)
     for old, new in copies.items():
         if new not in copies:  # its labels and its age tell which layer made it
             new.name, new.roles, new.tags, new.serial = old.name, old.roles, old.tags, old.serial

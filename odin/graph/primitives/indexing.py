@@ -8,8 +8,9 @@ from odin.graph import sizes
 from odin.graph.dtypes import DTYPES, INT8, INTEGERS, NUMBERS
 from odin.graph.long_sums import SHORT_SUM, accumulator
 from odin.graph.primitives.definition import Primitive, Ties, Type
-from odin.graph.primitives.elementwise import CHECK, cast, select
+from odin.graph.primitives.elementwise import CHECK, LESS, WHERE, cast, select
 from odin.graph.primitives.leaves import size_tensor
+from odin.graph.primitives.movement import unbroadcast
 from odin.graph.requirements import ShapeRule
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
@@ -134,3 +135,16 @@ def checked_indices(
         indices = select(indices < 0, indices + limit, indices)
     valid = (indices >= 0) & (indices < limit)
     return CHECK(select(valid, indices, 0), valid, message=message, size=size)
+
+
+def unchecked(indices: Tensor) -> Tensor:
+    """What `checked_indices` was given, if it made `indices`. They agree wherever in range."""
+    safe = indices.inputs[0] if indices.op is CHECK else indices
+    if safe is indices or safe.op is not WHERE or safe.inputs[0] is not indices.inputs[1]:
+        return indices
+    given = safe.inputs[1]
+    if given.op is WHERE and (test := given.inputs[0]).op is LESS:
+        bound = unbroadcast(test.inputs[1]).attrs.get("value", 1)
+        if test.inputs[0] is given.inputs[2] and not np.any(bound):
+            return given.inputs[2]
+    return given

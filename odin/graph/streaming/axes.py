@@ -3,15 +3,18 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from odin.graph import sizes, walk
+from odin.graph.following import links
+from odin.graph.ops.attention import is_window_attention
 from odin.graph.passes.normal_form import only_primitives
 from odin.graph.primitives.convolution import CONV, CONV_INPUT
 from odin.graph.primitives.elementwise import require
 from odin.graph.primitives.leaves import IOTA
-from odin.graph.primitives.movement import CONCAT, PAD, SLICE, reshape
+from odin.graph.primitives.movement import CONCAT, PAD, RESHAPE, SLICE, reshape
 from odin.graph.primitives.reductions import CUMPROD, CUMSUM
-from odin.graph.primitives.scan import SCAN, Loop
+from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim, Symbol
+from odin.graph.streaming.respelling import without_unused_tails
 from odin.graph.streaming.timing import Timing, Timings
 from odin.graph.substitution import substitute
 from odin.graph.tensor import Tensor
@@ -89,7 +92,10 @@ def time_candidates(
     found = found or along([*(x.attrs["length"] for x in loops), *slid])
     if found:
         return found, True
-    return along(size for x in nodes for size in _ordered_sizes(x)), False
+    found = along(size for x in nodes for size in _ordered_sizes(x))
+    if not found and not states:
+        found = along(size for x in nodes for size in _mixed_sizes(x))
+    return found, False
 
 
 def hides_time(states: Collection[Tensor], nodes: Sequence[Tensor]) -> bool:
@@ -122,9 +128,21 @@ def _ordered_sizes(node: Tensor) -> list[Dim]:
     if node.op in (CUMSUM, CUMPROD):
         return [node.dims[node.attrs["axis"]]]
     if node.op in (PAD, SLICE, CONCAT, IOTA):  # these also pick and number the rows of a batch
-        size = node.dims[node.attrs.get("axis", 0)]
-        return [sizes.of_atom(symbol) for symbol in sizes.symbols(size) if symbol.axis]
+        return _inner_axes(node.dims[node.attrs.get("axis", 0)])
     return []
+
+
+def _mixed_sizes(node: Tensor) -> list[Dim]:
+    """The sizes of the axes that `node` pools, or otherwise does not treat element by element."""
+    if node.op in (RESHAPE, SCAN, RESULT):
+        return []
+    pairs = ((link, pair) for link in links(node) for pair in enumerate(link.source.dims))
+    return [n for link, (axis, size) in pairs if axis not in link.ties for n in _inner_axes(size)]
+
+
+def _inner_axes(size: Dim) -> list[Dim]:
+    """The free axes that `size` follows from, but for the rows of a batch."""
+    return [sizes.of_atom(symbol) for symbol in sizes.symbols(size) if symbol.axis]
 
 
 def on_one_time(outputs: Sequence[Tensor], time: Linked) -> tuple[list[Tensor], Timings]:
@@ -141,4 +159,5 @@ def on_one_time(outputs: Sequence[Tensor], time: Linked) -> tuple[list[Tensor], 
             dims = tuple(sizes.substitute(n, time) for n in x.dims)
             x = views[symbol.source] = reshape(require(x, same), dims)
         timings[x] = Timing(axis, 0)
-    return substitute(only_primitives(outputs), views), timings
+    outputs = substitute(only_primitives(outputs, is_window_attention), views)
+    return without_unused_tails(outputs, timings), timings

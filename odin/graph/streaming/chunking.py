@@ -26,6 +26,7 @@ from odin.graph.primitives.movement import CONCAT, PAD, SLICE, filled, narrow, r
 from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.sizes import Dim
 from odin.graph.streaming.axes import recurrent
+from odin.graph.streaming.respelling import respelled
 from odin.graph.streaming.timing import (
     AHEAD,
     MIXES,
@@ -123,10 +124,21 @@ class Chunked:
         elif not self.untracked.isdisjoint(_operands(node)) or self._spans_context(node):
             node = self._trusted(node)
         else:
-            node = self._followed(node)
-        if node is not source:
+            node = self._respelled(node)
+        if node is not source and node not in inputs:
             node.name, node.roles = source.name, source.roles
         return node
+
+    def _respelled(self, node: Tensor) -> Tensor:
+        """`node` in a stream, by way of simpler primitives if it frames or overlaps."""
+        form = respelled(self.source, node.inputs, self.timings)
+        if form is None or not self.extended.isdisjoint(node.inputs):
+            return self._followed(node)
+
+        def visit(node: Tensor, given: list[Tensor]) -> Tensor:
+            return self._followed(walk.remake(node, given))
+
+        return walk.transform([form], visit, {x: x for x in node.inputs})[0]
 
     def _followed(self, node: Tensor) -> Tensor:
         """`node` in a stream. Work on the user's context that no rule covers is taken on trust."""

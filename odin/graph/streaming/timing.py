@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from odin.graph import sizes, walk
 from odin.graph.following import Sliding, links, quotient, window
-from odin.graph.primitives.convolution import CONV_INPUT
+from odin.graph.ops.attention import is_window_attention
 from odin.graph.primitives.custom import CUSTOM
 from odin.graph.primitives.movement import BROADCAST, RESHAPE
 from odin.graph.primitives.scan import SCAN
@@ -162,6 +162,8 @@ class Timings(dict[Tensor, Timing]):
 
     def _follow(self, node: Tensor, source: Tensor) -> Timing | None:
         axis = next(iter(self.axes(node)), None)
+        if is_window_attention(node) and axis == 1:
+            return self._attended(node)
         incoming = list(links(node))
         timings = [self[link.source] for link in incoming if link.source in self]
         if node.op is BROADCAST and not timings:
@@ -170,8 +172,6 @@ class Timings(dict[Tensor, Timing]):
             return self._reshaped(node, axis)
         if (slid := self.window(node)) is not None:
             return self._slid(node, slid, source)
-        if node.op is CONV_INPUT and self.vary(node.attrs["dims"]):
-            raise UnstreamableError("is a transposed convolution along time: streams lack those")
         if node.op is not BROADCAST and self.vary(walk.free_sizes(node)):
             raise UnstreamableError("depends on the length of the whole sequence")
         if not timings:
@@ -193,6 +193,15 @@ class Timings(dict[Tensor, Timing]):
         cause = timing.cause if timing.ready < 0 else source
         return Timing(timing.axis, ready, 1, cause)
 
+    def _attended(self, node: Tensor) -> Timing:
+        found = []
+        for x in node.inputs:
+            if x not in self or self[x].axis != 1:
+                raise UnstreamableError
+            past = self.length(x.dims[1] - node.dims[1]).extra
+            found.append(self.plain(x)[0]._replace(ready=self.plain(x)[0].ready - past))
+        return _together(found)
+
     def _reshaped(self, node: Tensor, axis: int) -> Timing:
         (x,) = node.inputs
         old = self[x]
@@ -200,8 +209,16 @@ class Timings(dict[Tensor, Timing]):
         outer = quotient(sequences, sizes.product(node.dims[:axis]))
         if outer == old.outer and x.dims[old.axis] == node.dims[axis]:
             return old._replace(axis=axis)
-        self.require_tiling(x)
-        if outer is None or not self.is_proportional(node.dims[axis]):
+        if outer is None:
+            raise UnstreamableError
+        if old.ready < 0 or not self.is_proportional(x.dims[old.axis]):
+            before = self.length(sizes.floordiv(x.dims[old.axis], old.outer))
+            after = self.length(sizes.floordiv(node.dims[axis], outer))
+            if before.rate <= 0 or after.extra * before.rate != before.extra * after.rate:
+                raise UnstreamableError
+            ready = min(old.ready, before.extra) * after.rate // before.rate
+            return Timing(axis, ready, outer, old.cause)
+        if not self.is_proportional(node.dims[axis]):
             raise UnstreamableError
         self._lengths(sizes.floordiv(node.dims[axis], outer))  # each sequence needs whole elements
         return Timing(axis, 0, outer)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from odin.graph import sizes, walk
 from odin.graph.primitives import elementwise as e, reductions as r
-from odin.graph.primitives.convolution import CONV
+from odin.graph.primitives.convolution import CONV, CONV_INPUT
+from odin.graph.primitives.indexing import SCATTER_ADD
 from odin.graph.primitives.leaves import IOTA, SIZE
 from odin.graph.primitives.movement import CONCAT, PAD, SLICE
 from odin.graph.primitives.scan import RESULT, SCAN
@@ -114,7 +115,7 @@ class _UserStates:
 
     def _remembers(self, node: Tensor) -> bool:
         """Whether `node` would get a state in a stream."""
-        if node.op in (SCAN, IOTA):
+        if node.op in (SCAN, IOTA, CONV_INPUT, SCATTER_ADD):
             return self.is_timed(node)
         if node.op is CONV:
             pairs = zip(node.attrs["dims"], node.attrs["before"], strict=True)

@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 from odin import backend as K
+from odin.graph.ops.attention import window_attention
 from odin.graph.ops.coerce import as_float
+from odin.graph.ops.tiling import extend
 from odin.graph.tensor import Tensor
 from odin.nnet import init
 from odin.nnet.core.arguments import Initializer, Shape, positive, with_dims
@@ -21,20 +23,28 @@ class MultiHeadAttention(Layer):
 
     `query`, `key`, `value` and `output` are dense layers of `features` units, and each head has
     an equal share of the first three. With `causal`, step `t` sees only positions up to `t`.
+    With a `window` too, it sees only the last so many, itself included, and the layer streams.
     Masked steps give zero, and so does a head that sees nothing.
     """
+
+    window: int | None = None  # for a pickle that has none
 
     def __init__(
         self,
         heads: int,
         causal: bool = False,
         *,
+        window: int | None = None,
         W_init: Initializer = init.glorot_uniform,
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
         self.heads = positive(heads, "MultiHeadAttention: heads")
         self.causal, self.W_init = causal, W_init
+        if window is not None:
+            self.window = positive(window, "MultiHeadAttention: window")
+            if not causal:
+                raise ValueError("MultiHeadAttention: a window looks back, so it needs causal=True")
 
     def build(self, shape: Shape) -> None:
         if len(shape) != 3 or shape[-1] is None or shape[-1] % self.heads:
@@ -53,18 +63,31 @@ class MultiHeadAttention(Layer):
         x = clear(as_float(x), mask, place)
         source = x if memory is None else as_float(memory)
         message = f"{place}: x and memory must be (batch, time, features), got {{}} and {{}}"
-        source = with_dims(source, (x.dims[0], None, None), message, x.dims, source.dims)
+        steps = None
+        if self.window is not None:
+            steps, message = x.dims[1], message + ". With a window they need the same length"
+        source = with_dims(source, (x.dims[0], steps, None), message, x.dims, source.dims)
         valid = K.broadcast_to(unmasked(memory_mask, source[..., 0], place), source.dims[:2])
         valid = clear(valid, mask if memory is None else None, place)
         source = clear(source, valid, place)
 
         def split(y: Tensor) -> Tensor:
-            return K.transpose(K.reshape(y, (*y.dims[:2], self.heads, size)), (0, 2, 1, 3))
+            return K.reshape(y, (*y.dims[:2], self.heads, size))
 
         queries, keys = split(self.query(x) / math.sqrt(size)), split(self.key(source))
+        values = split(self.value(source))
+        if self.window is None:
+            heads = self._to_all(queries, keys, values, valid)
+        else:
+            past = (extend(y, 1, self.window - 1, 0, (0, 0)) for y in (keys, values, valid))
+            heads = window_attention(queries, *past)
+        return clear(self.output(K.reshape(heads, x.dims)), mask, place)
+
+    def _to_all(self, queries: Tensor, keys: Tensor, values: Tensor, valid: Tensor) -> Tensor:
         seen = valid[:, None, None]
         if self.causal:
-            seen = seen & (K.arange(source.dims[1]) <= K.arange(x.dims[1])[:, None])
-        weights = K.softmax(K.where(seen, queries @ K.transpose(keys, (0, 1, 3, 2)), -math.inf))
-        heads = K.transpose(weights @ split(self.value(source)), (0, 2, 1, 3))
-        return clear(self.output(K.reshape(heads, x.dims)), mask, place)
+            seen = seen & (K.arange(keys.dims[1]) <= K.arange(queries.dims[1])[:, None])
+        scores = K.swapaxes(queries, 1, 2) @ K.transpose(keys, (0, 2, 3, 1))
+        weights = K.softmax(K.where(seen, scores, -math.inf))
+        heads: Tensor = K.swapaxes(weights @ K.swapaxes(values, 1, 2), 1, 2)
+        return heads
