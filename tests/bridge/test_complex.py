@@ -119,7 +119,6 @@ def test_complex_noise_has_a_variance_of_one(_unfused):
     [
         (lambda h: torch.cumprod(h, 1), "cumprod"),
         (lambda h: torch.linalg.inv(h[:, None] + torch.eye(4))[:, 0], "linalg_inv_ex"),
-        (lambda h: torch.fft.fft(h), "_fft_c2c"),
         (torch.rand_like, "rand_like"),
     ],
 )
@@ -154,3 +153,14 @@ def test_a_diagonal_state_space_loop_compiles_to_a_kernel():
     x = torch.randn(4, 40, 3, requires_grad=True)
     explanation = explained(DiagonalStateSpace(), x, strict=True)
     assert explanation.endswith(": native kernel"), explanation
+
+
+def test_a_step_with_fourier_transforms_is_a_kernel():
+    def step(self, x, h):
+        h = torch.fft.irfft(torch.fft.rfft(h + x) * self.response, 6).tanh()
+        return torch.stft(h, 4, 2, window=torch.hann_window(4), return_complex=True).abs(), h
+
+    assert (
+        "native kernel"
+        in check(Cell(step, response=weight(4)), randn(2, 5, 6), randn(2, 6)).explain()
+    )

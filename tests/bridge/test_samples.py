@@ -19,10 +19,12 @@ COUNT = int(os.environ.get("ODIN_TEST_SAMPLES", "1"))
 WITHOUT_SAMPLES = """rand rand_like randn randn_like uniform normal normal_ exponential bernoulli
     bernoulli_ multinomial native_dropout empty_like new_empty _weight_norm_interface _is_all_true
     _thnn_fused_lstm_cell _thnn_fused_gru_cell _fused_rms_norm alias _neg_view
-    lstm gru rnn_tanh rnn_relu"""
+    lstm gru rnn_tanh rnn_relu hann_window hamming_window blackman_window bartlett_window
+    kaiser_window fft_fftfreq fft_rfftfreq"""
 FROM_REAL = ("complex", "polar", "view_as_complex")  # the samples in real dtypes reach these
 SEVERAL_RULES = ("__getitem__", "nn.functional.pad")  # which only some of their samples reach
 WIDEST = torch.float64, torch.complex128
+TRANSFORMS = ("fft.", "stft", "istft")
 OPEN_TIES = ("topk", "sort", "msort", "argsort")  # PyTorch does not say in which order they come
 
 
@@ -81,6 +83,10 @@ def compare(name, function, run, tensors, at_edges):
         values, gradients = values[: name != "argsort"], []
     if name == "linalg.slogdet":  # with an infinity, the order of elimination decides on a NaN
         our_values[0] = our_values[0].where(~values[1].isnan(), values[0])
+    if name.startswith(TRANSFORMS) and not all(x.isfinite().all() for x in tensors):
+        # The order of the butterflies decides which results an infinity spares.
+        finite = our_values[0].isfinite() & values[0].isfinite()
+        our_values[0] = our_values[0].where(finite, values[0])
     for ours, theirs in zip(our_values, values, strict=False):
         assert_agree(ours, theirs, exact_kind=not at_edges)
     if not at_edges or all(x.isfinite().all() for x in (*tensors, *values)):

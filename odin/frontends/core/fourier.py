@@ -10,6 +10,7 @@ from odin.graph import sizes
 from odin.graph.ops.fourier import ZEROS, frames_of, hops_in, with_length
 from odin.graph.ops.tiling import extend
 from odin.graph.primitives.elementwise import require
+from odin.graph.primitives.leaves import size_tensor
 from odin.graph.primitives.movement import narrow, swap
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
@@ -71,7 +72,8 @@ def irfft(z: Complex, axes: Sequence[int], n: Dim | None) -> Any:
 
 def points(x: Tensor | Complex, axes: Sequence[int]) -> Any:
     """The number of elements on `axes`, as a float."""
-    return K.cast(sizes.product(x.dims[axis] for axis in axes), pairs.parts(x)[0].dtype)
+    count = size_tensor(sizes.product(x.dims[axis] for axis in axes))
+    return K.cast(count, pairs.PARTS.get(x.dtype, x.dtype))
 
 
 def frames(x: Tensor, size: int, hop: int) -> Tensor:

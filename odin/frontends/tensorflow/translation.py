@@ -11,9 +11,11 @@ from odin import backend as K
 from odin.frontends.core.folding import folded, folding, keep_size_checks, known, with_size_checks
 from odin.frontends.core.report import Report, refuse_unless
 from odin.frontends.core.weights import as_statistic, constant, weight
+from odin.frontends.pairs import PARTS, Complex, cast
 from odin.frontends.specs import Spec
 from odin.frontends.tensorflow import ops  # noqa: F401  (fills the table)
 from odin.frontends.tensorflow.graph import COPIES, Graph, Node, origins, with_bodies
+from odin.frontends.tensorflow.ops.complex_pairs import COMPLEX
 from odin.frontends.tensorflow.ops.operands import if_valid
 from odin.frontends.tensorflow.registry import REGISTERED, RULES
 from odin.frontends.tensorflow.weights import Weight
@@ -81,11 +83,12 @@ def _note_obstacles(graph: Graph, inputs: Mapping[str, Spec], report: Report) ->
     for node in nodes:
         if node.op in REGISTERED:
             report.add(node.op, node.name, "it is a function that register_op added")
-        elif node.op not in RULES and node.op != "Const":
+        elif node.op not in RULES and node.op not in COMPLEX and node.op != "Const":
             report.add(node.op, node.name, "only the interpreter has this op")
         for name, dtype in zip(node.outputs, node.dtypes, strict=True):
             is_computed = name in read and node.op not in _HAND_ON and node.op != "Const"
-            if dtype not in (*DTYPES, None) and (is_computed or name in returned):
+            is_pair = dtype in PARTS and node.op in COMPLEX
+            if dtype not in (*DTYPES, None) and ((is_computed and not is_pair) or name in returned):
                 report.add(node.op, node.name, _lacks(dtype))
 
 
@@ -144,6 +147,8 @@ class _Body:
         return x if is_trained else as_statistic(x)
 
     def _rule(self, node: Node, operands: list[Any]) -> list[Any]:
+        if _is_complex(node, operands):
+            return [_complex_rule(node, operands)]
         has_array = any(isinstance(x, np.ndarray) for x in operands)
         refuse_unless(node.op in _TAKE_ARRAYS or not has_array, "ODIN lacks an input's dtype")
         attrs = nest.map_leaves(self._attribute, node.attrs)
@@ -157,6 +162,20 @@ class _Body:
 
     def _attribute(self, value: Any) -> Any:
         return _Body(value, {}, self.report) if isinstance(value, Graph) else value
+
+
+def _is_complex(node: Node, operands: list[Any]) -> bool:
+    """Whether `node` takes or computes a complex value."""
+    computes = node.op not in _HAND_ON and any(dtype in PARTS for dtype in node.dtypes)
+    return computes or node.op not in RULES or any(isinstance(x, Complex) for x in operands)
+
+
+def _complex_rule(node: Node, operands: list[Any]) -> Any:
+    refuse_unless(node.op in COMPLEX, "only the interpreter has this op for complex numbers")
+    operands = [cast(x, x.dtype.name) if isinstance(x, np.ndarray) else x for x in operands]
+    result, (dtype,) = COMPLEX[node.op](*operands, **node.attrs), node.dtypes
+    assert dtype is not None
+    return nest.map_leaves(lambda x: _finished(x, x.dtype), cast(result, dtype))
 
 
 def _finished(value: Any, dtype: str) -> Tensor:

@@ -321,3 +321,23 @@ def test_noise_translates_unless_it_has_a_seed():
     assert 0.48 < translated(model)(**inputs)["output_0"].mean() < 0.52
     with pytest.raises(ValueError, match="RandomUniform .*seed"):
         imported(lambda x: tf.random.uniform(tf.shape(x), seed=1), real(2))[0].to_layer()
+
+
+def suppressed(x):
+    spectra = tf.signal.stft(x, 12, 4)
+    gains = tf.cast(tf.sigmoid(tf.abs(spectra)), tf.complex64)
+    return tf.signal.inverse_stft(spectra * gains, 12, 4), tf.math.imag(spectra[:, 1:] * 1j)
+
+
+def transformed(x):
+    z = tf.signal.ifft(tf.signal.fft2d(tf.complex(x, x**2)) / (2 + 1j))
+    half = tf.signal.rfft2d(x, [3, 8])
+    return tf.math.real(z), tf.signal.irfft2d(tf.math.conj(half), [2, 7]), tf.signal.dct(x[:, :8])
+
+
+@pytest.mark.parametrize("function", [suppressed, transformed])
+def test_fourier_transforms_translate(function):
+    x = real(2, 50)
+    model, inputs = imported(function, x, free=function is suppressed)
+    for result, wanted in zip(translated(model)(**inputs).values(), function(x), strict=True):
+        np.testing.assert_allclose(result, wanted, atol=2e-5)

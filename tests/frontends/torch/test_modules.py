@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from odin import backend as K, deploy
 from tests.frontends.torch.modules import (
+    SIZES,
     Net,
     assert_same,
     check,
@@ -182,3 +183,26 @@ def test_a_frozen_parameter_stays_frozen():
     module = Net(lambda m, x: m.mix(x))
     module.mix.weight.requires_grad_(False)
     assert [x.name for x in imported(module).to_layer().parameters] == ["mix.bias"]
+
+
+def suppressor(self, x):
+    window = torch.hann_window(36)
+    spectra = torch.stft(x[..., 0], 40, 12, 36, window, return_complex=True)
+    gains = torch.sigmoid(spectra.abs() - 1)
+    whole = torch.istft(spectra * gains, 40, 12, 36, window, length=x.shape[1])
+    return whole, torch.istft(spectra, 40, 12, 36, window, normalized=True)
+
+
+def transforms(self, x):
+    mixed = torch.fft.fft2(x, norm="ortho")
+    again = torch.fft.irfft(torch.fft.rfft(x, 2 * x.shape[1], 1) ** 2, dim=1)
+    windows = torch.kaiser_window(3, False, 2) + torch.hamming_window(3) + torch.blackman_window(3)
+    windows = windows + torch.bartlett_window(3) + torch.fft.fftfreq(3) + torch.fft.rfftfreq(4, 2)
+    return mixed, torch.fft.ifft(mixed, 5, 1).real * windows, again
+
+
+@pytest.mark.parametrize(
+    ("function", "sizes"), [(suppressor, [(1, 24), (3, 101)]), (transforms, SIZES)]
+)
+def test_fourier_transforms_keep_sizes_free(function, sizes):
+    check(Net(function), sizes)

@@ -23,7 +23,7 @@ DOCUMENTED = """
 
 def test_every_documented_name_is_exported():
     assert set(DOCUMENTED.split()) - set(K.__all__) == set()
-    assert all(callable(getattr(K, name)) for name in set(K.__all__) - {"linalg"})
+    assert all(callable(getattr(K, name)) for name in set(K.__all__) - {"fft", "linalg"})
 
 
 def test_every_op_has_cases():

@@ -11,6 +11,7 @@ from odin.frontends.torch.aten import (
     creation,
     cuda,
     elementwise,
+    fourier,
     layout,
     linalg,
     products,
@@ -21,7 +22,7 @@ from odin.frontends.torch.aten import (
 
 __all__ = ["COMPLEX", "ELEMENTWISE", "FAILURES", "OPS", "TAKE_DTYPE", "TAKE_TENSORS"]
 
-COMPLEX = complex_ops.RULES
+COMPLEX = complex_ops.RULES | fourier.COMPLEX
 ELEMENTWISE = elementwise.RULES
 TAKE_DTYPE = creation.TAKE_DTYPE
 # In these ops a tensor does just what a number does, in the gradient too.
@@ -29,5 +30,5 @@ _NAMES = """add sub rsub mul div pow remainder lerp addcmul addcdiv eq ne lt le 
     threshold masked_fill fill scalar_tensor bernoulli_ normal_ uniform"""
 TAKE_TENSORS = frozenset(_NAMES.split())
 _KINDS = (elementwise, reductions, products, spatial, recurrent, linalg, layout, creation, cuda)
-OPS = {name: rule for kind in _KINDS for name, rule in kind.RULES.items()}
+OPS = {name: rule for kind in _KINDS for name, rule in kind.RULES.items()} | fourier.RULES
 FAILURES = elementwise.FAILURES | reductions.FAILURES | linalg.FAILURES | creation.FAILURES

@@ -8,12 +8,21 @@ from typing import Any
 from odin import backend as K
 from odin.frontends import pairs
 from odin.frontends.pairs import Complex
-from odin.frontends.torch.aten import creation, elementwise, layout, products, reductions
+from odin.frontends.torch.aten import (
+    creation,
+    elementwise,
+    fourier,
+    layout,
+    products,
+    reductions,
+    spatial,
+)
 from odin.frontends.torch.aten.rules import Rule, is_one, require, table
 from odin.graph.tensor import Tensor
 from odin.utils import nest
 
 _REAL = elementwise.RULES | layout.RULES | products.RULES | reductions.RULES | creation.RULES
+_REAL |= spatial.RULES | fourier.RULES
 _MADE_REAL = "zeros ones eye new_zeros new_ones empty empty_like new_empty"  # and then cast
 _MOST_PRODUCTS = 64  # the largest exponent that is multiplied out
 
@@ -165,7 +174,7 @@ RULES = _ELEMENTWISE | table(
             """view _unsafe_view t transpose permute unsqueeze squeeze expand select slice split
             split_with_sizes unsafe_split unbind cat stack repeat roll flip tril triu diagonal
             diag_embed index index_select gather reflection_pad1d reflection_pad2d
-            replication_pad1d replication_pad2d sum mean cumsum trace""",
+            replication_pad1d replication_pad2d sum mean cumsum trace unfold unfold_backward""",
             0,
         ),
         **_on_each_part("constant_pad_nd index_put", 0, 2),

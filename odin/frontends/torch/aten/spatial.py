@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from odin import backend as K
-from odin.frontends.core import channels_first
+from odin.frontends.core import channels_first, fourier
 from odin.frontends.torch.aten.rules import Rule, require, table
 from odin.graph import sizes
 from odin.graph.dtypes import FLOATS
@@ -20,6 +20,8 @@ from odin.graph.tensor import Tensor
 
 _CUBIC = -0.75  # the slope of PyTorch's cubic kernel at a distance of 1
 _SMALL_IMAGE = 128  # height plus width
+
+_MOST_TAPS = 32  # of a window that is cut cell by cell; a longer one is cut stride by stride
 
 
 def _per_axis(values: Sequence[Any], rank: int) -> tuple[Any, ...]:
@@ -105,6 +107,8 @@ def _adaptive(reduce: Rule, x: Tensor, shape: Sequence[Any]) -> Tensor:
 
 def _unfold(x: Tensor, dim: int, size: Any, step: int) -> Any:
     require(x.ndim and isinstance(size, int) and size, "a window that is free, or empty")
+    if size > _MOST_TAPS and step > 1:
+        return K.swapaxes(fourier.frames(K.swapaxes(x, dim, -1), size, step), -2, dim % x.ndim)
     return K.stack(channels_first.taps(x, dim % x.ndim, Window(size, step, 1, "valid")), -1)
 
 
