@@ -215,10 +215,11 @@ def main(arguments=None):
     T.Trainer(layer, error_in_db, optimizer).fit(batches(clips, options.steps, layer.hop, rng))
 
     deploy.export_layer(options.out / "denoise.odin", layer, (None, None))
-    model = deploy.Model(options.out / "denoise.odin")
+    model = deploy.Model(options.out / "denoise.odin").quantize()
+    model.save(options.out / "denoise.odin")
     model.to_c(options.out / "denoise.c", {"x": (1, layer.hop)})
 
-    print(f"SI-SDR of the held-out clips in dB, at an SNR of {options.snr:g} dB:")
+    print(f"SI-SDR of the held-out clips in dB, by the int8 model, at an SNR of {options.snr:g} dB:")
     sounds, gains = {"clean": [], "noisy": [], "denoised": []}, []
     for i, kind in enumerate(NOISES):
         noises = np.array([noise(kind, held_out, rng) for _ in held_out])

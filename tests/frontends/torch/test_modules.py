@@ -198,7 +198,7 @@ def transforms(self, x):
     again = torch.fft.irfft(torch.fft.rfft(x, 2 * x.shape[1], 1) ** 2, dim=1)
     windows = torch.kaiser_window(3, False, 2) + torch.hamming_window(3) + torch.blackman_window(3)
     windows = windows + torch.bartlett_window(3) + torch.fft.fftfreq(3) + torch.fft.rfftfreq(4, 2)
-    return mixed, torch.fft.ifft(mixed, 5, 1).real * windows, again
+    return mixed, torch.fft.ifft(mixed, 5).real[..., 2:] * windows, again
 
 
 @pytest.mark.parametrize(
