@@ -40,7 +40,7 @@ MOVED = {
     "odin.deploy:_NamedTensors": "odin.deploy.names:NamedTensors",
     "odin.deploy:_Node": "odin.frontends.tensorflow.graph:Node",
     "odin.deploy:_Spec": "odin.frontends.specs:Spec",
-    "odin.deploy:_Stream": "odin.deploy.model:Stream",
+    "odin.deploy:_Stream": "odin.deploy.streams:Stream",
     "odin.graph.loops.scan": "odin.backend",
     "odin.graph.ops.layout": "odin.backend",
     "odin.graph.primitive:Requirement": "odin.graph.requirements:Requirement",

@@ -35,7 +35,7 @@ INNER_LAYERS = {
         {"*"},
     ],
     "frontends": [{"specs", "pairs"}, {"core"}, {"*"}],
-    "deploy": [{"interface", "names"}, {"exported", "imported"}, {"targets"}, {"*"}],
+    "deploy": [{"interface", "names"}, {"exported", "imported"}, {"cutting"}, {"targets"}, {"*"}],
 }
 # Each library, and the start of the names of the modules that may import it.
 ENGINE_USERS = {

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from odin.deploy.model import Model, Stream
+from odin.deploy.model import Model
 from odin.deploy.names import NamedTensors, check_names
+from odin.deploy.streams import Stream
 
 _METHODS: dict[str, Callable[..., Any]] = {"mean": np.mean, "max": np.max, "min": np.min}
 
@@ -71,7 +72,7 @@ class Ensemble(NamedTensors):
 
     def stream(self, /, **states: Any) -> "EnsembleStream":
         """Start a stream in which each member carries its own states, from `states` or zeros."""
-        carried = [model._chunks.program.states for model in self.models]
+        carried = [model._chunks.cut.program.states for model in self.models]
         check_names(states, dict.fromkeys(name for names in carried for name in names), "state")
         own = self._share_out(states, carried)
         return EnsembleStream(self, [m.stream(**s) for m, s in zip(self.models, own, strict=True)])
@@ -123,6 +124,11 @@ class EnsembleStream:
             for stream, states in zip(self.streams, before, strict=True):
                 stream.states = states
             raise
+
+    def reset(self, rows: Any = None) -> None:
+        """Start all rows again in each member, or those listed."""
+        for stream in self.streams:
+            stream.reset(rows)
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,7 @@ from odin.graph.primitives.movement import BROADCAST
 from odin.graph.primitives.scan import SCAN, SEVERAL
 from odin.graph.serialize.validation import field
 from odin.graph.streaming.axes import Linked, equations, hides_time, named_axes, time_candidates
+from odin.graph.streaming.delaying import Delay
 from odin.graph.streaming.stream import stream_graph
 from odin.graph.streaming.timing import UnstreamableError
 from odin.graph.substitution import substitute
@@ -221,31 +222,37 @@ class ExportedProgram:
         names = {x: name for name, x in self._inputs.items()}
         axes = tuple((names[symbol.source], symbol.axis or 0) for symbol in time)[:1]
         try:
-            chunk = self.chunk_program(time, _label)
+            chunk, _ = self.chunk_program(time)
         except UnstreamableError as error:
-            problem = f"{error.part} {error.reason}"
+            problem = error.problem
             if axes:
                 problem += ". If each call is one frame, export it with time={}"
             return Cut(self, Streaming(problem=problem), axes)
         assert chunk.streaming is not None
         return Cut(self if chunk.states == self.states else chunk, chunk.streaming, axes)
 
-    def chunk_program(self, time: Linked, label: Callable[[Tensor], str]) -> "ExportedProgram":
+    def chunk_program(
+        self, time: Linked, label: Callable[[Tensor], str] | None = None, delays: bool = False
+    ) -> tuple["ExportedProgram", Delay]:
         """The program for one chunk along `time`, or else it raises `UnstreamableError`.
 
         Each state that it adds is named after the `label` of its node, and fed by `next_NAME`.
+        If it `delays` its outputs, it has one more input, which tells that the sequence has ended.
         """
         inputs, states = dict(self._inputs), dict(self.states)
         positions = {inputs[x]: list(self.outputs).index(y) for x, y in states.items()}
-        names = _StateNames(label, [*self.inputs, *self.outputs])
-        graph = stream_graph([*self._outputs.values()], time, positions, names)
+        names, ended = _StateNames(label or _label, [*self.inputs, *self.outputs]), None
+        if delays:
+            ended = inputs[names.numbered("ended")] = placeholder((), "bool")
+        graph = stream_graph([*self._outputs.values()], time, positions, names, ended)
         outputs = dict(zip(self.outputs, graph.outputs, strict=True))
         for state, new in graph.states.items():
             name = str(state.name)
             inputs[name] = state
             states[name] = f"next_{name}"
             outputs[states[name]] = new
-        return ExportedProgram(inputs, outputs, states, Streaming(graph.stride, graph.least))
+        streaming = Streaming(graph.stride, graph.least)
+        return ExportedProgram(inputs, outputs, states, streaming), graph.delay
 
     def lines(self) -> tuple[list[DescribedNode], list[str]]:
         names = {node: name for name, node in reversed(self.tensors.items())}
@@ -260,8 +267,12 @@ class _StateNames:
         self.counts: Counter[str] = Counter()
 
     def __call__(self, node: Tensor | None) -> str:
-        label = "steps" if node is None else re.sub(r"\W", "_", self.label(node))
-        name = label if node is None else None
+        if node is None:
+            return self.numbered("steps", "steps")
+        return self.numbered(re.sub(r"\W", "_", self.label(node)))
+
+    def numbered(self, label: str, name: str | None = None) -> str:
+        """`name` if it is free, or else `label` with a count."""
         while name is None or not self.taken.isdisjoint([name, f"next_{name}"]):
             name = f"{label}_{self.counts[label]}"
             self.counts[label] += 1

@@ -83,7 +83,7 @@ def _with_free_axes(layer: Layer, x: Tensor, y: Tensor, rows: int | None) -> Exp
     labels = [node for node in nodes if LAYER in node.tags]
     whole = ExportedProgram({"x": free}, {"y": y}, {})
     try:
-        chunk = whole.chunk_program(
+        chunk, _ = whole.chunk_program(
             named_axes({free: 1}, nodes), lambda node: _callers(node, labels, layer)[0].name
         )
     except UnstreamableError as error:

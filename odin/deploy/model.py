@@ -10,44 +10,19 @@ from typing import Any, Self
 import numpy as np
 
 from odin import config
-from odin.deploy import description, storage
+from odin.deploy import cutting, description, storage
 from odin.deploy.exported import ExportedProgram
 from odin.deploy.imported import ImportedProgram
-from odin.deploy.interface import Cut, ModelProgram, RunFunction, Streaming
+from odin.deploy.interface import Cut, ModelProgram, RunFunction
 from odin.deploy.model_layer import as_layer
-from odin.deploy.names import NamedTensors, check_names
+from odin.deploy.names import NamedTensors
 from odin.deploy.quantizing import quantized
+from odin.deploy.streams import Compiled, DelayedStream, SharedByStreams, Stream
 from odin.deploy.targets import c
 from odin.graph.passes.unroll import without_single_steps
 from odin.graph.tensor import Tensor
 from odin.graph.training_marks import training_parts
 from odin.nnet.core.layer import Layer
-
-
-class _Compiled:
-    """A program and its function, called by names."""
-
-    def __init__(self, program: ModelProgram, function: RunFunction) -> None:
-        self.program, self.function = program, function
-        self.inputs, self.outputs = tuple(program.inputs), tuple(program.outputs)
-
-    def run(self, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
-        if arrays.keys() != self.program.inputs.keys():
-            required = (name for name in self.inputs if name not in self.program.states)
-            check_names(arrays, self.inputs, "input", required)
-            arrays = self.program.zero_states(arrays) | arrays
-        results = self.function([arrays[name] for name in self.inputs])
-        return dict(zip(self.outputs, results))  # noqa: B905  (on the path of every call)
-
-
-class _SharedByStreams(_Compiled):
-    """What the streams of a model share. `added` are the outputs that the model itself lacks."""
-
-    def __init__(self, cut: Cut, function: RunFunction, own_outputs: int) -> None:
-        super().__init__(cut.program, function)
-        self.cut, self.feeds = cut, tuple(cut.program.states.items())
-        self.added = self.outputs[own_outputs:]
-        self.checks_length = cut.streaming != Streaming()
 
 
 class Model(NamedTensors):
@@ -78,7 +53,7 @@ class Model(NamedTensors):
         self._program, self._tensors = program, program.tensors
         self._settings = config.current()
         function, self._for_streams = program.compile(backend)
-        self._compiled, self._backend = _Compiled(program, function), backend
+        self._compiled, self._backend = Compiled(program, function), backend
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._program.encode(), self.metadata, self._backend
@@ -91,31 +66,52 @@ class Model(NamedTensors):
         return self._compiled.run(arrays)
 
     @functools.cached_property
-    def _chunks(self) -> _SharedByStreams:
+    def _chunks(self) -> SharedByStreams:
         """What its streams run. It raises if there can be none."""
         cut = self._program.cut()
+        return self._shared(cut, cutting.advice(self._program) if cut.streaming.problem else "")
+
+    @functools.cached_property
+    def _delayed(self) -> tuple[cutting.DelayedCut, SharedByStreams]:
+        plan = cutting.delayed_cut(self._program)
+        return plan, self._shared(
+            plan.cut
+        ) if plan.ended or plan.cut.streaming.problem else self._chunks
+
+    def _shared(self, cut: Cut, advice: str = "") -> SharedByStreams:
         if cut.streaming.problem:
             raise ValueError(
-                f"this model cannot stream: {cut.streaming.problem}. "
+                f"this model cannot stream: {cut.streaming.problem}.{advice} "
                 "You can still call it on a whole sequence."
             )
-        function = self._for_streams
-        if cut.program is not self._program:
-            with config.override(**dataclasses.asdict(self._settings)):  # as when it was loaded
-                _, function = cut.program.compile(self._backend)
-        return _SharedByStreams(cut, function, len(self._program.outputs))
 
-    def stream(self, /, **states: Any) -> "Stream":
+        def compiled(program: ModelProgram) -> RunFunction:
+            if program is self._program:
+                return self._for_streams
+            with config.override(**dataclasses.asdict(self._settings)):  # as when it was loaded
+                return program.compile(self._backend)[1]
+
+        has_rings = self._backend == "numpy" and self._settings.device == "cpu"
+        return SharedByStreams(self._program, cut, compiled, has_rings)
+
+    def stream(self, /, *, delay: Any = False, **states: Any) -> Stream:
         """Start a stream: it is called like the model, and gives what the whole sequence gives.
 
         It carries the model's `states`, and all else that the graph recalls of earlier steps.
-        `states` gives initial values; the others start from zeros.
+        `states` gives initial values; the others start from zeros. With `delay=True` the model
+        may look a bounded way ahead: outputs come `stream.delay` steps late, and `stream.flush()`
+        gives the rest.
 
         Raises:
-            ValueError: if the model looks ahead in time, or no state can carry what it recalls.
+            ValueError: if the model looks too far ahead, or no state can carry what it recalls.
         """
-        check_names(states, self._chunks.program.states, "state")
-        return Stream(self, states)
+        if not isinstance(delay, bool | np.bool_):
+            if "delay" not in self.states:
+                raise TypeError(
+                    f"delay is True or False, not {delay!r}. The model sets its length."
+                )
+            states["delay"], delay = delay, False
+        return DelayedStream(self, states) if delay else Stream(self, states)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, with its variables' present values, to one file."""
@@ -134,14 +130,19 @@ class Model(NamedTensors):
         return model
 
     def to_c(
-        self, path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int]] | None = None
+        self,
+        path: str | os.PathLike[str],
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        *,
+        delay: bool = False,
     ) -> None:
         """Write the model and its weights as `NAME.c` and `NAME.h`, with `NAME` from `path`.
 
         `shapes` fixes the inputs that have free axes: ``{"x": (1, 1, 8)}`` is one frame a call.
+        With `delay` it may look a bounded way ahead, and its first `NAME_DELAY` outputs are zeros.
         One ValueError lists all that C cannot express, and then no file is written.
         """
-        c.write(self._program, path, {} if shapes is None else shapes)
+        c.write(self._program, path, {} if shapes is None else shapes, delay)
 
     def to_onnx(self, path: str | os.PathLike[str], *, rnn_ops: bool = True) -> None:
         """Write the model as an ONNX file of standard ops, with its names, free axes and metadata.
@@ -174,55 +175,6 @@ class Model(NamedTensors):
 
     def __repr__(self) -> str:
         return f"<Model ({', '.join(self.inputs)}) -> {', '.join(self.outputs)}>"
-
-
-class Stream:
-    """A model with its own states. Streams are independent; use each from one thread at a time.
-
-    A state given in a call replaces the carried one. A call that fails changes nothing.
-
-    Attributes:
-        states: the values that the next call starts from; those not listed start from zeros.
-            Besides the model's own, it holds those that the stream adds, with the rows on axis 0.
-    """
-
-    _after_last: dict[str, np.ndarray] | None = None  # the states after a chunk that must be last
-
-    def __init__(self, model: Model, states: Mapping[str, Any]) -> None:
-        self._model = model
-        self.states = {name: np.array(value) for name, value in states.items()}
-
-    def __call__(self, /, **arrays: Any) -> dict[str, np.ndarray]:
-        chunks = self._model._chunks
-        is_last = chunks.checks_length and self._is_last(chunks.cut, arrays)
-        results = chunks.run(self.states | arrays)
-        # Copies, because the results are the caller's to change.
-        self.states = {name: results[output].copy() for name, output in chunks.feeds}
-        if is_last:
-            self._after_last = self.states
-        for name in chunks.added:
-            del results[name]
-        return results
-
-    def _is_last(self, cut: Cut, arrays: Mapping[str, Any]) -> bool:
-        """Whether the chunk does not fit, so that none may follow. It raises if that will not do.
-
-        A model from `export` takes a whole sequence of any length.
-        """
-        program, streaming, time = cut
-        if self._after_last is self.states:
-            raise ValueError(
-                f"the last chunk ended this stream, since chunks of this model need "
-                f"{streaming.needs}. Give it such chunks, or start a new stream."
-            )
-        for name, axis in time:
-            shape = np.shape(arrays.get(name, ()))
-            if axis < len(shape) and not streaming.fits(shape[axis]):
-                own = self._model._program
-                if program.streaming is not None and (program is own or self.states):
-                    raise streaming.misfit(name, shape[axis])
-                return True
-        return False
 
 
 def export(

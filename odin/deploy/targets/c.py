@@ -3,7 +3,7 @@
 import operator
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +11,10 @@ import numpy as np
 
 from odin.backend.compile.single_kernel import SingleKernel
 from odin.backend.shapes import resolve, size_inputs
+from odin.deploy import cutting
 from odin.deploy.exported import ExportedProgram, Shapes
 from odin.deploy.imported import translated
-from odin.deploy.interface import ModelProgram
+from odin.deploy.interface import Cut, ModelProgram
 from odin.deploy.names import check_names
 from odin.graph import sizes, walk
 from odin.graph.passes.normal_form import normal_form
@@ -48,7 +49,10 @@ class Cost(NamedTuple):
 
 
 def write(
-    program: ModelProgram, path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int]]
+    program: ModelProgram,
+    path: str | os.PathLike[str],
+    shapes: Mapping[str, Sequence[int]],
+    delay: bool = False,
 ) -> Cost:
     """Write `NAME.c` and `NAME.h`, or else raise and write nothing."""
     target = Path(path)
@@ -59,19 +63,20 @@ def write(
         )
     program = translated(program, _refusal)
     given = _checked_shapes(program, shapes)
+    own, late = program, 0
     if not _open_sizes(program, given):
-        program = _for_runs(program, program.input_shapes(given))
-    single, multiply_adds = _single_kernel(program, given)
+        program, late = _for_runs(program, program.input_shapes(given), delay)
+    single, multiply_adds, rings = _single_kernel(own, program, given)
 
     inputs, outputs = list(program.inputs), list(program.outputs)
     feeding = program.states.values()
     ports = (
         [Port(x, i) for i, x in enumerate(inputs) if x not in program.states],
         [Port(y, i) for i, y in enumerate(outputs) if y not in feeding],
-        [Port(x, inputs.index(x), outputs.index(y)) for x, y in program.states.items()],
+        [Port(x, inputs.index(x), outputs.index(y), x in rings) for x, y in program.states.items()],
     )
     weights = single.weights([x.get_value() for x in single.variables])
-    files = standalone.files(target.stem, single.kernel, weights, ports)
+    files = standalone.files(target.stem, single.kernel, weights, ports, late)
     with (
         atomic_write(target.with_suffix(".h"), _FORMAT) as h,
         atomic_write(target.with_suffix(".c"), _FORMAT) as c,
@@ -87,8 +92,14 @@ def _refusal(problems: Sequence[str]) -> ValueError:
     return ValueError(f"this model cannot be written as C, so no file was made:{lines}")
 
 
-def _single_kernel(program: ExportedProgram, given: Shapes) -> tuple[SingleKernel, int]:
-    """The model at the `given` shapes, and its multiply-adds. One error lists all obstacles."""
+def _single_kernel(
+    own: ExportedProgram, program: ExportedProgram, given: Shapes
+) -> tuple[SingleKernel, int, Container[str]]:
+    """The `program` for the runs of `own` at the `given` shapes, its multiply-adds and its rings.
+
+    One error lists all obstacles.
+    """
+    rings: Container[str] = ()
     inputs, outputs = program.graph
     problems = _open_sizes(program, given)
     if not problems:
@@ -98,6 +109,10 @@ def _single_kernel(program: ExportedProgram, given: Shapes) -> tuple[SingleKerne
             for x, y in program.states.items()
             if inputs[x].shape != outputs[y].shape
         ]
+    if not problems:
+        fixed = Cut(ExportedProgram(inputs, outputs, program.states))
+        program, rings = cutting.ringed(own, fixed, copies=1)
+        inputs, outputs = program.graph
     # A loop of one step would only copy its states in and out.
     results = without_single_steps(normal_form([*outputs.values()]))
     single = SingleKernel([*inputs.values()], results)
@@ -105,7 +120,7 @@ def _single_kernel(program: ExportedProgram, given: Shapes) -> tuple[SingleKerne
         problems.append(_ADVICE.get(node.op, f"{node.op.name}: the C generator does not cover it"))
     if problems:
         raise _refusal(problems)
-    return single, _multiply_adds(results, inputs.values())
+    return single, _multiply_adds(results, inputs.values()), rings
 
 
 def _multiply_adds(results: Sequence[Tensor], sources: Iterable[Tensor]) -> int:
@@ -157,22 +172,26 @@ def _nodes(program: ExportedProgram) -> list[Tensor]:
     return list(walk.with_bodies(walk.toposort(program.graph[1].values())))
 
 
-def _for_runs(program: ExportedProgram, shapes: Shapes) -> ExportedProgram:
-    """The program of a stream, unless each run at `shapes` can only be a whole sequence."""
-    chunk, streaming, time = program.cut()
+def _for_runs(program: ExportedProgram, shapes: Shapes, delay: bool) -> tuple[ExportedProgram, int]:
+    """A stream's program and delay, unless runs at `shapes` can only be whole sequences."""
+    plan = cutting.delayed_cut(program) if delay else cutting.DelayedCut(program.cut())
+    chunk, streaming, time = plan.cut
     assert isinstance(chunk, ExportedProgram)
     lengths = [(name, shapes[name][axis] or 0) for name, axis in time]
-    is_stream = bool(program.states) or any(steps == 1 for _, steps in lengths)
+    is_stream = delay or bool(program.states) or any(steps == 1 for _, steps in lengths)
     # A fixed axis 1 of `export_layer` is the length of every call, and may be no time at all.
     is_fixed = any(program.graph[0][name].shape[axis] is not None for name, axis in time)
     if streaming.problem:
         has_memory = any(node.op in (SCAN, CONV, CONV_INPUT) for node in _nodes(program))
-        if is_stream and (has_memory or not is_fixed):
-            advice = "C runs it only without states, and on a whole sequence at a time"
-            raise _refusal([f"its runs would be no stream: {streaming.problem}. {advice}"])
-        return program
+        if is_stream and (has_memory or delay or not is_fixed):
+            advice = " C runs it only without states, and on a whole sequence at a time"
+            advice = cutting.advice(program) or advice
+            raise _refusal([f"its runs would be no stream: {streaming.problem}.{advice}"])
+        return program, 0
     if is_fixed or all(streaming.fits(steps) for _, steps in lengths):
-        return chunk
+        if plan.ended:
+            chunk = chunk.changed(dict.fromkeys(plan.ended, False), {}, None)
+        return chunk, plan.delay.steps
     if is_stream:
         raise streaming.misfit(*lengths[0])
-    return program
+    return program, 0

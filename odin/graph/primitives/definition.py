@@ -70,7 +70,7 @@ class Primitive:
             operands that have time on a new axis 0. None if there is no such form.
         weights: `(node)` is the input, if any, that needs no time axis when the other has one.
         adds_steps: `(node)` is whether it gives the sum over time when its inputs have that axis.
-        listed: false for one that only the body of a kernel holds, which no engine or file sees.
+        listed: false for one that only kernels and NumPy run, which no other engine or file sees.
     """
 
     name: str

@@ -42,11 +42,17 @@ from odin.graph.tensor import Tensor
 _BACKWARDS = "runs backwards, so it looks ahead in time"
 _WHOLE = "uses a value that depends on the whole sequence, so it looks ahead in time"
 # For each primitive that gathers up an axis: its total, how totals combine, and the total of none.
-_RUNNING: dict[Any, tuple[Any, Any, float]] = {
+RUNNING: dict[Any, tuple[Any, Any, float]] = {
     **dict.fromkeys((r.SUM, r.CUMSUM), (r.SUM, add, 0)),
     **dict.fromkeys((r.PROD, r.CUMPROD), (r.PROD, multiply, 1)),
     r.MAX: (r.MAX, maximum, -math.inf),
 }
+
+
+def neutral(op: Any, dtype: str) -> float:
+    """The total of no elements, for one of those primitives."""
+    total = RUNNING[op][2]
+    return total if dtype in FLOATS else max(total, np.iinfo(dtype).min)
 
 
 class Recalled(NamedTuple):
@@ -54,6 +60,11 @@ class Recalled(NamedTuple):
 
     next: Tensor
     source: Tensor
+
+
+def steps_mark() -> Tensor:
+    """A new mark for the number of steps in all the earlier chunks."""
+    return e.IDENTITY(size_tensor(0))
 
 
 class Chunked:
@@ -65,13 +76,19 @@ class Chunked:
 
     Attributes:
         recalled: the marks. Those of one loop are in the order of its carries.
-        steps: a mark for the number of steps in all the earlier chunks.
+        steps: a `steps_mark`, which `outputs` may read already.
     """
 
-    def __init__(self, outputs: Sequence[Tensor], timings: Timings, by_hand: ByHand) -> None:
+    def __init__(
+        self,
+        outputs: Sequence[Tensor],
+        timings: Timings,
+        by_hand: ByHand,
+        steps: Tensor | None = None,
+    ) -> None:
         self.timings, self.by_hand, self.sources = timings, by_hand, outputs
         self.recalled: dict[Tensor, Recalled] = {}
-        self.steps = e.IDENTITY(size_tensor(0))
+        self.steps = steps_mark() if steps is None else steps
         self.summaries: set[Tensor] = set()
         self.untracked: set[Tensor] = set()
         self.extended: set[Tensor] = set()  # sequences that still have the user's context ahead
@@ -238,7 +255,7 @@ class Chunked:
         x = next((x for x in node.inputs if x in timings), None)
         if x is None or timings[x].axis not in attrs.get("axes", [attrs.get("axis")]):
             return None
-        if op in _RUNNING:
+        if op in RUNNING:
             return self._running(node, x)
         if op is SLICE and isinstance(attrs["size"], int):
             return self._picked(node, x)
@@ -334,13 +351,12 @@ class Chunked:
 
     def _running(self, node: Tensor, x: Tensor) -> Tensor:
         self.timings.require_tiling(x)
-        (total, combine, neutral), axis = _RUNNING[node.op], self.timings[x].axis
+        (total, combine, _), axis = RUNNING[node.op], self.timings[x].axis
         if self.timings[x].outer != 1:
             raise UnstreamableError
         part = node if node.op is total else total(x, axes=(axis,))
         dtype = long_sums.accumulator(x.dtype, None) if total is r.SUM else x.dtype
-        neutral = neutral if dtype in FLOATS else max(neutral, np.iinfo(dtype).min)
-        before = e.IDENTITY(filled(neutral, part.dims, dtype))
+        before = e.IDENTITY(filled(neutral(total, dtype), part.dims, dtype))
         so_far = self._recall(before, combine(before, e.cast(part, dtype)))
         if node is part:
             return self._summary(e.cast(so_far, x.dtype))

@@ -25,8 +25,9 @@ from odin.graph.primitives.movement import (
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim, Dims
 from odin.graph.streaming.axes import Linked, equations, linked, on_one_time
-from odin.graph.streaming.chunking import Chunked, Recalled
-from odin.graph.streaming.user_states import by_hand
+from odin.graph.streaming.chunking import Chunked, Recalled, steps_mark
+from odin.graph.streaming.delaying import Clock, Delay, delayed
+from odin.graph.streaming.user_states import by_hand, require_loop_state
 from odin.graph.substitution import substitute
 from odin.graph.tensor import Tensor
 
@@ -46,6 +47,7 @@ class StreamGraph(NamedTuple):
     states: dict[Tensor, Tensor]
     stride: int
     least: int
+    delay: Delay
 
 
 def stream_graph(
@@ -53,6 +55,7 @@ def stream_graph(
     time: Linked,
     states: Mapping[Tensor, int],
     name: Callable[[Tensor | None], str],
+    ended: Tensor | None = None,
 ) -> StreamGraph:
     """Cut `outputs` along `time`, or raise `UnstreamableError`.
 
@@ -60,16 +63,25 @@ def stream_graph(
         time: if it is empty, each call is one frame, and only loops that go on are carried.
         states: the user's own, each with the position of the output that feeds it.
         name: gives a new name for a state of a node, or for the count of steps (None).
+        ended: with this bool, the outputs may be late. It is true for the filler that ends them.
     """
     cut, timings = on_one_time(outputs, time)
+    steps, delay = steps_mark(), Delay([])
+    if ended is not None:
+        for state, position in states.items():
+            require_loop_state(state, cut[position])
+        cut, delay = delayed(cut, timings, Clock(steps, ended, row_count(cut, timings.time)))
     feeds = {state: cut[position] for state, position in states.items()}
-    chunked = Chunked(cut, timings, by_hand(cut, feeds, timings))
+    chunked = Chunked(cut, timings, by_hand(cut, feeds, timings), steps)
     for position in range(len(cut)):
         if position not in states.values():
             chunked.require_sequence(position)
     rows = _StateInputs(chunked, {*states, *(symbol.source for symbol in time)}, name)
     results, added = rows.finish(check_always=not states)
-    return StreamGraph(results if added else list(outputs), added, timings.stride, timings.least)
+    if not added and ended is None:
+        results = list(outputs)
+    delay = delay._replace(counter=str(rows.counter.name))
+    return StreamGraph(results, added, timings.stride, timings.least, delay)
 
 
 def row_count(outputs: Sequence[Tensor], time: sizes.Symbol) -> Dim:

@@ -41,6 +41,11 @@ class UnstreamableError(Exception):
             what += f" of {origin.code.co_qualname.rpartition('<locals>.')[2]}"
         return what
 
+    @property
+    def problem(self) -> str:
+        """That node and the reason."""
+        return f"{self.part} {self.reason}"
+
 
 class Length(NamedTuple):
     """A size, as `rate * steps + extra`."""

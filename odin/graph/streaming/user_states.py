@@ -11,7 +11,7 @@ from odin.graph.primitives.leaves import IOTA, SIZE
 from odin.graph.primitives.movement import CONCAT, PAD, SLICE
 from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.streaming.axes import recurrent
-from odin.graph.streaming.timing import Timings
+from odin.graph.streaming.timing import Timings, UnstreamableError
 from odin.graph.tensor import Tensor
 
 
@@ -37,6 +37,21 @@ def by_hand(outputs: Sequence[Tensor], states: Mapping[Tensor, Tensor], timings:
         if _bare(new) is not state:
             survey.add(state, new)
     return survey.finish()
+
+
+def require_loop_state(state: Tensor, new: Tensor) -> None:
+    """Raise unless `state` starts a loop that ends in `new`. No other can be made to run late."""
+    ends = _back_from([new], lambda x: not (x.op.view or x.op in (e.IDENTITY, CONCAT)))
+    for end in (x for x in ends if not (x.op.view or x.op in (e.IDENTITY, CONCAT))):
+        scan = end.inputs[0] if end.op is RESULT else None
+        if scan is None or state not in walk.toposort(
+            scan.attrs["loop"].named_inputs(scan.inputs).states
+        ):
+            raise UnstreamableError(
+                f"feeds the state {state.name!r} by hand, in a model that looks ahead. "
+                "Leave that state out, since a stream carries all that it needs",
+                new,
+            )
 
 
 class _UserStates:

@@ -33,6 +33,9 @@ extern "C" {{
 /* The number of elements of each array. Arrays are row-major, with no special alignment. */
 {sizes}
 
+/* The outputs come so many steps late. The first of them are zeros. */
+#define {name}_DELAY {delay}
+
 /* All that a stream needs. It may be copied; use each from one thread at a time. */
 typedef struct {name}_state {{
 {states}    unsigned char scratch[{scratch}];
@@ -68,7 +71,11 @@ int {name}_run({parameters}) {{
     b8 *const scratch = s->scratch + ({line} - (uintptr_t)s->scratch % {line}) % {line};
     const struct call call = {{
 {pointers}    }};
+    float_mode mode;
+    GET_MODE(mode);
+    SET_MODE(mode | FLUSH_SUBNORMALS);
     compute(&call);
+    SET_MODE(mode);
     if (*call.failed) return 1;
 {copies}    return 0;
 }}
@@ -78,12 +85,13 @@ int {name}_run({parameters}) {{
 class Port(NamedTuple):
     """An input, an output or a state: its `position` among the loop's sequences or outputs.
 
-    A state is a sequence, and is `fed_by` an output.
+    A state is a sequence, and is `fed_by` an output. For a ring buffer, that has what to add.
     """
 
     label: str
     position: int
     fed_by: int = -1
+    is_ring: bool = False
 
 
 class Files(NamedTuple):
@@ -101,6 +109,7 @@ def files(
     kernel: LoopKernel,
     weights: Mapping[Tensor, np.ndarray],
     ports: tuple[Sequence[Port], Sequence[Port], Sequence[Port]],
+    delay: int,
 ) -> Files:
     """The header and the source for a loop of one step, whose last output tells of a failure.
 
@@ -112,7 +121,8 @@ def files(
         for i, port in enumerate(group):
             x = (loop.outputs if kind == "output" else loop.sequences)[port.position]
             own, public, count = f"{kind}{i}", _PUBLIC_TYPES[x.dtype], _count(x.shape)
-            remark = f"/* {_harmless(port.label)}: {x.dtype} {x.shape} */"
+            note = ", a ring buffer" if port.is_ring else ""
+            remark = f"/* {_harmless(port.label)}: {x.dtype} {x.shape}{note} */"
             sizes.append(f"#define {name}_{own.upper()}_SIZE {count} {remark}")
             if kind == "state":
                 states.append(f"    {public} {own}[{max(count, 1)}];\n")
@@ -122,7 +132,11 @@ def files(
                 result = port.position
             if kind != "output":
                 given[x] = own
-            if kind != "input" and count:
+            if port.is_ring:
+                rows, steps, *rest = loop.outputs[result].shape
+                numbers = f"{rows}, {x.dims[1] - 1}, {_count(rest)}, {steps}"
+                copies.append(f"    PUSH({public}, {own}, call.new{result}, {numbers})\n")
+            elif kind != "input" and count:
                 size = f"{count} * sizeof *{own}"
                 copies.append(f"    __builtin_memcpy({own}, call.new{result}, {size});\n")
 
@@ -138,6 +152,7 @@ def files(
         sizes="\n".join(sizes),
         states="".join(states) or "    /* This model has no states: each run stands alone. */\n",
         scratch=scratch,
+        delay=delay,
     )
     source = _SOURCE.format(
         **fields,
@@ -205,4 +220,4 @@ def _arithmetic(kernel: LoopKernel) -> str:
     types, vectors = c_printer.preamble(kernel.plan)
     parts = [c_text("portable.h"), types, "#ifdef ODIN_PLAIN", c_text("scalar.h")]
     parts += [c_text("plain.h"), "#else", vectors, "#endif", *c_weights.products(kernel.plan)]
-    return "\n".join(parts)
+    return "\n".join([*parts, c_text("streaming.h")])

@@ -3,6 +3,7 @@
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.linalg import CHOLESKY, LU, SOLVE
 from odin.graph.primitives.reductions import ARGMAX, ARGSORT, CUMPROD, CUMSUM, SUM
+from odin.graph.streaming.rings import RECALL
 from odin.graph.tensor import Tensor
 from odin.native import ir
 from odin.native.ir import Statement, variable
@@ -16,6 +17,7 @@ from odin.native.lower.nests import (
     indices,
     loops,
 )
+from odin.native.lower.rings import lower_recall
 
 
 def _indexed(storage: Storage, node: Tensor) -> list[Statement]:
@@ -46,5 +48,6 @@ ROW_OPS = {
     LU: lower_lu,
     SOLVE: lower_solve,
     BUTTERFLIES: lower_butterflies,
+    RECALL: lower_recall,
 }
 """The primitives that are a stage of their own on each row, and what lowers each."""

@@ -68,10 +68,11 @@ def layer_model(layer, shape, dtype=None):
         return deploy.Model(Path(folder, "model"))
 
 
-def each_build(model, calls, compilers):
+def each_build(model, calls, compilers, delay=False):
     """For each compiler, what each call's arrays give in one stream: status and outputs."""
     with tempfile.TemporaryDirectory() as folder:
-        model.to_c(Path(folder, "model.c"), {name: np.shape(x) for name, x in calls[0].items()})
+        shapes = {name: np.shape(x) for name, x in calls[0].items()}
+        model.to_c(Path(folder, "model.c"), shapes, delay=delay)
         header = Path(folder, "model.h").read_text()
         inputs = [name for name in model.inputs if name not in model.states]
         names = [name for name in model.outputs if name not in model.states.values()]
@@ -99,8 +100,8 @@ def each_build(model, calls, compilers):
             ]
 
 
-def runs(model, calls, *flags, compiler=CC):
-    (found,) = each_build(model, calls, [[*compiler, *flags]])
+def runs(model, calls, *flags, compiler=CC, delay=False):
+    (found,) = each_build(model, calls, [[*compiler, *flags]], delay)
     return found
 
 

@@ -1,0 +1,31 @@
+/* A state that fades in silence becomes subnormal, which some processors are very slow on. So
+ * during a run such a result is zero. The caller gets its own mode back. */
+#if defined(__GNUC__) && defined(__SSE__)
+typedef unsigned float_mode;
+#define FLUSH_SUBNORMALS 0x8000u
+#define GET_MODE(mode) ((mode) = __builtin_ia32_stmxcsr())
+#define SET_MODE(mode) __builtin_ia32_ldmxcsr(mode)
+#elif defined(__GNUC__) && defined(__aarch64__)
+typedef uint64_t float_mode;
+#define FLUSH_SUBNORMALS 0x1000000u
+#define GET_MODE(mode) __asm__ __volatile__("mrs %0, fpcr" : "=r"(mode) : : "memory")
+#define SET_MODE(mode) __asm__ __volatile__("msr fpcr, %0" : : "r"(mode) : "memory")
+#else
+typedef unsigned float_mode;
+#define FLUSH_SUBNORMALS 0u
+#define GET_MODE(mode) ((mode) = 0)
+#define SET_MODE(mode) ((void)(mode))
+#endif
+
+/* Add `steps` elements of `width` numbers to each row of a ring buffer. A row has `slots` such
+ * elements and then one more, which starts with the number of the next slot to write. */
+#define PUSH(T, ring, added, rows, slots, width, steps)                                           \
+    for (int32_t row = 0; row < (rows); row++) {                                                  \
+        T *const own = (ring) + (i64)row * ((slots) + 1) * (width);                               \
+        T *const next = own + (i64)(slots) * (width);                                             \
+        int32_t slot = (int32_t)within((int32_t)*next, slots);                                    \
+        for (int32_t i = 0; i < (steps); i++, slot = slot + 1 < (slots) ? slot + 1 : 0)           \
+            __builtin_memcpy(own + (i64)slot * (width),                                           \
+                             (added) + ((i64)row * (steps) + i) * (width), (width) * sizeof(T));  \
+        *next = (T)slot;                                                                          \
+    }
