@@ -29,6 +29,7 @@ from benchmarks import (
     models_keras,
     startup,
     streaming,
+    tiny_states,
     trainer,
     voice,
 )
@@ -41,6 +42,7 @@ GROUPS = {
     "bfloat16": loops.bfloat16,
     "cells": loops.cells,
     "gallery": gallery.measure,
+    "tiny_states": tiny_states.measure,
     "models": models.measure,
     "keras": models_keras.measure,
     "ctc": ctc.measure,

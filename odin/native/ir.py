@@ -170,6 +170,23 @@ class Gemm(NamedTuple):
     backwards: Dim = 0
 
 
+class Transpose(NamedTuple):
+    """Fill `lanes` from `used` `rows`, or with `back` the other way round.
+
+    A row has `steps` runs of `width` elements, `step` apart. Each element gets a vector in `lanes`.
+    The memory that lies `ahead` of these elements will be needed soon.
+    """
+
+    lanes: Buffer
+    rows: Address
+    used: Dim
+    steps: Dim
+    step: Dim
+    width: int
+    ahead: Dim
+    back: bool
+
+
 class For(NamedTuple):
     """Run `body` for `variable` in `range(start, stop, step)`. `over` says what that counts.
 
@@ -219,7 +236,7 @@ class Barrier(NamedTuple):
 
 Statement: TypeAlias = (
     Define | Assign | Store | Fill | Let | Set | Position | Carve | Local
-    | Gemm | For | If | Scope | Poll | Barrier
+    | Gemm | Transpose | For | If | Scope | Poll | Barrier
 )  # fmt: skip
 
 

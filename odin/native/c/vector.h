@@ -52,7 +52,9 @@ INLINE void write_part(void *to, const void *vector, i64 used, i64 size) {
     INLINE T##v load_##T(const T *p, i64 n) {                                                     \
         if (__builtin_constant_p(n) && n == LANES) return *(const T##_unaligned *)p;              \
         T##v v = {0};                                                                             \
-        read_part(&v, p, n * sizeof(T), sizeof v);                                                \
+        if (__builtin_constant_p(n) && sizeof v < 64) { /* a copy would go through memory */      \
+            UNROLL EACH_LANE if (lane < n) v[lane] = p[lane];                                     \
+        } else read_part(&v, p, n * sizeof(T), sizeof v);                                         \
         return v;                                                                                 \
     }                                                                                             \
     INLINE void store_##T(T *p, T##v v, i64 n) {                                                  \

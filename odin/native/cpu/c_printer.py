@@ -55,6 +55,7 @@ def preamble(plan: ir.Plan) -> tuple[str, str]:
     real = max(widths, default=8)
     lines = [f"#define REAL_BYTES {real}", c_text("vector.h")]
     lines += [f"#define MATH_BYTES {width}\n{c_text('math.h')}" for width in widths]
+    lines += [c_text("lanes.h")] if any(ir.find(plan.body, ir.Transpose)) else []
     return f"#define MOST_BYTES {plan.lanes * real}\n{c_text('base.h')}", "\n".join(lines)
 
 
@@ -175,9 +176,10 @@ def _expression(x: ir.Expression) -> str:
             return f"first_lanes({text(used)})"
         case ir.Apply("cast", [operand], "bool"):
             return f"truth({_expression(operand)} != 0)"
-        case ir.Apply("cast", [operand]):  # a true lane holds -1
-            sign = "-" if operand.dtype == "bool" else ""
-            return f"convert({sign}{_expression(operand)}, {kind}v)"
+        case ir.Apply("cast", [operand]) if operand.dtype == "bool":
+            return f"where_{kind}({_expression(operand)}, splat_{kind}(1), splat_{kind}(0))"
+        case ir.Apply("cast", [operand]):
+            return f"convert({_expression(operand)}, {kind}v)"
     assert isinstance(x, ir.Apply)
     operands = list(map(_expression, x.operands))
     if x.op in _OPERATORS and not (x.op in _WRAPPING and x.dtype in INTEGERS):
@@ -223,5 +225,9 @@ def _line(statement: ir.Statement) -> str:
                 return f"accumulate_{kind}(host, {shape}, {left}, {right}, {result});"
             operands = f"{left}, {_pointer(b)}, {result}"
             return f"product_{kind}(host, {shape}, {operands}, {text(backwards)});"
+        case ir.Transpose(lanes, rows, used, steps, step, width, ahead, back):
+            name = f"{'from' if back else 'to'}_lanes_{C_TYPES[lanes.dtype]}"
+            layout = ", ".join(map(text, (rows.stride, used, steps, step, width, ahead)))
+            return f"{name}({lanes.name}, {_pointer(rows)}, {layout});"
     assert isinstance(statement, ir.Poll)
     return "if (host->stopped(host)) return;"

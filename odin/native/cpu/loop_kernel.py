@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from odin.graph import costs
 from odin.graph.following import FIRST_AXIS
 from odin.graph.long_sums import SHORT_SUM
 from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import RESULT, Loop
 from odin.graph.tensor import Tensor
+from odin.native.cpu.compiler import BuildError
+from odin.native.cpu.register_kernels import RegisterKernel, RegisterKernels
 from odin.native.cpu.runtime import Kernel, Resources, packed_size
 from odin.native.cpu.work_split import divide, step_work
 from odin.native.ir import Barrier, text
@@ -40,6 +43,7 @@ class LoopKernel(Kernel):
         split = "rows split over threads" if self.splits_rows else "on one thread"
         self.mapping = f"native kernel, {split}"
         self.plan = plan_loop(self._storage)
+        self._register_kernels: RegisterKernels | None = None
 
     def bind(
         self,
@@ -57,16 +61,22 @@ class LoopKernel(Kernel):
         body, loop, memory = self._body, self._body.loop, resources.memory
         batch = body.batch(size_of)
         tasks, product_threads = divide(body, size_of, batch, length, resources)
-        integers = self.integers(size_of, batch, length, tasks)
+        kernel = self._in_registers(size_of, -(-batch // tasks), length, resources)
+        if kernel is not None:
+            tasks = min(tasks, -(-batch // kernel.rows))
+        integers = self.integers(size_of, batch, length, tasks, kernel)
         integers["product_threads"] = product_threads
 
         made = result_shapes(loop, size_of, length)
         allocators = [memory.allocator(s, y.dtype) for s, y in zip(made, loop.results, strict=True)]
         for i in loop.named_results(range(len(made))).stacks:
             y = loop.results[i]
+            # In registers, rows go through time one by one, or are transposed along time.
+            is_a_vector = kernel and math.prod(made[i][1:]) == batch == kernel.rows
+            by_rows = i in batch_major or (kernel is not None and not is_a_vector)
             if loop.limit is not None:  # the steps that are skipped then cost nothing
                 allocators[i] = functools.partial(np.zeros, made[i], y.dtype)
-            elif min(batch, length) > 1 and i in batch_major and body.rows.get(y) == FIRST_AXIS:
+            elif min(batch, length) > 1 and by_rows and body.rows.get(y) == FIRST_AXIS:
                 allocators[i] = _swapped(memory.allocator((batch, length, *made[i][2:]), y.dtype))
         workspace = (tasks * integers["workspace_bytes"] + LINE,)
         allocators.append(memory.allocator(workspace, "bool"))
@@ -78,7 +88,7 @@ class LoopKernel(Kernel):
         packed = [(packed_size(shape(x), x.dtype),) for x in self.packed]
         shapes = [*map(shape, self.arguments), *packed, *made, workspace]
         count = 1 + sum(isinstance(x, Barrier) for x in self.plan.body)
-        parts = [self.library[f"odin_part{i}"] for i in range(count)]
+        parts = [(kernel or self).library[f"odin_part{i}"] for i in range(count)]
         run = resources.bind(parts, self.plan.interface, integers, shapes, allocators, flushes)
         wanted = result_shapes(self.loop, size_of, length)
         return run if wanted == made else _reshaped(run, [*wanted, workspace])
@@ -88,21 +98,53 @@ class LoopKernel(Kernel):
         own, products = step_work(self._body, size_of)
         return own + sum(products)
 
-    def integers(self, size_of: SizeOf, batch: int, length: int, tasks: int) -> dict[str, int]:
-        """The value of each integer of the plan."""
+    def _in_registers(
+        self, size_of: SizeOf, rows: int, length: int, resources: Resources
+    ) -> RegisterKernel | None:
+        """The build with its states in registers that a task of `rows` gains by, if any does."""
+        own, products = step_work(self._body, size_of)
+        if rows * length * own <= costs.BUILD_WORK:
+            return None
+        if self._register_kernels is None:
+            vector_bytes = resources.drivers.odin_vector_bytes()
+            top = self._storage.levels[0]
+            self._register_kernels = RegisterKernels(self.plan, top, vector_bytes)
+        block = _overlapping_rows(self._body, size_of)
+        kernel = self._register_kernels.cheapest(rows, length, block, own, sum(products))
+        try:
+            resources.load([kernel] if kernel and not hasattr(kernel, "library") else [])
+        except BuildError:  # the first build gives the same values
+            return None
+        return kernel
+
+    def integers(
+        self,
+        size_of: SizeOf,
+        batch: int,
+        length: int,
+        tasks: int,
+        kernel: RegisterKernel | None = None,
+    ) -> dict[str, int]:
+        """The value of each integer of the plan, or of that of `kernel`."""
         storage, share = self._storage, max(1, -(-batch // tasks))
         row_bytes = {
             x: size_of(x.elements) * np.dtype(x.buffer.dtype).itemsize for x in storage.scratch
         }
         most = _BLOCK_ROWS if self._body.has_products else _overlapping_rows(self._body, size_of)
         block = -(-share // -(-share // most))
+        chunk_rows = _CHUNK_ROWS
+        if kernel is not None and kernel.steps.rows_in_lanes:
+            block = min(share, kernel.rows)
+            chunk_rows *= block  # each lane adds up its own row's terms
+        elif kernel is not None:
+            block = 1
         integers = {"tasks": tasks, "batch": batch, "length": length, "block": block}
         copies = {"task": 1, "row": block}
         for level in storage.levels:
             name, steps = text(level.chunk), size_of(level.length) if level.suffix else length
             per_step = block * sum(n for x, n in row_bytes.items() if x.per == name)
             integers[name] = max(
-                1, min(steps, _CHUNK_ROWS // block, _CHUNK_BYTES // max(per_step, 1))
+                1, min(steps, chunk_rows // block, _CHUNK_BYTES // max(per_step, 1))
             )
             copies[name] = block * integers[name]
         chunk = integers["chunk"]

@@ -101,6 +101,7 @@ def _drivers_source() -> str:
     header = f"#define MAP_RUN {MAP_RUN}\n" + struct("map_call", fields(Interface(MAP_HEADER, [])))
     return (
         c_text("base.h")
+        + "int odin_vector_bytes(void) { return VECTOR_BYTES; }\n"
         + c_text("threads.c")
         + convention.caller_source()
         + header

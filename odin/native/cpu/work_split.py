@@ -9,15 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from odin.graph.costs import ELEMENT_WORK
+from odin.graph.costs import ELEMENT_WORK, FEW_ROWS, FORK_WORK, STEP_WORK
 from odin.graph.primitives.scan import SCAN
 from odin.native.cpu.runtime import Resources
 from odin.native.loop.body import Body, SizeOf
 
-# Costs are in multiply-adds.
-_STEP_WORK = 256  # that even the smallest step takes
-_FORK_WORK = 1 << 17
-_FEW_ROWS = 6  # a product of fewer waits for its weights, and takes as long
 _MOST_COPIES = 1 << 26  # bytes, for the parts of totals beyond the first task's
 
 
@@ -36,18 +32,18 @@ def divide(body: Body, size_of: SizeOf, batch: int, length: int, resources: Reso
     copy = sum(math.prod(map(size_of, y.dims)) * np.dtype(y.dtype).itemsize for y in shared)
     tasks = min(tasks, 1 + _MOST_COPIES // max(copy, 1))
     share = -(-batch // tasks)
-    by_rows = share * own + max(share, _FEW_ROWS) * sum(products)
+    by_rows = share * own + max(share, FEW_ROWS) * sum(products)
     by_columns = batch * own
-    for work in (max(batch, _FEW_ROWS) * work for work in products):
+    for work in (max(batch, FEW_ROWS) * work for work in products):
         threads = resources.tasks(work)
-        by_columns += work // threads + _FORK_WORK * (threads > 1)
+        by_columns += work // threads + FORK_WORK * (threads > 1)
     is_better = tasks == 1 or by_columns < by_rows
     return WorkSplit(1, resources.threads) if is_better else WorkSplit(tasks, 1)
 
 
 def step_work(body: Body, size_of: SizeOf) -> tuple[int, list[int]]:
     """The cost of one step of one row: apart from the shared products, and of each of those."""
-    own, products = _STEP_WORK, []
+    own, products = STEP_WORK, []
     for node in body.order:
         if node.op is SCAN:
             steps, inner = size_of(node.attrs["length"]), step_work(body.inner[node], size_of)

@@ -1,0 +1,83 @@
+"""Other builds of a loop kernel, with its states in registers, and the calls that gain by one."""
+
+import contextlib
+import functools
+
+import numpy as np
+
+from odin.graph import costs
+from odin.native import ir
+from odin.native.cpu.runtime import Kernel
+from odin.native.loop.registers import RegisterSteps
+from odin.native.loop.storage import Level
+from odin.native.lower.straight import MOST_STATEMENTS, NotStraightError, StraightStep
+
+_ROW_INSTRUCTIONS = 6  # that find the addresses of a row
+
+
+class RegisterKernel(Kernel):
+    """`rows` go through time together."""
+
+    def __init__(self, steps: RegisterSteps, rows: int) -> None:
+        self.steps, self.rows = steps, rows
+        self.plan = steps.plan()
+
+    def work(self, lanes: int) -> int:
+        """The cost of one step of its `rows`, in vectors of `lanes`."""
+        step = self.steps.step
+        moved = sum(1 for _ in ir.find(step.statements, (ir.Load, ir.Store)))
+        return _step_work(step, lanes, moved) + self.steps.transposed * costs.TRANSPOSE_WORK
+
+
+class RegisterKernels:
+    """Those for the steps of `level` in `plan`, on a processor with vectors of `vector_bytes`."""
+
+    def __init__(self, plan: ir.Plan, level: Level, vector_bytes: int) -> None:
+        self._plan, self._level = plan, level
+        real_bytes = max((np.dtype(dtype).itemsize for dtype in plan.floats), default=8)
+        self._most_lanes = vector_bytes // real_bytes
+        self._lanes = min(plan.lanes, self._most_lanes)
+
+    @functools.cached_property
+    def by_rows(self) -> RegisterKernel | None:
+        """The one in which rows take turns. It is of no use if its step `overlaps`."""
+        with contextlib.suppress(NotStraightError):
+            return RegisterKernel(RegisterSteps(self._plan, self._level, self._lanes), 1)
+        return None
+
+    @functools.cached_property
+    def in_lanes(self) -> RegisterKernel | None:
+        """The one in which each row has a lane."""
+        with contextlib.suppress(NotStraightError):
+            if self._level.body.rows:
+                return RegisterKernel(RegisterSteps(self._plan, self._level, 1), self._most_lanes)
+        return None
+
+    def cheapest(
+        self, rows: int, length: int, block: int, own: int, products: int
+    ) -> RegisterKernel | None:
+        """The one for `length` steps of `rows`; None if `plan` is as good, with its `block`.
+
+        `own` and `products` are the `step_work` of a row.
+        """
+        elements = own // costs.ELEMENT_WORK
+        if elements > MOST_STATEMENTS * self._lanes or (by_rows := self.by_rows) is None:
+            return None
+        step = by_rows.steps.step
+        together = min(rows, block)
+        accesses = step.accesses + _ROW_INSTRUCTIONS
+        plain = _step_work(step, self._lanes, accesses, together, costs.RELOAD_WORK)
+        work: dict[RegisterKernel | None, int] = {None: plain * rows // together}
+        if not step.overlaps:
+            work[by_rows] = rows * by_rows.work(self._lanes)
+        if elements <= MOST_STATEMENTS and (in_lanes := self.in_lanes):
+            work[in_lanes] = -(-rows // in_lanes.rows) * in_lanes.work(self._most_lanes)
+        build = costs.BUILD_WORK // length + costs.LEAST_GAIN * (work[None] + rows * products)
+        return min(work, key=lambda x: work[x] + (build if x else 0))
+
+
+def _step_work(step: StraightStep, lanes: int, accesses: int, rows: int = 1, delay: int = 0) -> int:
+    """The cost of `step` for `rows` that overlap. Their states arrive after a `delay`."""
+    issued = rows * (step.instructions + accesses) * costs.VECTOR_WORK
+    waited = step.chain * costs.WAITING_WORK + delay
+    return max(issued, waited) + rows * step.calls * lanes * costs.CALL_WORK
