@@ -1,8 +1,7 @@
 """A real FFT in the C of `to_c`, beside pocketfft in SciPy.
 
 Ours is called from C, once for each signal. pocketfft gets all the signals in one call, so Python
-costs it nothing. It then takes several signals at once in its vectors, which a stream cannot do; so
-it is also timed on signals that it must take one by one, less the time of a call on two points.
+costs it nothing. That is its best case: it then takes several signals at once in its vectors.
 """
 
 import ctypes
@@ -55,7 +54,9 @@ def compare(n: int, builds: dict[str, list[str]]) -> list[dict]:
     times = {name: seconds * 1e6 / SIGNALS for name, seconds in in_turns(calls, 3).items()}
     peer = "pocketfft, on a batch"
     return [
-        row(f"a real FFT of {n} points in exported C{name}", times[name], peer, times["batch"], "us")
+        row(
+            f"a real FFT of {n} points in exported C{name}", times[name], peer, times["batch"], "us"
+        )
         for name in builds
     ]
 

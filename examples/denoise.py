@@ -72,9 +72,13 @@ class Suppressor(N.Layer):
         return self.inverse(spectrum * gains[..., None])
 
 
-def read_speech(folder):
-    """The files that are not silent, in one channel and at one rate; and that rate."""
+def read_speech(folder, skipped):
+    """The files that are not silent, in one channel and at one rate; and that rate.
+
+    It leaves out those in the folder `skipped`, where an earlier run has put noisy ones.
+    """
     paths = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() == ".wav")
+    paths = [path for path in paths if path.parent.resolve() != skipped.resolve()]
     np.random.default_rng(0).shuffle(paths)
     found, seconds = [], 0
     for path in paths:
@@ -100,9 +104,9 @@ def read_speech(folder):
     return [signal.resample_poly(samples, common, rate) for samples, rate in found], common
 
 
-def clips_of(files, length, purpose):
-    """The files end to end, cut into clips of `length`, without those that are a pause."""
-    speech = np.concatenate(files)
+def clips_of(files, rate, purpose):
+    """The files end to end, cut into clips, without those that are a pause."""
+    speech, length = np.concatenate(files), round(CLIP_SECONDS * rate)
     clips = speech[: len(speech) // length * length].reshape(-1, length)
     clips = clips[clips.std(1) > LOUDNESS / 10]
     if not len(clips):
@@ -180,10 +184,10 @@ def plot(path, sounds, rate):
         spectrum = N.STFT(size, size // 4)(K.constant(sound[None])).eval()[0]
         decibels = 10 * np.log10((spectrum**2).sum(-1).T + 1e-9)
         extent = 0, len(sound) / rate, 0, rate / 2000
-        options = {"origin": "lower", "aspect": "auto", "vmin": -40, "vmax": 20, "cmap": "magma"}
+        options = {"origin": "lower", "aspect": "auto", "vmin": -50, "vmax": 10, "cmap": "magma"}
         image = axes.imshow(decibels, extent=extent, **options)
         axes.set(title=name, ylabel="kHz")
-    axes.set_xlabel(f"seconds; each {CLIP_SECONDS} have one noise: {', '.join(NOISES)}")
+    axes.set_xlabel(f"seconds. The noise changes every {CLIP_SECONDS}: {', '.join(NOISES)}")
     figure.colorbar(image, ax=panels, label="dB")
     figure.savefig(path, dpi=110)
 
@@ -199,11 +203,13 @@ def main(arguments=None):
         parser.error("--steps must be 1 or more, and --snr from -100 to 100")
     if not options.folder.is_dir():
         parser.error(f"{options.folder} is not a folder")
+    if options.out.resolve() == options.folder.resolve():
+        parser.error("--out must be another folder than that of the speech")
     try:
-        files, rate = read_speech(options.folder)
+        files, rate = read_speech(options.folder, options.out)
         split = -(-len(files) // 10)
-        clips = clips_of(files[split:], CLIP_SECONDS * rate, "for training")
-        held_out = clips_of(files[:split], CLIP_SECONDS * rate, "that are held out")
+        clips = clips_of(files[split:], rate, "for training")
+        held_out = clips_of(files[:split], rate, "that are held out")
         options.out.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
         parser.exit(1, f"error: {error}\n")
@@ -219,7 +225,9 @@ def main(arguments=None):
     model.save(options.out / "denoise.odin")
     model.to_c(options.out / "denoise.c", {"x": (1, layer.hop)})
 
-    print(f"SI-SDR of the held-out clips in dB, by the int8 model, at an SNR of {options.snr:g} dB:")
+    print(
+        f"SI-SDR of the held-out clips in dB, by the int8 model, at an SNR of {options.snr:g} dB:"
+    )
     sounds, gains = {"clean": [], "noisy": [], "denoised": []}, []
     for i, kind in enumerate(NOISES):
         noises = np.array([noise(kind, held_out, rng) for _ in held_out])

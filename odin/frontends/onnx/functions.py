@@ -98,8 +98,10 @@ def verify(schema: Any, node: Any, types: Sequence[Any]) -> None:
     """Have ONNX check the attributes of `node`, and the number, dtypes and shapes of its inputs.
 
     It cannot for lists, whose types are None, nor for graphs, which read values from outside.
+    PyTorch writes an `STFT` that breaks the rule on its shape, and ONNX Runtime takes that.
     """
-    if not any(x is None for x in types) and not any(x.HasField("g") for x in node.attribute):
+    has_graphs = any(x.HasField("g") for x in node.attribute)
+    if not (any(x is None for x in types) or has_graphs or node.op_type == "STFT"):
         onnx.shape_inference.infer_node_outputs(
             schema, node, dict(zip(node.input, types, strict=True))
         )

@@ -57,7 +57,9 @@ def _infer_rfft(rule: ShapeRule, x: Tensor) -> Type:
 
 def compute_rfft(x: Any, xp: Any = np) -> Any:
     """`RFFT` by a module `xp` that is like NumPy."""
-    spectrum = xp.fft.rfft(x)
+    from scipy import fft  # NumPy's own takes twice as long in float32
+
+    spectrum = (fft if xp is np else xp.fft).rfft(x)
     return xp.stack([spectrum.real, spectrum.imag], -2)
 
 

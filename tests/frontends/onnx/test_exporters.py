@@ -57,6 +57,16 @@ class Causal(nn.Module):
         return self.norm(x if self.gru is None else self.gru(x)[0])
 
 
+class Spectra(nn.Module):
+    def forward(self, x):
+        window = torch.tensor([0.5, 1, 1, 0.25])
+        return torch.stft(x.flatten(1), 4, 3, window=window, return_complex=False)
+
+
+def test_the_stft_that_pytorch_writes(tmp_path):
+    from_pytorch(Spectra(), tmp_path / "model.onnx")
+
+
 class LookingAhead(nn.Module):
     def __init__(self, recurrent):
         super().__init__()

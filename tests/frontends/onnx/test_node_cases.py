@@ -74,6 +74,8 @@ def outcome(case, frees_axes=False):
         named = set(re.findall(r"^- (?:\S+\.)?(\w+) \(", str(error), re.MULTILINE))
         is_named = named and named <= {"input", "output", *ops_of(graph.node)}
         return "refused" if is_named else f"refused without a name: {error}"
+    if case.name.startswith("test_dft_inverse"):  # it has NumPy's 2e-7 where the true value is 0
+        wanted = [as_array(y).round(6) for y in wanted]
     results = model(**{name: arrays[name] for name in model.inputs})
     assert list(results) == [y.name for y in graph.output]
     for result, expected in zip(results.values(), map(as_array, wanted), strict=True):

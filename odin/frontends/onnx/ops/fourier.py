@@ -48,6 +48,7 @@ def _dft(
 def _stft(
     x: Tensor, step: Tensor, window: Any = None, length: Any = None, *, onesided: int = 1
 ) -> Any:
+    expect(x.ndim in (2, 3) and (window is None or window.ndim == 1), "an input has the wrong rank")
     (hop,) = integers(step, "frame_step")
     if length is not None:
         (size,) = integers(length, "frame_length")
