@@ -20,8 +20,13 @@ WITHOUT_SAMPLES = """rand rand_like randn randn_like uniform normal normal_ expo
     bernoulli_ multinomial native_dropout empty_like new_empty _weight_norm_interface _is_all_true
     _thnn_fused_lstm_cell _thnn_fused_gru_cell _fused_rms_norm alias _neg_view
     lstm gru rnn_tanh rnn_relu hann_window hamming_window blackman_window bartlett_window
-    kaiser_window fft_fftfreq fft_rfftfreq"""
-FROM_REAL = ("complex", "polar", "view_as_complex")  # the samples in real dtypes reach these
+    kaiser_window fft_fftfreq fft_rfftfreq unfold_backward"""
+FROM_REAL = (
+    "complex",
+    "polar",
+    "view_as_complex",
+    "_fft_r2c",
+)  # samples in real dtypes reach these
 SEVERAL_RULES = ("__getitem__", "nn.functional.pad")  # which only some of their samples reach
 WIDEST = torch.float64, torch.complex128
 TRANSFORMS = ("fft.", "stft", "istft")
