@@ -5,6 +5,7 @@ import random
 import warnings
 from unittest import mock
 
+import numpy as np
 import torch
 
 from odin.bridge.autograd import Operation
@@ -26,6 +27,16 @@ with warnings.catch_warnings(), mock.patch("torch.backends.disable_global_flags"
 # For each op PyTorch searches the stack for a test of its own, which takes minutes in all once the
 # other engines' modules are loaded.
 common_utils.extract_test_fn = core.extract_test_fn = lambda: None
+
+
+def _seed_the_cpu(seed=common_utils.SEED):
+    """PyTorch seeds for each sample, and formats the stack each time for the GPUs' generators."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+common_utils.set_rng_seed = _seed_the_cpu
 
 FLOATS = [0.0, 1.0, -1.0, 0.5, -0.5, 2.0, 3.0, -3.0, 6.0, 0.1, 1e-10, 30.0, -30.0, 1e8, -1e8]
 PARTS = [0.0, 1.0, -1.0, 0.5, -3.0, 1e-10, 30.0, -30.0]  # of complex numbers

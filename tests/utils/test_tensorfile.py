@@ -151,10 +151,10 @@ def test_bools_are_normalised(path):
 
 def accepted_flips(path, kind, data, positions):
     """What `read` gives for each copy of `data` with one bit flipped that it does not refuse."""
+    path.write_bytes(data)
     for position, bit in itertools.product(positions, range(8)):
-        path.write_bytes(
-            data[:position] + bytes([data[position] ^ 1 << bit]) + data[position + 1 :]
-        )
+        with path.open("r+b") as file:  # a file that is emptied first waits for the disk
+            file.write(data[:position] + bytes([data[position] ^ 1 << bit]) + data[position + 1 :])
         with contextlib.suppress(FormatError):
             yield position, tensorfile.read(path, kind, 9)
 
