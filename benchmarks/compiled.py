@@ -2,13 +2,17 @@
 
 `torch.compile` writes out every step of a loop, which takes minutes for each model. So it is timed
 only with the option `--torch-compile`: python -m benchmarks.compiled [--torch-compile] [NAME ...]
+The name `floor` stands for the tiny models that have nothing to gain.
 """
 
 import copy
+import functools
+import itertools
 import os
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -63,6 +67,37 @@ def speeds(names: Sequence[str], with_torch_compile: bool) -> Iterator[dict]:
             yield row(f"odin.compile({name})", ours, peer, theirs, "ms")
 
 
+def floors() -> Iterator[dict]:
+    """Tiny models that have nothing to gain, or only just: a training step, and a call alone."""
+    import torch
+
+    import odin
+    from benchmarks.tiny_models import MODELS
+
+    def work(run: Callable, x: torch.Tensor, optimizer: torch.optim.Optimizer | None) -> None:
+        if optimizer is None:
+            run(x)
+            return
+        optimizer.zero_grad()
+        run(x).square().mean().backward()
+        optimizer.step()
+
+    for (name, (make, shape)), trains in itertools.product(MODELS.items(), (True, False)):
+        model, x = make(), torch.randn(shape)
+        optimizer = torch.optim.Adam(model.parameters(), 0.0, fused=True) if trains else None
+        timers = [
+            timeit.Timer(functools.partial(work, run, x, optimizer))
+            for run in (odin.compile(model), model)
+        ]
+        with torch.set_grad_enabled(trains):
+            # Many calls in a row, so that those in which ODIN looks again count too.
+            count = 128 if timers[1].timeit(8) < 0.01 else 8
+            rounds = [[timer.timeit(count) / count for timer in timers] for _ in range(7)]
+        ours, theirs = 1e6 * np.min(rounds, axis=0)
+        label = f"odin.compile({name}), {'a training step' if trains else 'a call'}"
+        yield row(label, ours, "PyTorch", theirs, "us")
+
+
 def _start(name: str, is_compiled: bool) -> tuple[float, float]:
     """The seconds of a process's first step, and the most megabytes that it holds in two steps."""
     import torch
@@ -97,6 +132,7 @@ def measure(words: Sequence[str] = (), with_torch_compile: bool = False) -> Iter
     from benchmarks.published import MODELS
 
     names = [name for name in MODELS if not words or any(word in name for word in words)]
+    yield from floors() if not words or "floor" in words else ()
     yield from speeds(names, with_torch_compile)
     yield from () if with_torch_compile else starts(names)
 

@@ -1,12 +1,14 @@
 """`odin.compile`: a model or a function as it was written, whose loops over time run as kernels."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from odin.bridge.idle_calls import IdleCalls
 from odin.bridge.loop_runner import SUBSTITUTES, Runner, SiteMemory
 from odin.frontends.torch.loops.following import follow, handling, is_handled
 from odin.frontends.torch.loops.rewriting import Site
@@ -43,6 +45,8 @@ class _Compiler:
     def __init__(self, original: Any, strict: bool) -> None:
         self.original, self.strict = original, strict
         self._memories: dict[tuple[Site, Any], SiteMemory] = {}
+        self._idle = IdleCalls(getattr(original, "__self__", original))
+        self._calls = 0
         self._latest: tuple[dict[str, dict[str, None]], dict[str, str]] | None = None
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -50,10 +54,19 @@ class _Compiler:
             return function(*args, **kwargs)
         if is_handled():  # by a compiled model around this one, or by an import
             return follow(function)(*args, **kwargs)
-        runner = Runner(self._memories, self.strict, getattr(self.original, "training", None))
-        self._latest = runner.report, runner.hints
+        number = self._calls = self._calls + 1
+        kind = self._idle.kind(args, kwargs)
+        if kind.rest.until > number:
+            self._latest = kind.verdicts
+            return function(*args, **kwargs)
+        mode = getattr(self.original, "training", None)
+        runner = Runner(self._memories, self.strict, mode, number)
+        self._latest = kind.verdicts = runner.report, runner.hints
         with handling(runner, runner.unread, SUBSTITUTES):
             result = follow(function)(*args, **kwargs)
+        kind.has_gained |= runner.has_kernels
+        if not kind.has_gained and not self.strict:
+            kind.rest.extend(number)
         runner.stacks.mark_survivors()
         return result
 
@@ -94,18 +107,30 @@ class _CompiledFunction(_Compiled):
 
 
 class _Forward:
-    """The `forward` of a compiled module. It comes before one that the model holds itself."""
+    """The `forward` of a compiled module. It comes before one that the model holds itself.
+
+    That may be a wrapper which calls the earlier value, so each value keeps its meaning.
+    """
 
     def __init__(self, base: type[torch.nn.Module]) -> None:
         @functools.wraps(base.forward)  # libraries read its signature
         def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             compiler = module._odin_compiler
-            return compiler.call(compiler.original.forward, args, kwargs)
+            if "forward" not in module.__dict__:
+                return compiler.call(compiler.original.forward, args, kwargs)
+            function = inspect.getattr_static(base, "forward").__get__(compiler.original, base)
+            return compiler.call(function, args, kwargs)
 
         self._forward = forward
 
     def __get__(self, module: Any, owner: Any = None) -> Any:
-        return self._forward if module is None else types.MethodType(self._forward, module)
+        if module is None:
+            return self._forward
+        own = module.__dict__.get("forward")
+        if own is None:
+            return types.MethodType(self._forward, module)
+        call = module._odin_compiler.call
+        return functools.wraps(own)(lambda *args, **kwargs: call(own, args, kwargs))
 
     def __set__(self, module: Any, value: Any) -> None:
         vars(module)["forward"] = value

@@ -10,41 +10,26 @@ import torch
 
 from odin.frontends.torch.loops.trial import StepRecorder
 
-_TRIED = 10  # calls in which a loop that is too short still runs as a kernel
-_PATIENCE = 40  # how much longer a refused loop runs in Python than it takes to observe it
+_LONGEST_REST = 128  # calls
 _WINDOWS = 500  # elements that a step's convolutions may read, for each of its ops
 
 
-def fewest_steps(calls: int, has_gradients: bool) -> int:
+def fewest_steps(calls: float, has_gradients: bool) -> int:
     """The length from which a kernel gains, if a step makes so many `calls` of PyTorch."""
-    return (12 + 64 // max(calls, 1)) * (1 if has_gradients else 2)
+    return (12 + int(64 / max(calls, 1))) * (1 if has_gradients else 2)
 
 
-def rest_after_refusal(calls: int, has_gradients: bool) -> int:
-    """The steps to leave to Python before the loop is observed again."""
-    return _PATIENCE * fewest_steps(calls, has_gradients)
-
-
-class ShortRuns:
-    """Tells when a loop keeps being too short to gain.
-
-    Its first calls run as kernels all the same, so that a try on a small input builds and checks
-    the kernel that longer ones will use.
-    """
+class Rest:
+    """The calls of a model for which "nothing to gain" stands, without a new look."""
 
     def __init__(self) -> None:
-        self.fewest = 0
-        self._calls: set[int] = set()
+        self.until = 0  # the number of the first call after it
+        self._length = 0
 
-    def add(self, call: int, length: int, fewest: int) -> None:
-        """A kernel has run a loop of this `length`, in the `call` with this number."""
-        self.fewest = fewest
-        if length < fewest:
-            self._calls.add(call)
-
-    def leaves_to_python(self, call: int, length: int) -> bool:
-        """Whether Python is to run a loop of this length."""
-        return length < self.fewest and len(self._calls) >= _TRIED and call not in self._calls
+    def extend(self, call: int) -> None:
+        """The `call` with this number has found nothing. Each rest is twice as long as the last."""
+        self._length = min(2 * self._length, _LONGEST_REST) or 1
+        self.until = call + self._length
 
 
 def why_python_is_quicker(recorder: StepRecorder) -> str | None:

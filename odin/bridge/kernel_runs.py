@@ -7,15 +7,16 @@ kernel's results are put in place, Python can go on from where it is, so a refus
 
 import collections
 import itertools
-from collections.abc import Generator, Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterator
+from typing import Any
 
 import torch
 
-from odin.bridge import costs, free_sizes
+from odin.bridge import costs
+from odin.bridge.known_steps import Known, KnownSteps
 from odin.bridge.modes import why_not_now
 from odin.bridge.stacks import Stacks
-from odin.bridge.step_kernels import Results, StepKernel, kernel_for
+from odin.bridge.step_kernels import Results, kernel_for
 from odin.frontends.torch.loops import headers
 from odin.frontends.torch.loops.advancing import Advance
 from odin.frontends.torch.loops.following import Loop
@@ -26,12 +27,11 @@ from odin.frontends.torch.loops.refusals import (
     UnsteadyError,
     refusing_errors,
 )
-from odin.frontends.torch.loops.snapshot import Names
-from odin.frontends.torch.loops.step import Wiring, described
+from odin.frontends.torch.loops.step import described
 from odin.frontends.torch.loops.trial import Trial
-from odin.frontends.torch.matching import Matcher
 
 FEWEST = 5  # steps of a loop, or of a stretch of it, that a kernel is tried for
+TOO_SHORT = "it has too few steps for a kernel to gain. Pass longer sequences"
 _STRETCH = 16  # the same for a stretch that ends before the loop does
 _ATTEMPTS = 8  # to find a step that stands for the following ones
 _PROBES = {"retain_grad", "register_hook", "grad"}
@@ -41,26 +41,6 @@ _PROBED = (
 )
 _STRAYS = "it branches on a value, and not the same way at each step. Choose with torch.where"
 _LEAVES = "it leaves the loop depending on a value. Run all steps, and mask the result"
-
-
-class _Known(NamedTuple):
-    """How to run the steps that end at one node of a matcher."""
-
-    kernel: StepKernel
-    wiring: Wiring
-    sizes: list[int]
-    numbers: list[torch.Tensor]  # for the constants that are inputs of the kernel
-    draws: bool
-
-
-class KnownSteps:
-    """The steps that the runs of one loop in the source have taken."""
-
-    def __init__(self, loop: Loop) -> None:
-        self.names = Names(loop.site.names)
-        self.names.add_globals(loop.scope, loop.site.variables - loop.cells.keys())
-        self.matcher: Matcher[_Known | RefusalError] = Matcher()
-        self.wavering: set[str] = set()  # the lines of the branches that have gone both ways
 
 
 class _TooShortError(UnsteadyError):
@@ -85,7 +65,6 @@ class KernelRun:
         self.is_over_time = True
         self.calls = 0  # of PyTorch, in an observed step
         self.has_run = False  # whether a kernel has
-        self.draws = False
 
     def steps(self) -> Iterator[Any]:
         """The items for which the body is to run. RefusalError leaves the rest to Python."""
@@ -108,6 +87,8 @@ class KernelRun:
             self.is_over_time &= not step.python.picks_modules
             if not self.is_over_time:
                 break
+            if not self._insists and self.calls and self.length < self.fewest():
+                raise RefusalError(TOO_SHORT)
             try:
                 yield from self._advance(step)
             except _TooShortError as error:
@@ -120,6 +101,10 @@ class KernelRun:
                 yield from self._in_python(1)
         self.is_over_time &= self.calls > 0
         raise RefusalError(*reason)
+
+    def fewest(self) -> int:
+        """The length from which a kernel gains, for the steps that have been observed."""
+        return costs.fewest_steps(self.calls, torch.is_grad_enabled())
 
     def _in_python(self, count: int) -> Iterator[Any]:
         for item in itertools.islice(self._iterator, count):
@@ -143,57 +128,57 @@ class KernelRun:
         if is_probed and any(x.requires_grad for x in step.changes.appended):
             raise RefusalError(_PROBED)
         with refusing_errors():  # such as a bad index, which Python then raises at its step
-            key, known = yield from self._found(step)
+            known = yield from self._found(step)
             advance = Advance(step, known.wiring, step.horizon.steps - 2)
-            results = self._run_kernel(key, known, advance)
-        self.draws |= known.draws
+            results = self._run_kernel(step, known, advance)
         if results.fails or any(results.strays):
             yield from self._iterator  # if that is an error, Python raises it here
             lines = list(itertools.compress(known.wiring.branches, results.strays))
             self._known.wavering.update(lines)
-            self._known.matcher.kept[key] = RefusalError(_STRAYS, *lines[:1])
+            self._known.refuse(step.key(), RefusalError(_STRAYS, *lines[:1]))
             raise RefusalError(_STRAYS, *lines[:1])
         advance.commit(results.finals, results.stacks, self._stacks.unstack)
         collections.deque(itertools.islice(self._iterator, advance.steps), 0)
 
-    def _run_kernel(self, key: Hashable, known: _Known, advance: Advance) -> Results:
+    def _run_kernel(self, step: Observation, known: Known, advance: Advance) -> Results:
         kernel = known.kernel
         tensors = [*map(advance.sequence, kernel.reads), *advance.starts(), *advance.invariants()]
         random_state = torch.get_rng_state() if known.draws else None
-        results = kernel([advance.steps, *known.sizes], tensors + known.numbers)
+        results = kernel([advance.steps, *known.sizes], tensors + known.number_tensors())
         why = kernel.why_not_native()
         if known.draws and (why or results.fails or any(results.strays)):
             torch.set_rng_state(random_state)  # Python is to draw what it would have
         if why:
-            self._known.matcher.kept[key] = RefusalError(why)
+            self._known.refuse(step.key(), RefusalError(why))
             raise RefusalError(why)
         return results
 
-    def _found(self, step: Observation) -> Generator[Any, None, tuple[Hashable, _Known]]:
-        """How to run `step`, after its key. For a new one the body runs once more, as a trial."""
-        matcher, written, node = self._known.matcher, step.written(), step.node
-        known = matcher.kept.get((node, written))
+    def _found(self, step: Observation) -> Generator[Any, None, Known]:
+        """How to run `step`. For a new one the body runs once more, as a trial."""
+        key = step.key()
+        known = self._known.find(step)
         if known is None and step.follow_backwards(learns=False):
-            known = matcher.kept.get((step.node, written))
+            known = self._known.find(step)
         if known is None:
             try:
-                known = yield from self._traced(step, node)
+                known = yield from self._traced(step, key)
             except UnforeseenError:
                 raise
             except RefusalError as refusal:
-                known, step.node = type(refusal)(*refusal.reason), node  # without its frames
-            matcher.kept[step.node, written] = known
-            matcher.make_room()
+                self._known.refuse(key, type(refusal)(*refusal.reason))  # without its frames
+                raise
         if isinstance(known, RefusalError):
             raise type(known)(*known.reason)
-        return (step.node, written), known
+        if lines := self._known.wavering.intersection(known.wiring.branches):
+            raise RefusalError(_STRAYS, min(lines))
+        return known
 
-    def _traced(self, real: Observation, node: int) -> Generator[Any, None, _Known]:
+    def _traced(self, real: Observation, key: Any) -> Generator[Any, None, Known]:
         trial = Trial(real, self._earlier)
         with trial.undone():
             yield from trial.step_once(iter(()))
             trial.conclude()
-            if trial.node != node:
+            if (trial.node, tuple(trial.figures)) != (key[0][0], key[1]):
                 raise UnsteadyError(
                     "it does something else at each step. Keep what changes in tensors"
                 )
@@ -206,7 +191,4 @@ class KernelRun:
             raise RefusalError(_STRAYS, min(lines))
         if not self._insists and (why := costs.why_python_is_quicker(trial.recorder)):
             raise RefusalError(why)
-        kernel = kernel_for(step, self.length)
-        numbers = [torch.from_numpy(x.array()) for x in kernel.number_inputs(step)]
-        sizes = free_sizes.sizes_in(kernel.form, step)
-        return _Known(kernel, wiring, sizes, numbers, trial.recorder.draws)
+        return self._known.add(real, trial, kernel_for(step, self.length), step, wiring)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,7 +13,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from odin.bridge import costs, stock_rnns
-from odin.bridge.kernel_runs import FEWEST, KernelRun, KnownSteps
+from odin.bridge.kernel_runs import FEWEST, TOO_SHORT, KernelRun
+from odin.bridge.known_steps import KnownSteps
 from odin.bridge.stacks import Stacks
 from odin.frontends.torch.loops import headers
 from odin.frontends.torch.loops.following import Loop, current_handler, follow
@@ -22,7 +24,7 @@ from odin.frontends.torch.places import innermost_place, is_cells
 from odin.utils import nest
 
 NATIVE = "native kernel"
-_TOO_SHORT = "Python, because it has too few steps for a kernel to gain. Pass longer sequences."
+_TOO_SHORT = f"Python, because {TOO_SHORT}."
 _UNREAD = "the source of its function is not to be had. Define that in a file or a notebook."
 _UNROLLED = 32  # steps of a loop inside a step, at the most
 _UNCOUNTED = 8  # steps after which a loop of unknown length is reported
@@ -30,7 +32,6 @@ _NOT_OVER_TIME = (torch.nn.Module, dict, set, str, type(vars().items()), type(va
 _SEQUENCES = (range, list, tuple)
 _WHILE = "it is a `while` loop, whose length is not known. Write `for t in range(n)`."
 _HEADER = "its header's items are not known beforehand. Run over a range, or over tensors."
-_CALLS = itertools.count()
 
 
 @dataclasses.dataclass
@@ -38,22 +39,23 @@ class SiteMemory:
     """What the runs of one loop in the source have shown, in one mode of the model."""
 
     steps: KnownSteps
-    short: costs.ShortRuns = dataclasses.field(default_factory=costs.ShortRuns)
     verdict: str | None = None  # of the latest run that was not a kernel. None if not over time
-    rest: int = 0  # the steps for which that still stands
+    rest: costs.Rest = dataclasses.field(default_factory=costs.Rest)  # for which that stands
+    shortest: int = 0  # the length from which it does not
 
 
 class Runner:
-    """The handler of one call's loops. `report` has the verdicts on each, by its place."""
+    """Handles the loops of the call with this `number`. `report` has their verdicts, by place."""
 
     def __init__(
-        self, memories: dict[tuple[Site, Any], SiteMemory], strict: bool, mode: Any
+        self, memories: dict[tuple[Site, Any], SiteMemory], strict: bool, mode: Any, number: int
     ) -> None:
         self.report: dict[str, dict[str, None]] = collections.defaultdict(dict)
         self.hints: dict[str, str] = {}  # on other places, for a call that has no such loop
         self._memories, self._strict, self._mode = memories, strict, mode
         self.stacks = Stacks()
-        self._number = next(_CALLS)
+        self.has_kernels = False
+        self._number = number
         self._around: list[KernelRun] = []  # which may take an inner loop for a part of a step
         self._long = 0  # how many loops have been taken for loops over time
 
@@ -104,19 +106,20 @@ class Runner:
     def _attempt(self, loop: Loop, iterator: Iterator[Any], length: int) -> Iterator[Any]:
         """The steps up to where the rest is left to Python."""
         place, has_gradients = loop.site.place, torch.is_grad_enabled()
+        if not self._strict and length < costs.fewest_steps(math.inf, has_gradients):
+            self.report[place][_TOO_SHORT] = None
+            return
         key = loop.site, (self._mode, has_gradients)
         memory = self._memories.get(key) or self._memories.setdefault(
             key, SiteMemory(KnownSteps(loop))
         )
-        if memory.rest > length:
-            memory.rest -= length
-            if memory.verdict:
-                self.refuse(place, memory.verdict)
-            return
-        if memory.short.leaves_to_python(self._number, length):
-            self.report[place][_TOO_SHORT] = None
-            return
-        run = KernelRun(loop, iterator, length, memory.steps, self.stacks, self._strict)
+        if self._number >= memory.rest.until or length >= memory.shortest:
+            run = KernelRun(loop, iterator, length, memory.steps, self.stacks, self._strict)
+            yield from self._run(run, place, memory)
+        if memory.verdict:
+            self.refuse(place, memory.verdict)
+
+    def _run(self, run: KernelRun, place: str, memory: SiteMemory) -> Iterator[Any]:
         self._around.append(run)
         try:
             yield from run.steps()
@@ -125,17 +128,16 @@ class Runner:
             raise
         except RefusalError as refusal:
             memory.verdict = str(refusal) if run.is_over_time else None
+            is_short = refusal.reason[0] == TOO_SHORT
             is_final = not self._strict and (run.calls or not run.is_over_time)
-            memory.rest = costs.rest_after_refusal(run.calls, has_gradients) if is_final else 0
+            memory.shortest = run.fewest() if is_short else 2 * run.length if is_final else 0
+            memory.rest.extend(self._number)
         else:
-            memory.verdict, memory.rest = None, 0
+            memory.verdict, memory.shortest = None, 0
             self.report[place][NATIVE] = None
-            if not self._strict and not run.draws:  # a seed must give one noise at each call
-                memory.short.add(self._number, length, costs.fewest_steps(run.calls, has_gradients))
         finally:
             self._around.remove(run)
-        if memory.verdict:
-            self.refuse(place, memory.verdict)
+            self.has_kernels |= run.has_run
 
     def _uncounted(self, loop: Loop, iterator: Iterator[Any]) -> Iterator[Any]:
         """The first steps of a loop that cannot be a kernel. It is reported if it is over time."""
@@ -161,6 +163,7 @@ class Runner:
         result, why = stock_rnns.run(function, args, self._strict)
         place = f"{innermost_place()}, in nn.{function.__name__.partition('_')[0].upper()}"
         self.report[place][f"PyTorch's own loop, because {why}" if why else NATIVE] = None
+        self.has_kernels |= not why
         return result
 
 

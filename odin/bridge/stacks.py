@@ -1,6 +1,7 @@
 """Lists of a kernel's outputs, which `torch.stack` and `torch.cat` put together again at once."""
 
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Sequence
@@ -12,6 +13,11 @@ _PROBED = (
     "the gradient by a tensor that a compiled loop has appended to a list is asked for (by a hook, "
     "retain_grad() or torch.autograd.grad), but the gradient from later steps does not pass "
     "through it. Call the plain model for that."
+)
+_UNUSED = (
+    "the gradient of a compiled loop has NaN, which may come from steps whose items of a list are "
+    "not used, and which PyTorch skips. Keep NaN and infinite slopes out of those steps, or call "
+    "the plain model."
 )
 
 
@@ -41,13 +47,16 @@ class Stacks:
     def unstack(self, stack: torch.Tensor) -> Sequence[torch.Tensor]:
         """The items along axis 0. Unlike those of `unbind`, each may be changed in place."""
         items: Sequence[torch.Tensor]
+        kernel = stack.grad_fn
         if stack.ndim < 2 or not stack.numel():
-            items = [x.clone() for x in stack.unbind()]
+            parts = stack.unbind()
+            items = [x.clone() for x in parts]
         else:
             stack = stack.contiguous()
-            items = stack.flatten(0, 1).unsafe_split(stack.shape[1])
+            items = parts = stack.flatten(0, 1).unsafe_split(stack.shape[1])
             self._known[id(items[0])] = stack, items
         if stack.requires_grad:
+            _refuse_nan_of_unused(kernel, parts[0].grad_fn)
             references = list(map(weakref.ref, items))
             stack.register_hook(functools.partial(_refuse_probes, references))
             self._with_gradient += references
@@ -89,8 +98,29 @@ class Stacks:
 def _are_intact(given: Sequence[Any], items: Sequence[torch.Tensor], stack: torch.Tensor) -> bool:
     if len(given) != len(items) or not all(map(operator.is_, given, items)):
         return False
-    needed = stack.requires_grad
-    return stack.is_inference() or all(not x._version and x.requires_grad == needed for x in items)
+    # Setting `data` leaves the version as it is, and `inference_mode` keeps none.
+    starts = itertools.count(stack.data_ptr(), stack[0].nbytes)
+    kind = stack.shape[1:], stack.requires_grad, True
+    is_written = not stack.is_inference() and any(x._version for x in items)
+    is_moved = any(map(operator.ne, map(torch.Tensor.data_ptr, items), starts))
+    is_alike = all((x.shape, x.requires_grad, x.is_contiguous()) == kind for x in items)
+    return is_alike and not is_written and not is_moved
+
+
+def _refuse_nan_of_unused(kernel: Any, split: Any) -> None:
+    """PyTorch skips the step of an unused item. A kernel multiplies it by 0, which may give NaN."""
+    unused = [False]
+
+    def note(gradients: Sequence[torch.Tensor | None]) -> None:
+        unused[0] = any(x is None for x in gradients)
+
+    def check(gradients: Sequence[torch.Tensor | None], _: Any) -> None:
+        was_unused, unused[0] = unused[0], False
+        if was_unused and any(x is not None and x.isnan().any() for x in gradients):
+            raise NotImplementedError(_UNUSED)
+
+    split.register_prehook(note)
+    kernel.register_hook(check)
 
 
 def _refuse_probes(items: list[weakref.ref[torch.Tensor]], gradient: torch.Tensor) -> None:

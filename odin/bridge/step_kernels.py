@@ -114,10 +114,11 @@ class StepKernel:
         """The numbers of a step that are inputs of this kernel."""
         return [x for x in refs(step.program, PlainNumber) if x.position in self.changing]
 
-    def has_form_of(self, step: LoopStep) -> bool:
-        """Whether this is the kernel of `step`, but for the values of numbers."""
+    def serves(self, step: LoopStep) -> bool:
+        """Whether this is a kernel of `step`."""
         given = free_sizes.with_sizes(self._bare, free_sizes.sizes_in(self.form, step))
-        return given == without_numbers(step)
+        is_alike = given == without_numbers(step)
+        return is_alike and changed_numbers(self.form.program, step.program) <= self.changing
 
     def __call__(self, sizes: Sequence[int], tensors: Sequence[torch.Tensor]) -> Results:
         """`sizes` are the length and the free sizes. `tensors` are the sequences that it `reads`,
@@ -149,9 +150,8 @@ class _Family:
 
     def kernel(self, step: LoopStep, likely: Set[Any]) -> StepKernel:
         for kernel in reversed(self.kernels):
-            changed = changed_numbers(kernel.form.program, step.program)
-            self.changing |= changed
-            if changed <= kernel.changing and kernel.has_form_of(step):
+            self.changing |= changed_numbers(kernel.form.program, step.program)
+            if kernel.serves(step):
                 return kernel
         if len(self.kernels) >= _MOST_BUILDS:
             raise RefusalError(

@@ -35,13 +35,14 @@ Path = tuple[Any, ...]  # the attributes, keys and indices that lead from the ro
 _PLAIN = (numbers.Number, str, bytes, type(None), np.generic, np.dtype, range, slice)
 _COLLECTIONS = (list, set, frozenset, collections.deque)
 _ARRAYS = (np.ndarray, bytearray, array.array)
-_PARTS: dict[type, tuple[str, ...]] = {
+CALLABLE_PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     types.BuiltinMethodType: ("__name__", "__self__"),
+    types.MethodWrapperType: ("__name__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
     functools.partialmethod: ("func", "args", "keywords"),
     functools.cached_property: ("func",),
-    property: ("fget",),
+    property: ("fget", "fset"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
@@ -142,8 +143,8 @@ class Survey:
     def _open(self, path: Path, x: Any) -> Any:
         """Queue what `x` holds, and return what else there is to know of it."""
         kind = type(x)
-        if kind in _PARTS:
-            self._queue.extend(((*path, name), getattr(x, name)) for name in _PARTS[kind])
+        if kind in CALLABLE_PARTS:
+            self._queue.extend(((*path, name), getattr(x, name)) for name in CALLABLE_PARTS[kind])
             return None
         if kind is types.FunctionType:
             return self._open_function(path, x)

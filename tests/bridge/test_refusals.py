@@ -4,6 +4,7 @@ import copy
 import functools
 import random
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -114,6 +115,11 @@ def counting_globally(m, x, h):
     return h + x * (TIME > 100)
 
 
+def counting_in_memory(m, x, h):
+    m.count.numpy()[0] += 1
+    return h + m.count
+
+
 def rounding_what_is_saved(m, x, h):
     with torch.autograd.graph.saved_tensors_hooks(torch.round, torch.clone):
         return h * x
@@ -148,8 +154,10 @@ STEPS = {
     "statistics that the step holds": (updating_statistics, "batch norm in eval"),
     "a generator of NumPy's": (lambda m, x, h: h if m.rng.random() < 2 else x, "cell.rng"),
     "a generator of Python's": (lambda m, x, h: h if m.own.gauss() < 99 else x, "`random`"),
-    "a draw from C": (lambda m, x, h: h if m.draw() < 2 else x, "cell.own"),
-    "an iterator": (lambda m, x, h: h * next(m.numbers), "something else at each call"),
+    "a draw from C": (lambda m, x, h: h if m.draw() < 2 else x, "cell.draw"),
+    "an iterator": (lambda m, x, h: h * next(m.numbers), "changes what cell.numbers holds"),
+    "a clock": (lambda m, x, h: h * time.perf_counter(), "something else at each call"),
+    "a tensor's memory": (counting_in_memory, "changes what a buffer holds"),
     "random": (lambda m, x, h: h if random.random() < 0.999 else x, "Python's `random`"),
     "np.random": (lambda m, x, h: h if np.random.rand() < 0.999 else x, "np.random"),
     "generator": (lambda m, x, h: h * torch.rand(4, generator=torch.Generator()), "generator"),
@@ -183,7 +191,14 @@ def test_a_problem_is_named_and_leaves_the_cell_as_it_was(name):
     parts = {"W": nn.Linear(4, 4), "norm": nn.BatchNorm1d(4), "numbers": iter(range(99))}
     parts |= {"rng": np.random.default_rng(0), "own": random.Random(0)}
     parts |= {"draw": functools.partial(parts["own"].random), "unused": random.SystemRandom()}
-    cell = Cell(step, t=0, history=[], neuron=snn.Leaky(0.9, init_hidden=True), **parts)
+    cell = Cell(
+        step,
+        count=torch.zeros(1),
+        t=0,
+        history=[],
+        neuron=snn.Leaky(0.9, init_hidden=True),
+        **parts,
+    )
     before = copy.deepcopy(cell.state_dict())
     message = refusal(cell)
     assert words in message and "tests/bridge/" in message

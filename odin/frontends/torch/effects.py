@@ -4,9 +4,7 @@ import collections
 import contextlib
 import operator
 import os
-import random
-import types
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,14 +12,12 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
 from odin.utils.locks import ForkSafeLock
-from odin.utils.survey import Fact, Path, Survey
 
 HOOK_KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = {kind: vars(torch.nn.modules.module)["_global" + kind] for kind in HOOK_KINDS}
 _OWN_HOOKS = operator.itemgetter(*HOOK_KINDS)
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 _CONTAINERS = (dict, list, set, collections.deque)
-_BOOKKEEPING = ("_modules", "_buffers", "__dict__", "__weakref__", "__init__")
 _PROCESS = os.getpid()
 _LOCK = ForkSafeLock()  # a step changes the cell's attributes, and switches of the whole process
 
@@ -112,77 +108,7 @@ class CellSnapshot:
                 (x.update if isinstance(x, dict | set) else x.extend)(old)
 
 
-class Reach:
-    """All that a cell, its options and the code that it has run can reach, at one moment.
-
-    `ran` holds each piece of that code, with its globals.
-    """
-
-    def __init__(
-        self,
-        cell: torch.nn.Module,
-        options: Mapping[str, Any],
-        ran: Mapping[types.CodeType, dict[str, Any]],
-    ) -> None:
-        named = dict(options) | {"a hook of all modules": GLOBAL_HOOKS}
-        for path, module in cell.named_modules(prefix="cell"):
-            held = vars(type(module)) | vars(module) | dict(module.named_buffers(recurse=False))
-            named |= {f"{path}.{name}": x for name, x in held.items() if name not in _BOOKKEEPING}
-        self._facts = Survey([named, *(_function(*pair) for pair in ran.items())]).facts
-        self._states = {path: _state(fact) for path, fact in self._facts.items()}
-        self._values = {path: _value(fact) for path, fact in self._facts.items()}
-
-    def holders(self, x: torch.Tensor) -> list[str]:
-        """The names under which a tensor is found."""
-        return [_name(path) for path, fact in self._facts.items() if fact.value is x]
-
-    def changed(self, earlier: "Reach") -> list[str]:
-        """The attributes and globals that differ in any way."""
-        return _differing(self._states, earlier._states)
-
-    def changed_values(self, earlier: "Reach") -> list[str]:
-        """Those that differ in more than their tensors and the identity of their objects."""
-        return _differing(self._values, earlier._values)
-
-
-def _function(code: types.CodeType, scope: dict[str, Any]) -> types.FunctionType:
-    """A function of `code` that a survey takes for the user's, whichever package it is from."""
-    closure = tuple(types.CellType() for _ in code.co_freevars)
-    return types.FunctionType(code, scope | {"__name__": "__main__"}, closure=closure)
-
-
-def _state(fact: Fact) -> Any:
-    """All that is known of a value. A survey does not look into generators of random numbers."""
-    x = fact.value
-    return fact.kind, generator_state(x) or fact.detail, id(x) if torch.is_tensor(x) else None
-
-
-def generator_state(x: Any) -> Any:
-    """The state of a generator of random numbers from Python or NumPy. None for anything else."""
-    if isinstance(x, random.Random):
-        return random.Random.getstate(x)  # that of a `SystemRandom` would raise
-    if isinstance(x, np.random.Generator):
-        return repr(x.bit_generator.state)
-    if isinstance(x, np.random.RandomState):
-        return repr(x.get_state(legacy=False))
-    return None
-
-
-def _value(fact: Fact) -> Any:
-    is_opaque = torch.is_tensor(fact.value) or fact.detail == id(fact.value)
-    return fact.kind, None if is_opaque else fact.detail
-
-
-def _differing(a: dict[Path, Any], b: dict[Path, Any]) -> list[str]:
-    return [_name(path) for path in a | b if a.get(path) != b.get(path)]
-
-
-def _name(path: Path) -> str:
-    """The attribute or the global with which a path of a survey starts."""
-    return str(path[1]) if len(path) > 1 else "the cell"
-
-
-def numpy_draws() -> int:
-    """A number that changes when `np.random` draws."""
-    position: int = np.random.get_state(legacy=False)["state"]["pos"]
-    return position
+def numpy_draws() -> Hashable:
+    """What changes when `np.random` draws. It makes normal numbers in pairs."""
+    state = np.random.get_state(legacy=False)
+    return state["state"]["pos"], state["state"]["key"][0], state["has_gauss"]

@@ -39,7 +39,7 @@ class Matcher(Generic[T]):
 
     def __init__(self) -> None:
         self.edges: dict[tuple[int, Hashable], int] = {}
-        self.cotangents: dict[Hashable, Cotangents] = {}
+        self.cotangents: dict[Any, Cotangents] = {}
         self.sees_ops = False  # whether ATen ops are compared too, as the calls do not tell all
         self.sees_draws = False  # whether it looks for draws from `random` and `np.random`
         self.kept: dict[Hashable, T] = {}  # by the node at which the step ends
@@ -51,6 +51,11 @@ class Matcher(Generic[T]):
         if len(self.kept) >= _KEPT or len(self.edges) >= _EDGES:
             for held in (self.edges, self.cotangents, self.kept, self._outside, self._tracked):
                 held.clear()
+
+    def only_cotangent(self, key: Any) -> Cotangents | None:
+        """That for a new shape, if the `autograd.Function` is known to have a single result."""
+        known = list(self.cotangents.items())
+        return (key[2:],) if any(x[0] is key[0] and len(kinds) == 1 for x, kinds in known) else None
 
     def find(self, context: Hashable, sample: Sample) -> tuple[T, list[torch.Tensor]] | None:
         """The value for a known step, and the tensors that stand where its trace had `outside`."""
@@ -114,7 +119,7 @@ class MatchedStep(TorchFunctionMode):
 
     def _run_backwards(self) -> None:
         for ctx, key in list(self._functions.items()):
-            kinds = self._matcher.cotangents.get(key)
+            kinds = self._matcher.cotangents.get(key) or self._matcher.only_cotangent(key)
             if kinds is None:  # the trace had no need of it
                 continue
             given = zeros_for(kinds)
@@ -165,7 +170,8 @@ class MatchedStep(TorchFunctionMode):
         ctx = x.grad_fn
         if not isinstance(ctx, BackwardCFunction):
             return number, x.dtype, True
-        return number, self._functions.setdefault(ctx, cotangents_key(x))
+        self._functions.setdefault(ctx, cotangents_key(x))
+        return number, type(ctx), x.output_nr, x.dtype
 
     def _key_of_new(self, x: Any) -> Any:
         """For anything but a tensor that has turned up before."""

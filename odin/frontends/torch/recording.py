@@ -27,6 +27,7 @@ from odin.frontends.torch.dtypes import DTYPE_NAMES
 from odin.frontends.torch.places import is_cells, place
 from odin.frontends.torch.program import Custom, PlainNumber, Recording, Ref, Step, refs
 from odin.frontends.torch.short_time import stft
+from odin.frontends.torch.snapshot import Names, Snapshot
 from odin.utils import nest
 
 # The shape, the dtype and the device of each output of an `autograd.Function` that is a tensor.
@@ -117,6 +118,7 @@ class Recorder(TorchDispatchMode):
         self.outside: dict[int, torch.Tensor] = {}
         self.first_use: dict[int, str] = {}
         self.ran: dict[types.CodeType, dict[str, Any]] = {}  # the cell's code, with its globals
+        self._ran_names = Names(is_complete=True)
         self.cotangents: dict[Hashable, Cotangents] = {}
         self.hides_calls = False  # whether an op came from no torch function, as in TorchScript
         self.draws = False
@@ -166,6 +168,13 @@ class Recorder(TorchDispatchMode):
     def has_made(self, x: torch.Tensor) -> bool:
         """Whether `x` is an input of this run, or was computed in it."""
         return id(x) in self._slots and self._slots[id(x)] not in self.outside
+
+    def snapshot(self, roots: dict[str, Any]) -> Snapshot:
+        """All that the code which has run can reach from `roots`, and from its globals."""
+        with profiling(None):
+            for code, scope in self.ran.items():
+                self._ran_names.add_code(code, scope)
+            return Snapshot(roots, self._ran_names)
 
     @property
     def names_random(self) -> bool:

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from odin.frontends.torch.effects import CellSnapshot, Reach, hooks, numpy_draws
+from odin.frontends.torch.dtypes import DTYPE_NAMES
+from odin.frontends.torch.effects import CellSnapshot, hooks, numpy_draws
 from odin.frontends.torch.places import first_line
 from odin.frontends.torch.program import PROBES, Recording, for_any_batch, for_batch
 from odin.frontends.torch.recording import HOOK, Recorder
+from odin.frontends.torch.snapshot import ABSENT
 from odin.utils import nest
 
 _CARRIES = "it carries {} from one call to the next by itself. Pass that in `state`"
@@ -147,22 +149,22 @@ class Tracer:
     def _find_effects(self, first: Trace) -> None:
         """Run two steps in a row. Nothing may pass from one to the next, or outlast a snapshot."""
         batch, where = self._sample.batch, first_line(self._cell.forward)
-
-        def reach() -> Reach:
-            return Reach(self._cell, self._sample.options, first.recorder.ran)
-
-        before, draws = reach(), numpy_draws()
+        roots = {"cell": self._cell, **self._sample.options}
+        outside = [x for x in first.recorder.outside.values() if x.is_cpu and not x.requires_grad]
+        roots["a buffer"] = [x.numpy(force=True) for x in outside if x.dtype in DTYPE_NAMES]
+        before, draws = first.recorder.snapshot(roots), numpy_draws()
         with CellSnapshot(self._cell):
             self._run(range(batch), first.tracked)
-            between = reach()
+            between = first.recorder.snapshot(roots)
             second = self._run(range(1, batch + 1), first.tracked)  # should Python see the values
-            carried = reach().changed_values(between)
-        leaked = reach().changed(before)
+            changes = [x for x in between.differences() if x.is_of_values or x.old is ABSENT]
+        carried = [between.name(x.holder, x.key) for x in changes]
+        leaked = [before.name(x.holder, x.key) for x in before.differences()]
         for name in dict.fromkeys(carried + leaked):
             self._problems[(_LEAKS if name in leaked else _CARRIES).format(name), where] = None
         for slot, x in second.recorder.outside.items():
             if any(recorder.has_made(x) for recorder in self._recorders):
-                what = _CARRIES.format(" or ".join(between.holders(x)) or "a tensor")
+                what = _CARRIES.format(between.name(x) or "a tensor")
                 self._problems[what, second.recorder.first_use[slot]] = None
         if numpy_draws() != draws and first.recorder.names_random:
             self._problems["it draws from np.random. Use torch.rand", where] = None

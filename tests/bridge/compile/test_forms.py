@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import math
+import types
+import weakref
 
 import numpy as np
 import pytest
@@ -314,6 +316,78 @@ def a_dict_that_is_changed_and_then_copied(x):
         state = state.copy()
         state["v"] = torch.sin(state["v"])
     return state
+
+
+@case
+def empty_lists_in_the_outputs(x):
+    records = []
+    for x_t in x:
+        records.append({"y": x_t * 2, "notes": []})
+    records[5]["notes"].append("seen")
+    return [len(record["notes"]) for record in records]
+
+
+@case
+def parts_of_one_tensor_as_outputs(x):
+    lefts, rights = [], []
+    for x_t in x:
+        left, right = (x_t * 2).split([1, 2], -1)
+        lefts.append(left)
+        rights.append(right)
+    return torch.cat(lefts), torch.cat(rights)
+
+
+@case
+def items_whose_data_is_replaced(x):
+    ys = []
+    for x_t in x:
+        ys.append(x_t * 2)
+    ys[9].data = ys[9].data.clamp(-1, 1)
+    return torch.stack(ys)
+
+
+@case
+def items_transposed_in_inference_mode(x):
+    ys = []
+    with torch.inference_mode():
+        for x_t in x:
+            ys.append(x_t[:3] * 2)
+        ys[9].t_()
+        return torch.stack(ys)
+
+
+class Neuron:
+    def __init__(self, v):
+        self.v = v
+
+
+@case
+def states_behind_sets_and_references(x):
+    neurons = [Neuron(y) for y in x[:4]]
+    one, table = {neurons[0]}, types.MappingProxyType({neurons[1]: 0.9})
+    reference, proxy = weakref.ref(neurons[2]), weakref.proxy(neurons[3])
+    for x_t in x:
+        for neuron in (*one, *table, reference()):
+            neuron.v = 0.9 * neuron.v + x_t
+        proxy.v = 0.5 * proxy.v + x_t
+        del neuron
+    return [y.v for y in neurons]
+
+
+def _note(y):
+    from tests.bridge.compile import comparing
+
+    comparing.notes.append(y)
+
+
+@case
+def a_list_in_a_module_that_a_step_imports(x):
+    from tests.bridge.compile import comparing
+
+    comparing.notes = []
+    for x_t in x:
+        _note(x_t * 2)
+    return vars(comparing).pop("notes")
 
 
 @pytest.mark.parametrize("function", CASES, ids=lambda f: f.__name__)

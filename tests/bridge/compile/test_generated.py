@@ -14,14 +14,14 @@ FIRST = int(os.environ.get("ODIN_TEST_SEED", "0")) * 10_000
 
 
 def kernels_among(seeds, folder):
-    """Check each program at two lengths and two batch sizes, and count those that were kernels."""
+    """Check each program at two lengths and three batch sizes, and count those in kernels."""
     count = 0
     for seed in seeds:
         path = folder / f"program{seed}.py"
         path.write_text(program(seed))
         model = runpy.run_path(str(path))["Model"]()
         compiled, verdicts = odin.compile(model), []
-        for batch, length in [(4, 12), (4, 21), (5, 21), (5, 12)]:
+        for batch, length in [(4, 12), (4, 21), (5, 21), (3, 12)]:
             x, y = torch.randn(batch, length, 3, requires_grad=True), torch.randn(batch, 3, length)
             try:
                 assert_agrees(compiled, model, x, y)

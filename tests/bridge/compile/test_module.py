@@ -93,8 +93,16 @@ def test_attributes_and_buffers_are_those_of_pytorch(mode):
         assert_same([model._Net__h, model.activity], [plain._Net__h, plain.activity])
 
 
-def test_new_sizes_and_tensors_build_nothing(monkeypatch):
-    model, traces = Net(), []
+@pytest.fixture
+def recordings(monkeypatch):
+    """It gains an item for each step that is recorded."""
+    found, describe = [], kernel_runs.described
+    monkeypatch.setattr(kernel_runs, "described", lambda *args: found.append(1) or describe(*args))
+    return found
+
+
+def test_new_sizes_and_tensors_build_nothing(recordings):
+    model = Net()
     compiled = odin.compile(model, strict=True)
     for size in [(6, 30), (5, 30), (3, 17), (9, 41)]:  # 6 is the number of units too
         assert_agrees(compiled, model, data(*size))
@@ -106,11 +114,11 @@ def test_new_sizes_and_tensors_build_nothing(monkeypatch):
             h = torch.tanh(h * weight + x[:, t])
         return h
 
-    compiled, describe = odin.compile(summed), kernel_runs.described
-    monkeypatch.setattr(kernel_runs, "described", lambda *args: traces.append(1) or describe(*args))
+    compiled = odin.compile(summed)
+    recordings.clear()
     for length in (20, 31, 47):
         assert_agrees(compiled, summed, data(4, length))
-    assert len(traces) == 1
+    assert len(recordings) == 1
 
 
 @pytest.mark.parametrize("size", [(1, 30), (0, 30), (4, 1), (4, 4), (4, 5)])
@@ -122,13 +130,38 @@ def test_sizes_at_the_edges(size):
     torch.testing.assert_close(compiled(x), model(x))
 
 
-def test_a_loop_that_keeps_being_short_goes_back_to_python():
-    compiled = odin.compile(Net())
-    for _ in range(11):
-        compiled(data(4, 6))
-    assert "too few steps" in compiled.explain()
-    compiled(data(4, 60))
-    assert is_native(compiled.explain())
+def test_a_third_batch_size_or_number_is_not_recorded(recordings):
+    model = Net()
+    model.spikes, compiled = True, odin.compile(model, strict=True)
+    calls = [(4, 30, 0.5), (5, 21, 0.7), (6, 17, 0.3), (9, 30, -2.0), (1, 8, 0.1), (2, 6, 1.0)]
+    for count, (batch, length, scale) in enumerate(calls, 1):
+        assert_agrees(compiled, model, data(batch, length), scale)
+        assert len(recordings) == min(count, 2)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda h, x: h + x if len(x) != 3 else h - x,
+        lambda h, x: h + x / min(len(x), 6),
+        lambda h, x: h + x[:6].mean(0),
+        lambda h, x: h + x.roll(len(x) // 2, 0),
+        lambda h, x: h + x.squeeze().softmax(0),
+        lambda h, x: h + nn.functional.kl_div(x, x.sin(), reduction="batchmean", log_target=True),
+        lambda h, x: h + x.new_ones(len(x) ** 2).sum() * x,
+        lambda h, x: h + (y := x * 1).T.reshape(-1).mul_(2).sum() * y,
+    ],
+)
+def test_sizes_at_which_a_step_does_something_else(step):
+    def scan(x):
+        h = x[:, 0]
+        for x_t in x.unbind(1):
+            h = step(0.5 * h, x_t)
+        return h
+
+    compiled = odin.compile(scan, strict=True)
+    for batch in (4, 5, 8, 3, 1):
+        assert_agrees(compiled, scan, data(batch, 6))
 
 
 def test_noise_is_fresh_at_each_step_and_follows_the_seed():
@@ -233,6 +266,17 @@ def test_it_is_the_model_in_all_else():
         odin.compile(Net)
 
 
+def test_a_library_may_wrap_forward_and_put_it_back():
+    model, x = Net(), data()
+    compiled = odin.compile(model)
+    earlier = compiled.forward
+    compiled.forward = lambda x: -earlier(x)
+    assert_same([compiled(x)], [-Net.forward(model, x)])
+    compiled.forward = earlier
+    assert_same([compiled(x)], [Net.forward(model, x)])
+    assert is_native(compiled.explain())
+
+
 def _saved(model):
     file = io.BytesIO()
     torch.save(model, file)
@@ -323,6 +367,19 @@ def test_the_gradient_by_a_collected_tensor_raises_and_all_else_works(shape, tmp
     torch.testing.assert_close(torch.load(tmp_path / "states.pt"), theirs)
     assert repr(ours[10]).startswith("tensor(") and type(ours[10] * 2) is torch.Tensor
     torch.testing.assert_close(*(torch.autograd.grad(hs[10].sum(), x) for hs in (ours, theirs)))
+
+
+def test_nan_from_the_steps_of_unused_items_raises():
+    def states(x):
+        hs = [x[0]]
+        for x_t in x:
+            hs.append(torch.tanh(hs[-1] + x_t))
+        return hs[10]
+
+    x, compiled = torch.randn(20, 2, requires_grad=True), odin.compile(states, strict=True)
+    assert_agrees(compiled, states, x)
+    with pytest.raises(NotImplementedError, match="items of a list are not used"):
+        compiled(x.index_fill(0, torch.tensor(15), torch.nan)).sum().backward()
 
 
 def test_the_garbage_collector_is_no_part_of_a_step():

@@ -1,6 +1,11 @@
 """Loops that must stay in Python: they give PyTorch's results, and `explain()` says why."""
 
+import array
+import contextvars
+import io
+import itertools
 import logging
+import queue
 import random
 import sys
 
@@ -112,7 +117,7 @@ def a_list_that_is_unpacked(x):
     return ys
 
 
-@because("`count` changes")
+@because("`holder.count` changes")
 def a_counter_in_an_attribute(x):
     h, holder = x[0], nn.Module()
     holder.count = 0
@@ -131,7 +136,7 @@ def a_number_that_decays(x):
     return h, rate
 
 
-@because("ndarray")
+@because("`count` changes")
 def a_counter_in_an_array(x):
     h, count = x[0], np.zeros(1)
     for x_t in x:
@@ -303,7 +308,7 @@ def sparse_matrices(x):
     return h
 
 
-@because("`count` changes")
+@because("`x.count` changes")
 def a_counter_on_a_tensor(x):
     h, x.count = x[0], 0
     for t in range(len(x)):
@@ -374,6 +379,167 @@ def noise_and_a_branch(x):
     h = x[0]
     for t, x_t in enumerate(x):
         h = h + torch.rand(3) if (x_t * 0 + t).sum() < 200 else h * x_t
+    return h
+
+
+@because("iterator `filtered`")
+def a_generator_with_a_state(x):
+    def smoothed(h):
+        while True:
+            h = 0.5 * h + (yield h)
+
+    filtered, ys = smoothed(x[0]), []
+    next(filtered)
+    for x_t in x:
+        ys.append(filtered.send(x_t))
+    return ys
+
+
+@because("iterator `count`")
+def a_counter_in_an_iterator(x):
+    h, count = x[0], itertools.count()
+    for x_t in x:
+        h = h + x_t if sum(itertools.islice(count, 1)) < 20 else h * 0.5
+    return h
+
+
+@because("StringIO, whose state is hidden")
+def numbers_from_a_file(x):
+    h, file = x[0], io.StringIO("\n".join(map(str, range(99))))
+    for x_t in x:
+        h = h + x_t * float(file.readline())
+    return h
+
+
+@because("SimpleQueue, whose state is hidden")
+def outputs_in_a_queue(x):
+    ys = queue.SimpleQueue()
+    for x_t in x:
+        ys.put(x_t * 2)
+    return ys.qsize()
+
+
+@because("`count` changes")
+def a_counter_in_a_plain_array(x):
+    h, count = x[0], array.array("i", [0])
+    for x_t in x:
+        h = h + x_t
+        count[0] += 1
+    return h, count[0]
+
+
+@because("`state` changes")
+def a_state_in_a_context(x):
+    state = contextvars.ContextVar("state", default=x[0])
+    for x_t in x:
+        state.set(state.get() * 0.9 + x_t)
+    return state.get()
+
+
+@because("origin it cannot tell")
+def a_state_that_no_snapshot_finds(x):
+    h = x[0]
+    np.odin_state = h  # ODIN does not look into a library
+    for x_t in x:
+        np.odin_state = np.odin_state * 0.9 + x_t
+    return vars(np).pop("odin_state")
+
+
+@because("np.random")
+def normal_draws_which_come_in_pairs(x):
+    np.random.seed(0)
+    h = x[0]
+    for x_t in x:
+        h = h + x_t * np.random.randn()
+    return h
+
+
+class Memory:
+    def __init__(self):
+        self.items = []
+
+    def __len__(self):
+        return len(self.items)
+
+
+@because("more than the last items")
+def the_length_of_a_list_in_a_special_method(x):
+    memory = Memory()
+    for x_t in x:
+        memory.items.append(x_t * 2 if len(memory) < 20 else -x_t)
+    return memory.items
+
+
+@because("also reads in another way")
+def a_branch_on_all_that_was_written(x):
+    out, h = torch.zeros(x.shape), x[0]
+    for t in range(len(x)):
+        h = h.abs() + 1 if out.max() < 15 else h * 0.5
+        out[t] = h.detach()
+    return out
+
+
+@because("also reads in another way")
+def a_value_from_a_view_of_the_state(x):
+    h, y = torch.zeros(4, 3), x[0]
+    corner = h[0, 0]
+    for x_t in x:
+        h += x_t.detach().abs()
+        y = y + 1 if corner.item() < 15 else y * 0.5
+    return y
+
+
+@because("shares its memory")
+def views_of_what_is_changed_afterwards(x):
+    y, rows = x.detach().clone(), []
+    for t in range(len(y)):
+        rows.append(y[t])
+    y.mul_(2)
+    return rows
+
+
+@because("shares its memory")
+def a_tensor_and_its_view(x):
+    wholes, rows = [], []
+    for x_t in x:
+        wholes.append(x_t * 2)
+        rows.append(wholes[-1][0])
+    wholes[7].zero_()
+    return rows
+
+
+@because("shares its memory")
+def a_state_before_and_after_each_step(x):
+    h, olds, news = x[0], [], []
+    for x_t in x:
+        olds.append(h)
+        h = 0.5 * h + x_t
+        news.append(h)
+    news[7].zero_()
+    return olds
+
+
+@because("gradient of their own")
+def leaves_for_a_gradient(x):
+    probes = []
+    for x_t in x:
+        probes.append(torch.zeros_like(x_t, requires_grad=True))
+    return probes
+
+
+@because("origin it cannot tell")
+def parameters_in_a_list(x):
+    ys = []
+    for x_t in x:
+        ys.append(nn.Parameter(x_t.detach() * 2))
+    return ys
+
+
+@because("with `is`")
+def a_tensor_that_stands_for_a_gap(x):
+    h, gap = x[0], torch.zeros(4, 3, requires_grad=True)
+    for x_t in [*x[:20], gap, *x[20:]]:
+        h = h * 0 if x_t is gap else h + x_t
     return h
 
 

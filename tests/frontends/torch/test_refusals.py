@@ -42,8 +42,18 @@ def counts_in_a_tensor(self, x):
 
 
 def counts_unseen(self, x):
-    count = itertools.count()
-    return torch.stack([frame * (count.__next__() < 70) for frame in x.unbind(1)])
+    seen = []
+    return torch.stack(
+        [frame * (seen.append(frame) or len([*map(id, seen)]) < 70) for frame in x.unbind(1)]
+    )
+
+
+def counts_by(take, items):
+    def function(self, x):
+        count = items()
+        return torch.stack([frame * (take(count) < 5000) for frame in x.unbind(1)])
+
+    return function
 
 
 def counts_by_next(self, x):
@@ -168,6 +178,11 @@ REFUSED = {
     "a counting tensor": (counts_in_a_tensor, "torch.where"),
     "a hidden counter": (counts_unseen, "results differ"),
     "an iterator": (counts_by_next, "Python iterator"),
+    "a special method": (counts_by(lambda x: x.__next__(), itertools.count), "Python iterator"),
+    "a slice of a generator": (
+        counts_by(lambda x: sum(itertools.islice(x, 1)), lambda: (n for n in range(9999))),
+        "Python iterator",
+    ),
     "a zipped list": (zips_a_list, "Python iterator"),
     "a closure": (counts_in_a_closure, "`gain.n` changes"),
     "an array": (counts_in_an_array, "`n` changes"),

@@ -198,7 +198,7 @@ class Python:
             return self._iterable(items).length
         loop = self.recorder.loop
         if loop is not None and loop.running == PASSES - 1 and self.stepper.has_grown(items):
-            earlier, before = (len(seen.lists[id(items)]) for seen in self.stepper.seen)
+            earlier, before = (len(seen.held(items)) for seen in self.stepper.seen)
             steps = sizes.of_atom(loop.index) - loop.running
             return self.recorder.number(len(items) + steps * (before - earlier))
         return len(items)

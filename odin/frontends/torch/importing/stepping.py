@@ -12,12 +12,12 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from odin.frontends.torch.importing.objects import Objects, contents
 from odin.frontends.torch.importing.passes import FAR_BACK, PASSES, PythonLoop
 from odin.frontends.torch.importing.recorder import ModuleRecorder
 from odin.frontends.torch.importing.sizes import concrete
 from odin.frontends.torch.loops import following
 from odin.frontends.torch.places import as_text, is_cells, place
+from odin.frontends.torch.snapshot import Snapshot
 from odin.graph import sizes
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
@@ -39,6 +39,7 @@ class Walk:
     turn: int = 0
     index: Any = 0
     advanced: dict[Iterator[Any], int] = dataclasses.field(default_factory=dict)  # at which turn
+    along: list[Any] = dataclasses.field(default_factory=list)  # iterators over its own axis
 
 
 class Stepper:
@@ -46,7 +47,7 @@ class Stepper:
 
     Attributes:
         bodies: the `for` statements that are running.
-        seen: what they reach, after each pass of the latest loop.
+        seen: what they reach, before the second and the third pass of the latest loop.
         requirements: what the lengths of the loops must meet.
     """
 
@@ -56,7 +57,7 @@ class Stepper:
         self._given = 0  # how many indices
         self.walk: Walk | None = None
         self.bodies: list[following.Loop] = []
-        self.seen: list[Objects] = []
+        self.seen: list[Snapshot] = []
         self.requirements: list[Requirement] = []
 
     def indices(self, count: Dim) -> Iterator[Any]:
@@ -77,13 +78,16 @@ class Stepper:
         front, back = self._peeled.get(len(recorder.loops), (0, 0))
         yield from range(front)
         loop, self.seen = recorder.begin_loop(walk.count - front - back), []
-        for _ in range(PASSES):
+        variables: dict[str, Any] = {}
+        for done in range(1, PASSES + 1):
             yield recorder.number(sizes.of_atom(loop.index) + front)
             loop.count = walk.count - front - back  # a `zip` may have shortened it
             recorder.end_pass(loop)
-            self.seen.append(Objects(self._module, self._locals(), self._globals()))
-        self._check_objects(loop)
-        self._integers |= self.seen[0].integers
+            variables.update(self._locals())
+            if done < PASSES:
+                self.seen.append(recorder.snapshot({"": variables, "self": self._module}))
+        self._check_changes(loop, walk)
+        self._integers |= self.seen[0].integers()
         yield from (recorder.number(walk.count - left) for left in range(back, 0, -1))
         if front or back:
             message = f"the loop at {as_text(walk.place)} needs {front + back} steps or more"
@@ -107,8 +111,9 @@ class Stepper:
         given = self._given
         item = next(items, *default)
         walk = self.walk
-        is_plain = given == self._given and not isinstance(items, itertools.repeat)
-        if walk and is_plain and walk.advanced.setdefault(items, walk.turn) != walk.turn:
+        if walk and (given < self._given or isinstance(items, itertools.repeat)):
+            walk.along.append(items)
+        elif walk and walk.advanced.setdefault(items, walk.turn) != walk.turn:
             self.recorder.refuse(_ITERATOR)
         return item
 
@@ -117,9 +122,8 @@ class Stepper:
 
         Should it count its steps in a way that is not seen, that would likely show by this step.
         """
-        constants = [code.co_consts for code in self.recorder.ran]
-        named = nest.flatten([constants, [*self._globals().values()]])
-        found = self._integers | {abs(x) for x in named if type(x) is int}
+        constants = nest.flatten([code.co_consts for code in self.recorder.ran])
+        found = self._integers | {abs(x) for x in constants if type(x) is int}
         return max((n for n in found if n <= _FARTHEST), default=0)
 
     def _locals(self) -> dict[str, Any]:
@@ -128,27 +132,32 @@ class Stepper:
         frame = next((x for x in frames if is_cells(x.f_code.co_filename)), sys._getframe())
         found = {name: x for name, x in frame.f_locals.items() if name in frame.f_code.co_freevars}
         for body in self.bodies:
-            found.update(contents(body.cells.items()))
+            found |= body.values()
         return found
-
-    def _globals(self) -> dict[str, Any]:
-        """Those that the module's Python has named so far, each under its module."""
-        return {
-            f"{scope.get('__name__')}.{name}": scope[name]
-            for code, scope in list(self.recorder.ran.items())
-            for name in code.co_names
-            if name in scope
-        }
 
     def has_grown(self, items: Any) -> bool:
         """Whether `items` may be a list that gains items at each step, as far as is known yet."""
-        lengths = {len(seen.lists[id(items)]) for seen in self.seen if id(items) in seen.lists}
+        lengths = {len(held) for seen in self.seen if (held := seen.held(items)) is not None}
         return isinstance(items, list | collections.deque) and len(lengths) == len(self.seen)
 
-    def _check_objects(self, loop: PythonLoop) -> None:
-        before, after = self.seen[-2:]
-        for path in before.changed_numbers(after):
-            self.recorder.refuse(_COUNTER.format(path), loop.place)
-        for slot in map(self.recorder.slot_of, before.in_moving_places(after)):
-            if slot is not None and loop.later.get(slot) == slot:
-                self.recorder.refuse(FAR_BACK, loop.place)
+    def _check_changes(self, loop: PythonLoop, walk: Walk) -> None:
+        """Three passes may not show the effect of what the last one has changed in Python."""
+        before, moving = self.seen[-1], {}
+        headers = [*walk.along, *(body.iterable for body in self.bodies)]
+        for change in before.differences():
+            holder = change.holder
+            if isinstance(holder, list | collections.deque):
+                moving[id(holder)] = holder
+            if change.is_of_values and not any(holder is x for x in headers):
+                counter = _COUNTER.format(before.name(holder, change.key))
+                self.recorder.refuse(
+                    _ITERATOR if hasattr(holder, "__next__") else counter, loop.place
+                )
+        # Two steps may both read an item, though they read different places of a list.
+        for holder in moving.values():
+            items = nest.flatten(before.held(holder))
+            counts = collections.Counter(map(id, items))
+            twice = [x for x in items if counts[id(x)] > 1 or not isinstance(holder, list)]
+            for slot in map(self.recorder.slot_of, twice):
+                if slot is not None and loop.later.get(slot) == slot:
+                    self.recorder.refuse(FAR_BACK, loop.place)

@@ -12,6 +12,7 @@ from odin.frontends.torch.loops.step import Wiring
 
 _TABLE = 1 << 20  # elements, above which an invariant is taken to stay as it is
 _OVERLAP = "it changes a tensor in place whose memory it also reads in another way. Clone one"
+_VIEW = "it collects a tensor that shares its memory with another, which a copy would not. Clone it"
 _ORDER = (
     "it reads or writes a tensor at times other than t and the few before. Keep those as states"
 )
@@ -27,6 +28,21 @@ class Advance:
         self._written = [x for x in written if isinstance(x, Part)]
         if wiring.in_place or self._written:
             self._check_writes()
+        self._check_copies([observed.tensors[i] for i in wiring.outputs if i not in wiring.writes])
+
+    def _check_copies(self, collected: list[torch.Tensor]) -> None:
+        """A kernel gives copies, which a later write to an input or to another one would miss."""
+        observed = self._observed
+        if any(x.is_leaf and x.requires_grad for x in collected):
+            raise RefusalError(
+                "it collects tensors that it has made to get a gradient of their own"
+            )
+        inputs = [observed.tensors[i] for i in self._wiring.invariants]
+        inputs += [x.tensor for x in observed.elements.all]
+        memories = {_memory(x) for x in collected if x.numel()}
+        nexts = [new for old, new, _ in observed.changes.states if _memory(old) in memories]
+        if not memories.isdisjoint(map(_memory, inputs)) or _overlap([*collected, *nexts]):
+            raise RefusalError(_VIEW)
 
     def _check_writes(self) -> None:
         tensors, wiring = self._observed.tensors, self._wiring
@@ -125,3 +141,19 @@ def _lasting(x: torch.Tensor) -> torch.Tensor:
 
 def _memory(x: torch.Tensor) -> int:
     return int(x.untyped_storage().data_ptr())
+
+
+def _overlap(tensors: list[torch.Tensor]) -> bool:
+    """Whether two of them have an element in common."""
+    memories = list(map(_memory, tensors))
+    marks: dict[int, torch.Tensor] = {}
+    for x, memory in zip(tensors, memories, strict=True):
+        if memories.count(memory) > 1:
+            whole = marks.setdefault(
+                memory, torch.zeros(len(x.untyped_storage()), dtype=torch.bool)
+            )
+            own = whole.as_strided(x.shape, x.stride(), x.storage_offset())
+            if own.any():
+                return True
+            own.fill_(True)
+    return False

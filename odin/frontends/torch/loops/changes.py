@@ -6,7 +6,6 @@ for lists that have grown. The next step then starts from just such a state as t
 
 import collections
 import copy
-import enum
 import types
 from collections.abc import Callable, Iterator, Set
 from typing import Any, NamedTuple
@@ -14,14 +13,15 @@ from typing import Any, NamedTuple
 import torch
 
 from odin.frontends.torch.loops.refusals import UnsteadyError
-from odin.frontends.torch.loops.snapshot import ABSENT, PLAIN, Change, Snapshot, slots_of, write
 from odin.frontends.torch.loops.varying import Varying
+from odin.frontends.torch.snapshot import ABSENT, PLAIN, Change, Snapshot, parts, write
 
 CHANGING_NUMBER = (
     "the Python value {} changes from step to step. Keep it in a tensor, or compute it from t"
 )
 _FORM = "{} does not keep its form from step to step. Give it one shape, dtype and structure"
 _SHARED = "{} shares its value with another name, which the step does not update"
+_ITERATOR = "it may take items from the iterator {}. Put that in the loop's header, with zip"
 _COLLECTS = "it collects Python values in a list. Collect tensors, and convert them afterwards"
 
 
@@ -43,13 +43,10 @@ class Growth(NamedTuple):
 class Changes:
     """The effect of a step on Python's objects. Raises UnsteadyError unless it can be repeated.
 
-    `names` has the name of each variable, by the id of its cell. `used` has the ids of the tensors
-    that the step has given to PyTorch.
+    `used` has the ids of the tensors that the step has given to PyTorch.
     """
 
-    def __init__(
-        self, snapshot: Snapshot, changes: list[Change], names: dict[int, str], used: Set[int]
-    ) -> None:
+    def __init__(self, snapshot: Snapshot, changes: list[Change], used: Set[int]) -> None:
         self._snapshot = snapshot
         self.pairs: list[Pair] = []
         self.appended: list[torch.Tensor] = []
@@ -69,7 +66,10 @@ class Changes:
         self._dropped = [x for x in self.replaced if self._is_dropped(x, overwritten)]
         self.replaced = [x for x in self.replaced if not self._is_dropped(x, overwritten)]
         for holder, key, old, new in self.replaced:
-            name = names.get(id(holder)) or _label(holder, key)
+            name = f"`{snapshot.name(holder, key) or type(holder).__name__}`"
+            if key is None and not isinstance(holder, dict):
+                what = _ITERATOR if isinstance(holder, Iterator) else CHANGING_NUMBER
+                raise UnsteadyError(what.format(name))
             if key is None or id(holder) in grown or not snapshot.is_held(holder, self._gone):
                 raise UnsteadyError(_FORM.format(name))
             self._compare(old, new, name, self.pairs)
@@ -158,8 +158,8 @@ class Changes:
                 yield from self.leaves(x)
 
     def rebuilt(self, value: Any, leaf: Callable[[Any], Any], memo: dict[int, Any]) -> Any:
-        """`value` with `leaf` applied to each of those."""
-        return rebuilt(value, leaf, self._lasts, memo)
+        """`value` with `leaf` applied to each of those, in containers of its own."""
+        return rebuilt(value, leaf, self._lasts, memo, copies=True)
 
     def repeat(self, leaf: Callable[[Any], Any]) -> None:
         """Replace again what the step has replaced, with `leaf` applied to its parts."""
@@ -168,26 +168,14 @@ class Changes:
             write(holder, key, self.rebuilt(new, leaf, memo))
 
 
-def parts(x: Any) -> dict[Any, Any] | None:
-    """What a container or a plain object holds. None for what cannot be made again from parts."""
-    if isinstance(x, torch.Tensor) or type(x) in PLAIN or type(x) is Varying:
-        return None
-    if isinstance(x, tuple | list | collections.deque):
-        return dict(enumerate(x))
-    if isinstance(x, dict):
-        return dict(x)
-    kind: Any = type(x)
-    is_plain = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
-    if not is_plain or isinstance(x, torch.nn.Module | enum.Enum):
-        return None
-    slots = {name: getattr(x, name) for name in slots_of(kind) if hasattr(x, name)}
-    return slots | getattr(x, "__dict__", {})
-
-
 def rebuilt(
-    value: Any, leaf: Callable[[Any], Any], lasts: Callable[[Any], bool], memo: dict[int, Any]
+    value: Any,
+    leaf: Callable[[Any], Any],
+    lasts: Callable[[Any], bool],
+    memo: dict[int, Any],
+    copies: bool = False,
 ) -> Any:
-    """`value` with `leaf` applied to its leaves. What holds none that changes stays the same."""
+    """`value` with `leaf` applied to its leaves. Only with `copies` is all the rest made anew."""
     if isinstance(value, torch.Tensor) or type(value) is Varying:
         return leaf(value)
     if type(value) is slice:
@@ -196,8 +184,9 @@ def rebuilt(
         return memo[id(value)]
     memo[id(value)] = value
     old = None if lasts(value) else parts(value)
-    new = {key: rebuilt(x, leaf, lasts, memo) for key, x in (old or {}).items()}
-    if old is None or all(new[key] is old[key] for key in old):
+    new = {key: rebuilt(x, leaf, lasts, memo, copies) for key, x in (old or {}).items()}
+    is_copied = copies and not isinstance(value, tuple)
+    if old is None or (not is_copied and all(new[key] is old[key] for key in old)):
         return value
     result: Any
     if isinstance(value, tuple):
@@ -222,13 +211,3 @@ def _is_same_function(old: Any, new: Any) -> bool:
         return False
     cells = [list(map(id, f.__closure__ or ())) for f in (old, new)]
     return old.__code__ is new.__code__ and cells[0] == cells[1]
-
-
-def _label(holder: Any, key: Any) -> str:
-    if isinstance(key, str):
-        return f"`{key}`"
-    return (
-        "a variable of a closure"
-        if type(holder) is types.CellType
-        else f"a {type(holder).__name__}"
-    )

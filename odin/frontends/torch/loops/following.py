@@ -8,6 +8,7 @@ other thread sees any of it. What C code calls, and the inside of a generator, i
 """
 
 import builtins
+import contextlib
 import contextvars
 import dataclasses
 import dis
@@ -32,6 +33,7 @@ slice, iter = builtins.slice, builtins.iter  # for rewritten code, where they ma
 # The files of PyTorch that call the user's code, or its own loops.
 _PASSED_THROUGH = {x.__file__ for x in (container, modules, rnn, _contextlib)}
 _SUSPENDS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_IN_C = (types.BuiltinFunctionType, types.MethodWrapperType)
 _MODULE_CALL = torch.nn.Module.__call__
 _FOR_ITER = dis.opmap["FOR_ITER"]
 # The `forward` of each of PyTorch's layers that leads to no loop, by its id.
@@ -121,6 +123,14 @@ class Loop:
         names = self._variables.__code__.co_freevars
         return dict(zip(names, self._variables.__closure__ or (), strict=True))
 
+    def values(self) -> dict[str, Any]:
+        """Of those that have one."""
+        found = {}
+        for name, cell in self.cells.items():
+            with contextlib.suppress(ValueError):
+                found[name] = cell.cell_contents
+        return found
+
     @property
     def scope(self) -> dict[str, Any]:
         """The globals of the body."""
@@ -161,7 +171,7 @@ def item(holder: Any, index: Any) -> Any:
 def follow(function: Any) -> Any:
     """What to call in place of `function`, so that the loops that it reaches are handled."""
     kind = type(function)
-    if kind is types.BuiltinFunctionType or issubclass(kind, type):
+    if kind in _IN_C or issubclass(kind, type):
         now = _HANDLING.get()
         if now.watcher is None:
             return now.substitutes.get(id(function), function)

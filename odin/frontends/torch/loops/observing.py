@@ -1,11 +1,13 @@
 """Run one step of a loop as Python would, and see all that it does.
 
-Its torch calls go down a `Matcher`'s tree, so two steps that end at one node are the same. Besides,
+Its torch calls go down a `Matcher`'s tree. Their numbers and the sizes of their inputs, which are
+its **figures**, are kept apart. Two steps with one node and equal figures are the same. Besides,
 it tells which tensors are elements of sequences, and what has become of Python's objects.
 """
 
 import contextlib
 import itertools
+import math
 import random
 import types
 import weakref
@@ -21,7 +23,6 @@ from odin.frontends.torch.loops.changes import CHANGING_NUMBER, Changes, rebuilt
 from odin.frontends.torch.loops.elements import NOT_PLAIN, Elements, has_list, is_plain
 from odin.frontends.torch.loops.following import Loop, watching
 from odin.frontends.torch.loops.refusals import RefusalError, UnsteadyError, refusing_errors
-from odin.frontends.torch.loops.snapshot import ABSENT, Names, Snapshot, write
 from odin.frontends.torch.loops.varying import (
     NUMBERS,
     Horizon,
@@ -33,6 +34,7 @@ from odin.frontends.torch.loops.watcher import PythonWatcher
 from odin.frontends.torch.matching import MatchedStep, Matcher, MismatchError
 from odin.frontends.torch.places import OUTERMOST, place
 from odin.frontends.torch.recording import argument_key
+from odin.frontends.torch.snapshot import ABSENT, Names, Snapshot, write
 
 GIVE_TENSORS = ("T", "mT", "H", "mH", "data", "real", "imag", "grad")  # among the properties
 _METADATA = {"size", "dim", "ndimension", "numel", "__len__", "is_floating_point", "is_complex"}
@@ -42,6 +44,7 @@ _FILLS = {"fill", "masked_fill", "setitem"}
 _MAKERS = {"full": 1, "full_like": 1, "new_full": 2, "new_tensor": 1, "tensor": 0, "as_tensor": 0}
 _ESCAPES = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_"}
 _MOST_CALLS = 4000
+_MOST_VALUES = 50_000
 
 
 class Observation(MatchedStep):
@@ -67,6 +70,7 @@ class Observation(MatchedStep):
         self.checks: list[tuple[torch.Tensor, bool]] = []  # what Python has branched on, and how
         self.counters: list[tuple[types.CellType, Varying]] = []  # with their new values
         self.calls = 0
+        self.figures: list[float] = []
         self.python = PythonWatcher(weakref.proxy(self))  # a cycle would keep tensors alive
         self._earlier = earlier
         self._has_gradients = torch.is_grad_enabled()
@@ -77,7 +81,7 @@ class Observation(MatchedStep):
     def step_once(self, header: Iterator[Any]) -> Iterator[Any]:
         """Takes an item from `header`, and gives it for the step, which runs while this waits."""
         with refusing_errors():
-            self.snapshot = Snapshot([*self.loop.cells.values(), *self.roots], self.names)
+            self.snapshot = Snapshot({**self.loop.cells, "": self.roots}, self.names, _MOST_VALUES)
             item = self._observed(self.items)
         self._draws_before = self._draws()
         self._follow((self._has_gradients, torch.get_default_dtype()))
@@ -127,7 +131,7 @@ class Observation(MatchedStep):
         """The first of a column of items, with its tensors and numbers made elements."""
         first = column[0]
         if isinstance(first, torch.Tensor):
-            return self.elements.listed(column)
+            return self.listed(column)
         unlike = "the items of its header are not alike. Use tensors, numbers or tuples of them"
         self.horizon.keep_equal(list(map(type, column)), unlike)
         column = column[: self.horizon.steps]
@@ -142,6 +146,9 @@ class Observation(MatchedStep):
 
     def listed(self, column: list[Any]) -> torch.Tensor:
         """An element that is each tensor of `column` in turn."""
+        if self.loop.site.compares:
+            self.refuse("it compares its tensors with `is`. Compare their positions")
+            return column[0]
         with self._unseen(), torch._C.DisableTorchFunction(), self._loop_gradients():
             return self.elements.listed(column)
 
@@ -231,7 +238,12 @@ class Observation(MatchedStep):
                 return None
             with self._unseen():
                 self._first_seen.append((x, _version(x), x.requires_grad))
-            return super()._key_of_new(x)
+            shape, *kind = super()._key_of_new(x)
+            self.figures += shape
+            return len(shape), *kind
+        if type(x) is int or (type(x) is float and x and math.isfinite(x)):
+            self.figures.append(x)
+            return type(x)
         key = argument_key(x, self._key)
         if key is None:
             self.refuse(f"it passes a {type(x).__name__} to PyTorch. Pass tensors and numbers")
@@ -249,15 +261,14 @@ class Observation(MatchedStep):
             raise RefusalError(*self._refusal)
         if any(x.requires_grad != needed for x, _, needed in self._first_seen):
             raise UnsteadyError("it changes in place whether a tensor needs a gradient")
-        labels = {id(cell): f"`{name}`" for name, cell in self.loop.cells.items()}
         counted = self._check_counters()
         others = [x for x in self.differences if id(x.holder) not in counted]
-        self.changes = Changes(self.snapshot, others, labels, self.numbers.keys())
+        self.changes = Changes(self.snapshot, others, self.numbers.keys())
         if any(x.holder is root for x in self.differences for root in self.roots):
             raise RefusalError("it changes the list that it runs over. Run over a copy")
         self.python.check_lists(self.changes.grown, self.differences)
         self._follow(self._roles())
-        self._concluded = self.node, len(self.tensors)
+        self._concluded = self.node, len(self.tensors), len(self.figures)
         if self._refusal:
             raise RefusalError(*self._refusal)
 
@@ -305,14 +316,16 @@ class Observation(MatchedStep):
         number = self.numbers.get(id(x))
         return None if number in self._outside else number
 
-    def written(self) -> tuple[bool, ...]:
-        """For each tensor from outside, whether the step has written into its memory."""
-        return tuple([_version(x) != before for x, before, _ in self._first_seen])
+    def key(self) -> tuple[tuple[int, tuple[bool, ...]], tuple[float, ...]]:
+        """Its node, with whether it has written into each tensor from outside; and its figures."""
+        written = tuple([_version(x) != before for x, before, _ in self._first_seen])
+        return (self.node, written), tuple(self.figures)
 
     def follow_backwards(self, learns: bool) -> bool:
         """Run the backward of each `autograd.Function`. False unless those are known ones."""
         self._learns = learns
-        self.node, count = self._concluded
+        self.node, count, figures = self._concluded
+        del self.figures[figures:]
         while len(self.tensors) > count:  # those of an earlier attempt
             self._outside.discard(self.numbers.pop(id(self.tensors.pop())))
         try:
@@ -324,13 +337,9 @@ class Observation(MatchedStep):
 
 def numbers_of(loop: Loop) -> dict[str, Any]:
     """The numbers in the variables that the body sets."""
-    found: dict[str, Any] = {}
-    for name, cell in loop.cells.items():
-        with contextlib.suppress(ValueError):  # it has no value yet
-            value = cell.cell_contents
-            if name in loop.site.assigned and isinstance(value, NUMBERS):
-                found |= {} if isinstance(value, bool | np.bool_) else {name: value}
-    return found
+    assigned = {name: x for name, x in loop.values().items() if name in loop.site.assigned}
+    numbers = {name: x for name, x in assigned.items() if isinstance(x, NUMBERS)}
+    return {name: x for name, x in numbers.items() if not isinstance(x, bool | np.bool_)}
 
 
 def _version(x: torch.Tensor) -> int:

@@ -45,6 +45,7 @@ class Site:
     assigned: frozenset[str]  # the variables that it sets
     is_while: bool
     may_leave: bool  # by `break` or `return`
+    compares: bool  # whether it asks if a variable that it sets `is` some object
 
 
 def rewritten(code: types.CodeType, scope: dict[str, Any], hooks: Any) -> types.CodeType | None:
@@ -136,9 +137,12 @@ class _Rewriter(ast.NodeTransformer):
         may_leave = any(isinstance(x, ast.Break | ast.Return) for x in inside)
         key, variable = _SITE.format(len(self.sites)), self._variable("loop")
         place = line(self._code, node.lineno)
-        stored = (x.id for x in inside if isinstance(x, ast.Name) and type(x.ctx) is ast.Store)
+        stored = frozenset(
+            x.id for x in inside if isinstance(x, ast.Name) and type(x.ctx) is ast.Store
+        )
+        compares = any(not stored.isdisjoint(_identified(x)) for x in inside)
         self.sites[key] = Site(
-            place, frozenset(names), frozenset(variables), frozenset(stored), is_while, may_leave
+            place, frozenset(names), frozenset(variables), stored, is_while, may_leave, compares
         )
         template: Any = ast.parse(_LOOP.replace("LOOP", variable)).body[0]
         for part in ast.walk(template):
@@ -172,6 +176,15 @@ class _Rewriter(ast.NodeTransformer):
 
     def _variable(self, name: str) -> str:
         return f"_odin_{name}_{len(self.sites)}"
+
+
+def _identified(node: ast.AST) -> list[str]:
+    """The variables that `node` compares by `is`, unless that is with a constant such as None."""
+    if not isinstance(node, ast.Compare) or not isinstance(node.ops[0], ast.Is | ast.IsNot):
+        return []
+    sides = [node.left, *node.comparators]
+    has_constant = any(isinstance(x, ast.Constant) for x in sides)
+    return [x.id for x in sides if isinstance(x, ast.Name) and not has_constant]
 
 
 def _call(owner: ast.expr, method: str, *args: ast.expr) -> ast.Call:

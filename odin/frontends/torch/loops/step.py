@@ -5,21 +5,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from odin.frontends.torch.aten import OPS
+from odin.frontends.torch.aten.creation import DRAWS
 from odin.frontends.torch.dtypes import dtype_name
 from odin.frontends.torch.loops.elements import Part
 from odin.frontends.torch.loops.observing import Observation
 from odin.frontends.torch.loops.refusals import RefusalError, UnsteadyError
-from odin.frontends.torch.loops.trial import StepRecorder, Trial
+from odin.frontends.torch.loops.trial import UNKNOWN, StepRecorder, Trial
 from odin.frontends.torch.program import Custom, Recording, Ref, refs
 from odin.frontends.torch.recording import BRANCH
 
-_DRAWS = "rand randn rand_like randn_like normal normal_ uniform exponential bernoulli bernoulli_"
-_RANDOM = {*_DRAWS.split(), "multinomial", "native_dropout"} & OPS.keys()
 _ALIASED = (
     "it changes a tensor in place that is also kept elsewhere. Clone it, or compute a new one"
 )
-_UNKNOWN = "it reads a tensor whose origin it cannot tell, such as an older item of a list"
 
 
 class Kind(NamedTuple):
@@ -94,8 +91,10 @@ def described(trial: Trial, real: Observation) -> tuple[LoopStep, Wiring]:
             raise RefusalError(BRANCH, where)
     _check_sources(trial, real, varies)
 
-    steps = _needed(program, recorder, varies)
-    used = {x.slot for x in refs((steps, program.results))}
+    # What Python reads is an input too, which no write may reach in another way.
+    read = [*(i for slots, _ in recorder.reads for i in slots), *(slot(x) for x, _ in trial.checks)]
+    steps = _needed(program, read, recorder, varies)
+    used = {*read, *(x.slot for x in refs((steps, program.results)))}
     elements = [x for x in elements if slot(x) in used]
     inputs = [*elements, *(old for old, _ in states)]
     known = set(map(slot, inputs))
@@ -113,7 +112,7 @@ def described(trial: Trial, real: Observation) -> tuple[LoopStep, Wiring]:
 
     def numbers(tensors: Sequence[torch.Tensor]) -> list[int]:
         if any(id(x) not in trial.numbers for x in tensors):
-            raise RefusalError(_UNKNOWN)
+            raise RefusalError(UNKNOWN)
         return [trial.numbers[id(x)] for x in tensors]
 
     made_at = {x: step.place for step in recorder.steps for x in _results(step)}
@@ -126,9 +125,10 @@ def described(trial: Trial, real: Observation) -> tuple[LoopStep, Wiring]:
         writes=numbers([part.tensor for part in parts]),
         branches=[made_at[slot(x)] for x, _ in branches],
     )
-    for number in [*wiring.invariants, *numbers(in_place)]:
+    repeated = [x for x in changes.appended if not any(x is y for y in appended)]
+    for number in [*wiring.invariants, *numbers(in_place), *numbers(repeated)]:
         if number < len(real.tensors) and real.tensors[number] is not trial.tensors[number]:
-            raise RefusalError(_UNKNOWN, recorder.first_use[slot(trial.tensors[number])])
+            raise RefusalError(UNKNOWN, recorder.first_use[slot(trial.tensors[number])])
     return step, wiring
 
 
@@ -168,7 +168,7 @@ class _Variation:
         """Whether an op may compute something else at each step."""
         return (
             isinstance(step, Custom)
-            or step.name in _RANDOM
+            or step.name in (*DRAWS, "native_dropout")
             or any(self(x.slot) for x in refs(step))
         )
 
@@ -177,9 +177,11 @@ def _results(step: Any) -> list[int]:
     return list(step.outputs) if isinstance(step, Custom) else [slot for slot, _ in step.results]
 
 
-def _needed(program: Recording, recorder: StepRecorder, varies: _Variation) -> tuple[Any, ...]:
+def _needed(
+    program: Recording, read: list[int], recorder: StepRecorder, varies: _Variation
+) -> tuple[Any, ...]:
     """The steps, without those that only make a tensor which is then indexed by time."""
-    live = {recorder.memory(x.slot) for x in program.results}
+    live = set(map(recorder.memory, [*read, *(x.slot for x in program.results)]))
     kept = []
     for step in reversed(program.steps):
         if varies.reaches(step) or not live.isdisjoint(map(recorder.memory, _results(step))):
@@ -213,7 +215,7 @@ def _check_sources(trial: Trial, real: Observation, varies: _Variation) -> None:
         if part.source is earlier.source:
             continue
         if not recorder.has_made(part.source):
-            raise UnsteadyError(_UNKNOWN)
+            raise UnsteadyError(UNKNOWN)
         slot = recorder.slot(part.source)
         is_own = recorder.memory(slot) not in recorder.outside
         is_written = recorder.is_written(slot) or recorder.is_written(recorder.slot(part.tensor))

@@ -11,11 +11,11 @@ from odin.frontends.torch.effects import isolated
 from odin.frontends.torch.loops.following import AbandonedError
 from odin.frontends.torch.loops.observing import GIVE_TENSORS, Observation
 from odin.frontends.torch.loops.refusals import RefusalError, UnforeseenError
-from odin.frontends.torch.loops.snapshot import Names, is_users
-from odin.frontends.torch.loops.watcher import PRINTS, WRITERS
+from odin.frontends.torch.loops.watcher import PRINTS, READS_LIST, WRITERS
 from odin.frontends.torch.places import is_cells, place
 from odin.frontends.torch.program import Recording
 from odin.frontends.torch.recording import TO_PYTHON, Recorder
+from odin.frontends.torch.snapshot import Names, is_users
 from odin.frontends.torch.tracer import plain_ops
 
 _MARK_DIRTY = torch.autograd.function.FunctionCtx.mark_dirty.__code__
@@ -28,6 +28,7 @@ _HARMLESS = (
     _ATEN.empty.memory_format,
 )
 _HIDDEN = "it runs TorchScript, whose ops cannot be checked at each call. Use plain functions"
+UNKNOWN = "it reads a tensor whose origin it cannot tell, such as an older item of a list"
 _READ = "PyTorch reads a tensor's value as a size or an index. Pass a Python number"
 
 
@@ -45,6 +46,7 @@ class StepRecorder(Recorder):
             tuple[list[int], str]
         ] = []  # the slots whose values Python gets, and where
         self.is_unforeseen = False  # whether it has met code that the snapshot did not cover
+        self.measured: set[Any] = set()  # names and ids, at each `len` in code that is not followed
         self._forward_slots = 0
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._originals: dict[int, torch.Tensor] = {}
@@ -62,6 +64,8 @@ class StepRecorder(Recorder):
             self.refuse(
                 "it seeds a generator, or reads its state. Do that before the loop", place(frame)
             )
+        elif event == "c_call" and value is len and is_cells(code.co_filename):
+            self.measured |= {*code.co_names, *map(id, frame.f_locals.values())}
         elif event == "call" and code is _MARK_DIRTY:
             self.refuse("an autograd.Function changes its input in place. Return a new tensor")
         elif event == "call" and self._is_new(code, frame.f_globals):
@@ -89,6 +93,10 @@ class StepRecorder(Recorder):
     def shape(self, slot: int) -> torch.Size:
         """That of the tensor in a slot."""
         return self._tensors[slot].shape
+
+    def is_picked(self, x: torch.Tensor) -> bool:
+        """Whether the size of `x` depends on the values of a mask."""
+        return self._slots.get(id(x)) in self._picked
 
     def ranks(self) -> tuple[int, ...]:
         """The number of axes of each slot."""
@@ -167,6 +175,7 @@ class Trial(Observation):
         super().__init__(real.loop, real._matcher, real.names, items, earlier, real.roots)
         self.recorder = StepRecorder(real.names)
         self._outcomes = iter([outcome for _, outcome in real.checks])
+        self._made_before = {id(x) for x in real.tensors if real.made_at(x) is not None}
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
@@ -195,6 +204,15 @@ class Trial(Observation):
         if error is not None:
             raise RefusalError(f"its step cannot be recorded: {error!r}")
         super().conclude()
+        for holder, _ in self.changes.grown:
+            if not self.recorder.measured.isdisjoint({id(holder), *self.snapshot.keys_to(holder)}):
+                raise RefusalError(READS_LIST)
+
+    def _key_of_new(self, x: Any) -> Any:
+        # Where no snapshot sees a state, its next value could not be taken back.
+        if id(x) in self._made_before and x not in self.snapshot:
+            self.recorder.refuse(UNKNOWN)
+        return super()._key_of_new(x)
 
     def __torch_function__(
         self, function: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None

@@ -4,7 +4,6 @@ A step can learn how far the loop has come without its number: from a list that 
 iterator. And the number itself may pick an item from a list, or go through a function of `math`.
 """
 
-import builtins
 import functools
 import itertools
 import math
@@ -15,8 +14,8 @@ import torch
 
 from odin.frontends.torch.loops.changes import Growth
 from odin.frontends.torch.loops.refusals import RefusalError
-from odin.frontends.torch.loops.snapshot import Change
 from odin.frontends.torch.loops.varying import Horizon, Varying, fixed, holds_varying, mapped
+from odin.frontends.torch.snapshot import Change
 
 _OF_NUMBERS = {int, float, abs, round, min, max, pow}
 _CONSTRUCTORS = {
@@ -27,9 +26,7 @@ _CONSTRUCTORS = {
 _READ_FRAMES = {locals, globals, eval, exec}
 WRITERS = ("print", "write")
 PRINTS = "it prints or writes at each step. Do that after the loop"
-_READS_LIST = (
-    "it reads more than the last items of a list that it appends to. Keep that in a tensor"
-)
+READS_LIST = "it reads more than the last items of a list that it appends to. Keep that in a tensor"
 
 
 class PythonWatcher:
@@ -58,9 +55,9 @@ class PythonWatcher:
             return args[0].__class__
         if function.__name__ in WRITERS:
             self._step.refuse(PRINTS)
-        if function is builtins.next and args[0] in self._step.snapshot:
+        for x in filter(self._step.snapshot.hides_state, (owner, *args[:1])):
             self._step.refuse(
-                "it takes items from an iterator. Put that in the loop's header, with zip"
+                f"it uses a {type(x).__name__}, whose state is hidden. Do that outside"
             )
         if owner is math or function in _OF_NUMBERS:
             return mapped(function, *args, **kwargs)
@@ -121,4 +118,4 @@ class PythonWatcher:
                 index = from_end[0] if len(set(from_end)) == 1 else None
             recent = gain + length - (len(holder) - gain)  # with what this step had appended
             if gain and (type(index) is not int or not -recent <= index < 0):
-                raise RefusalError(_READS_LIST)
+                raise RefusalError(READS_LIST)

@@ -1,0 +1,69 @@
+"""Tell in a microsecond whether a call is like earlier ones, in which no kernel ran.
+
+Such a call goes to the plain model, so a wrong guess costs time and changes no result.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+
+from odin.bridge.costs import Rest
+
+_KEPT = 1024  # kinds
+_ITEMS = 16  # of a dict, at the most
+
+
+@dataclasses.dataclass(slots=True)
+class CallKind:
+    """The calls that agree in their shapes, their mode, and roughly in their whole numbers."""
+
+    rest: Rest = dataclasses.field(default_factory=Rest)
+    has_gained: bool = False  # whether a kernel has run in any
+    verdicts: Any = None
+
+
+class IdleCalls:
+    """The kinds of the calls of `model`. A length may be an attribute of one of its modules."""
+
+    def __init__(self, model: Any) -> None:
+        modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
+        own = [x for x in modules if x is model or not type(x).__module__.startswith("torch.")]
+        self._settings = [
+            (vars(module), name)
+            for module in own
+            for name, x in vars(module).items()
+            if type(x) in (int, bool) and (name != "training" or module is model)
+        ]
+        self._kinds: dict[Hashable, CallKind] = {}
+
+    def kind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallKind:
+        """That of a call."""
+        outline: list[Any] = [torch.is_grad_enabled()]
+        for x in (*args, *kwargs.values()) if kwargs else args:
+            outline.append(_outline(x))
+        for held, name in self._settings:
+            x = held.get(name)
+            outline.append(x.bit_length() if isinstance(x, int) else None)
+        key = tuple(outline)
+        kind = self._kinds.get(key)
+        if kind is None:
+            if len(self._kinds) >= _KEPT:
+                self._kinds.clear()
+            kind = self._kinds[key] = CallKind()
+        return kind
+
+
+def _outline(x: Any, depth: int = 3) -> Any:
+    if (type(x) is torch.Tensor and not x.is_nested) or type(x) is np.ndarray:
+        return x.shape
+    if isinstance(x, int):
+        return x.bit_length()  # so a count of the calls is seldom new
+    if isinstance(x, list | tuple) and x and depth:
+        return len(x), _outline(x[0], depth - 1)
+    if isinstance(x, dict) and depth:
+        return tuple([_outline(item, depth - 1) for item in itertools.islice(x.values(), _ITEMS)])
+    return type(x)
