@@ -20,12 +20,13 @@ INLINE void NAMED(tile_)(const int rows, const int vectors, i64 k, const T *a, i
     UNROLL for (int i = 0; i < ways * size; i++) sum[i] = TYPED(splat_, )(0);
 #define ADD_TERM(way, l)                                                                          \
     UNROLL for (int term = 0; term < TERMS; term++) UNROLL for (int i = 0; i < size; i++)         \
-        sum[(way) * size + i] += a[i / vectors * a_row + (l) * TERMS + term]                      \
-                                 * WEIGHTS(b + (l) * b_row + i % vectors * LANES, term);
-    for (i64 l = 0; l + ways <= k; l += ways) {
-        UNROLL for (int way = 0; way < ways; way++) { ADD_TERM(way, l + way) }
+        sum[((way) + term) % ways * size + i] += a[i / vectors * a_row + (l) * TERMS + term]      \
+            * WEIGHTS(b + (l) * b_row + i % vectors * LANES, term);
+    const int step = TERMS > 1 ? 1 : ways;
+    for (i64 l = 0; l + step <= k; l += step) {
+        UNROLL for (int way = 0; way < step; way++) { ADD_TERM(way, l + way) }
     }
-    for (i64 l = k - k % ways; l < k; l++) { ADD_TERM(0, l) }
+    for (i64 l = k - k % step; l < k; l++) { ADD_TERM(0, l) }
     UNROLL for (int i = size; i < ways * size; i++) sum[i % size] += sum[i];
     UNROLL for (int i = 0; i < size; i++) {
         T *const to = c + i / vectors * c_row + i % vectors * LANES;

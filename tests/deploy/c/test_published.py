@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from benchmarks.voice import detectors, installed, speech
+from benchmarks.voice import detectors, frames, installed, speech
 from odin import config, deploy
 from tests.deploy.c.building import runs
 
@@ -66,3 +66,14 @@ def test_basic_pitch_hears_a_note():
     tone += np.random.default_rng(0).normal(0, 0.01, len(tone))
     onsets = checked(path, "serving_default_input_2:0", [tone[None, :, None].astype("f")], 1e-3)
     assert onsets.max((0, 1, 2)).argmax() == 48  # the key of the piano
+
+
+def test_silero_vad_decides_the_same_in_int8():
+    path = installed("silero-vad", "silero_vad/data/silero_vad.onnx")
+    options = {"constants": {"sr": 16000}, "states": {"state": "stateN"}}
+    model = deploy.from_onnx(path, shapes={"input": (1, 576)}, **options)
+    streams = model.stream(), model.quantize().stream()
+    found = np.array(
+        [[run(input=x[None])["output"] > 0.5 for run in streams] for x in frames(16000)]
+    )
+    assert 0.1 < found.mean() < 0.9 and (found[:, 0] == found[:, 1]).mean() >= 0.99
