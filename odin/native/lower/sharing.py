@@ -1,7 +1,8 @@
 """Let buffers of a fixed plan share memory, if they are never needed at the same time."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from odin.native import ir
@@ -27,11 +28,7 @@ def shared(body: Sequence[Statement], size: int) -> tuple[list[Statement], int]:
         x.buffer: b - a for x, a, b in zip(carves, starts, [*starts[1:], size], strict=False)
     }
     rest = [x for x in body if not isinstance(x, ir.Carve)]
-    uses: dict[Buffer, list[int]] = defaultdict(list)  # in the order of their first
-    for position, statement in enumerate(_in_sequence(rest)):
-        for buffer in ir.find(statement, Buffer):
-            if buffer in lengths:
-                uses[buffer].append(position)
+    uses = {buffer: span for buffer, span in _spans(rest).items() if buffer in lengths}
 
     offsets: dict[Buffer, int] = {}
     total = 0
@@ -46,13 +43,36 @@ def shared(body: Sequence[Statement], size: int) -> tuple[list[Statement], int]:
     return [*moved, *rest], total
 
 
-def _in_sequence(body: Sequence[Statement]) -> Iterator[Statement]:
-    """Statements that run one after another. A loop is one of them."""
-    for statement in body:
-        if isinstance(statement, ir.Scope):
-            yield from _in_sequence(statement.body)
+def _spans(body: Sequence[Statement]) -> dict[Buffer, list[int]]:
+    """The first and the last moment at which each buffer is needed, in the order of the first.
+
+    What one turn of a loop leaves for the next is set up before the loop. So a buffer that
+    anything outside a loop uses lasts for all of it, and any other only for a part of each turn.
+    """
+    uses: dict[Buffer, list[int]] = defaultdict(list)
+    loops: list[range] = []
+    moments = itertools.count()
+
+    def visit(statement: Statement) -> None:
+        start = next(moments)
+        is_loop = isinstance(statement, ir.For) and statement.over in ("time", "rows")
+        if is_loop or isinstance(statement, ir.Scope):
+            for inner in statement.body:  # type: ignore[union-attr]
+                visit(inner)
         else:
-            yield statement
+            for buffer in ir.find(statement, Buffer):
+                uses[buffer].append(start)
+        if is_loop:
+            loops.append(range(start, next(moments) + 1))
+
+    visit(ir.Scope("", body))
+    spans = {}
+    for buffer, (first, *later) in uses.items():
+        last = max(later, default=first)
+        entered = [loop for loop in loops if (first in loop) != (last in loop)]
+        ends = [first, last, *(end for loop in entered for end in (loop[0], loop[-1]))]
+        spans[buffer] = [min(ends), max(ends)]
+    return dict(sorted(spans.items(), key=lambda item: item[1][0]))
 
 
 def _first_gap(taken: Sequence[_Extent], start: int, length: int) -> int:
