@@ -15,7 +15,7 @@ FLOORS_VENV ?= .venv-floors
 NEWEST_VENV ?= .venv-newest
 NEWEST_PYTHON ?= python3.12
 
-.PHONY: demo test test-floors test-newest lint bench
+.PHONY: demo test test-floors test-newest lint bench cortex-m4 cortex-m4-tools
 
 demo: $(VENV)/.installed-core
 	ODIN="backend=numpy,device=cpu" "$(BIN)/python" examples/char_rnn.py
@@ -44,6 +44,28 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-bench
 	"$(BIN)/python" -m benchmarks
+
+# Build the noise suppressor for a Cortex-M4, and run it in QEMU. For a model of your own, try:
+# make cortex-m4 MODEL=model.safetensors OPTIONS="--shape x=1,1,8 --int8"
+cortex-m4: cortex-m4-tools
+	"$(BIN)/python" examples/cortex_m4/run.py "$(MODEL)" $(OPTIONS)
+
+cortex-m4-tools: $(VENV)/.installed-core
+	@"$(BIN)/python" examples/cortex_m4/run.py
+
+ifndef MODEL
+SPEECH ?= /usr/share/asterisk/sounds
+MODEL = build/denoised/denoise.odin
+HOP = $(shell awk '/INPUT0_SIZE/ {print $$3}' build/denoised/denoise.h)
+OPTIONS = --shape x=1,$(HOP) --input x=build/denoised/noisy.wav --flash 200000
+cortex-m4: $(MODEL)
+$(MODEL): examples/denoise.py | cortex-m4-tools
+	@test -d "$(SPEECH)" || { echo "This needs WAV files of speech. On Debian: apt install asterisk-core-sounds-en-wav. Or try: make cortex-m4 SPEECH=folder"; exit 1; }
+	$(INSTALL) --editable ".[plot]" soundfile
+	"$(BIN)/python" examples/denoise.py "$(SPEECH)" --out "$(@D)"
+
+.DELETE_ON_ERROR:
+endif
 
 # Stamp files, so that nothing is installed again until pyproject.toml changes.
 $(VENV)/.created $(FLOORS_VENV)/.created:

@@ -81,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     convert.add_argument("--no-time", action="store_true", help="carry only the listed states")
     convert.add_argument("--int8", action="store_true", help="round the large weights to int8")
+    convert.add_argument("--delay", action="store_true", help="let C look ahead, and answer late")
     convert.set_defaults(run=_convert)
     return parser
 
@@ -112,9 +113,8 @@ def _convert(arguments: argparse.Namespace) -> None:
     if arguments.time and arguments.no_time:
         raise ValueError("--time and --no-time contradict each other; give one of them")
     time = by_input("time") if arguments.time or arguments.no_time else None
-    options = Options(
-        by_input("shape"), by_input("constant"), by_input("state"), time, int8=arguments.int8
-    )
+    named = by_input("shape"), by_input("constant"), by_input("state")
+    options = Options(*named, time, int8=arguments.int8, delay=arguments.delay)
     try:
         print(convert(arguments.model, arguments.output, options))
     except (TypeError, IndexError, NotImplementedError) as error:  # an unknown input, or op

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from odin import config
+from odin.deploy import cutting
 from odin.deploy.exported import ExportedProgram
 from odin.deploy.imported import translated
 from odin.deploy.interface import Streaming
@@ -23,6 +24,7 @@ class Options(NamedTuple):
     states: Mapping[str, str]
     time: Mapping[str, int] | None
     int8: bool = False
+    delay: bool = False
 
 
 def convert(source: str, output: str, options: Options) -> str:
@@ -34,6 +36,8 @@ def convert(source: str, output: str, options: Options) -> str:
         raise ValueError(f"{output} is the model itself, which would be lost; choose another name")
     if options.shapes and not is_c and (options.time or not is_from_onnx):
         raise ValueError("--shape is only for C; other formats keep the free axes, so leave it out")
+    if options.delay and not is_c:
+        raise ValueError("--delay is only for C; in Python, call model.stream(delay=True)")
 
     with config.override(fusion=False):  # it is not run, so it needs no kernels
         if is_from_onnx:
@@ -44,7 +48,7 @@ def convert(source: str, output: str, options: Options) -> str:
             model = _changed(Model(source), options)
         model = model.quantize() if options.int8 else model
     if is_c:
-        return _report(output, c.write(model._program, output, options.shapes))
+        return _report(output, c.write(model._program, output, options.shapes, options.delay))
     write = model.to_onnx if output.endswith(".onnx") else model.save
     write(output)
     return f"wrote {output}"
@@ -57,7 +61,7 @@ def _from_onnx(source: str, options: Options, suffix: str) -> Model:
         model = from_onnx(source, shapes=shapes, constants=options.constants)
         return _changed(model, options._replace(constants={}, time=time))
 
-    if options.time:
+    if options.time or options.delay:
         return read({}, options.time)
     if suffix == ".safetensors":  # its calls stand alone anyway, and it has `stream()`
         return read(options.shapes, options.time)
@@ -71,9 +75,10 @@ def _from_onnx(source: str, options: Options, suffix: str) -> Model:
             problem = None if streaming is None or model.states else streaming.problem
     if problem:
         reason, _, _ = problem.partition(". ")  # the rest is advice for Python
+        late = "add --delay, " if cutting.advice(model._program) else ""
         raise ValueError(
             f"--shape gives the time axis one step, but the runs would be no stream: {reason}. "
-            "Give the whole length, list the states with --state, or add --no-time"
+            f"Give the whole length, {late}list the states with --state, or add --no-time"
         )
     return read(options.shapes, {})
 
@@ -109,4 +114,6 @@ def _report(output: str, cost: c.Cost) -> str:
         f"  scratch  {cost.scratch_bytes:>13,} bytes",
         f"  a run    {cost.multiply_adds:>13,} multiply-adds",
     ]
+    if cost.delay:
+        lines.append(f"  delay    {cost.delay:>13,} steps")
     return "\n".join(lines)

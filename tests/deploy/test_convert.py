@@ -149,3 +149,14 @@ def test_a_keras_file_and_a_savedmodel_from_tensorflow(convert, source):
     feed = {"x": normal(2, 5, 2, dtype="float32"), "h": normal(2, 3, dtype="float32")}
     (found,) = onnxruntime.InferenceSession("net.onnx").run(["y"], feed)
     assert_same(found, net([*feed.values()])["y"].numpy(), 1e-5)
+
+
+def test_delay_lets_the_c_look_ahead(convert):
+    x = K.placeholder((None, None, 2))
+    deploy.export("net.safetensors", {"x": x}, {"y": N.Conv(2, 5, pad="same")(x)})
+    deploy.Model("net.safetensors").to_onnx("net.onnx")
+    for source in ("net.safetensors", "net.onnx"):
+        assert "delay" in convert(f"{source} net.c --shape x=1,1,2", status=1)
+        assert "delay 2 steps" in convert(f"{source} net.c --shape x=1,1,2 --delay")
+        assert "net_DELAY 2" in Path("net.h").read_text()
+    assert "only for C" in convert("net.safetensors other.onnx --delay", status=1)

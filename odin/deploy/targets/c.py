@@ -46,6 +46,7 @@ class Cost(NamedTuple):
     state_bytes: int
     scratch_bytes: int
     multiply_adds: int
+    delay: int
 
 
 def write(
@@ -76,7 +77,7 @@ def write(
         [Port(x, inputs.index(x), outputs.index(y), x in rings) for x, y in program.states.items()],
     )
     weights = single.weights([x.get_value() for x in single.variables])
-    files = standalone.files(target.stem, single.kernel, weights, ports, late)
+    files = standalone.files(target.stem, single.kernel, weights, ports, late, _shows_doubles(own))
     with (
         atomic_write(target.with_suffix(".h"), _FORMAT) as h,
         atomic_write(target.with_suffix(".c"), _FORMAT) as c,
@@ -84,7 +85,15 @@ def write(
         h.write(files.header.encode())
         c.write(files.source.encode())
     memory = files.state_bytes, files.scratch_bytes
-    return Cost(files.weight_bytes, list(program.states), *memory, multiply_adds)
+    return Cost(files.weight_bytes, list(program.states), *memory, multiply_adds, late)
+
+
+def _shows_doubles(program: ExportedProgram) -> bool:
+    """Whether the caller sees any float64. The states of `export_layer` are the stream's own."""
+    states = {} if program.streaming is None else program.states
+    arrays = [*program.inputs.items(), *program.outputs.items()]
+    hidden = {*states, *states.values()}
+    return any(x.dtype == "float64" for name, x in arrays if name not in hidden)
 
 
 def _refusal(problems: Sequence[str]) -> ValueError:

@@ -26,7 +26,11 @@
 #define __builtin_nan(x) NAN
 #define __builtin_inf() INFINITY
 #endif
-#if !(__GNUC__ >= 9 || defined(__clang__)) \
+#if (defined(__arm__) && !(__ARM_FP & 8)) || (defined(__riscv) && __riscv_flen < 64) || defined(__XTENSA__)
+#undef ODIN_NO_DOUBLE
+#define ODIN_NO_DOUBLE /* the processor has no instructions for it */
+#endif
+#if !(__GNUC__ >= 9 || defined(__clang__)) || defined(ODIN_NO_DOUBLE) \
     || !(defined(__SSE2__) || defined(__ARM_NEON) || defined(__wasm_simd128__))
 #undef ODIN_PLAIN
 #define ODIN_PLAIN

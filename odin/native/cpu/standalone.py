@@ -15,6 +15,7 @@ from odin.native.cpu import c_printer, c_weights
 from odin.native.cpu.convention import C_TYPES, c_text, struct
 from odin.native.cpu.loop_kernel import LoopKernel
 from odin.native.loop.storage import LINE
+from odin.native.lower.doubles import without_doubles
 from odin.native.lower.fixing import fixed
 from odin.native.lower.sharing import shared
 
@@ -110,6 +111,7 @@ def files(
     weights: Mapping[Tensor, np.ndarray],
     ports: tuple[Sequence[Port], Sequence[Port], Sequence[Port]],
     delay: int,
+    shows_doubles: bool,
 ) -> Files:
     """The header and the source for a loop of one step, whose last output tells of a failure.
 
@@ -142,6 +144,8 @@ def files(
 
     layout = _ArrayLayout(kernel, weights, given)
     body = fixed(kernel.plan.body, layout.integers, layout.names)
+    has_doubles = shows_doubles or any(x.dtype == "float64" and x.any() for x in weights.values())
+    body = without_doubles(body, has_doubles)
     body, workspace = shared(body, layout.integers["workspace_bytes"])
     scratch = layout.result_bytes + workspace + LINE
     members = {member: kind for member, (kind, _) in layout.pointers.items()}
@@ -220,4 +224,4 @@ def _arithmetic(kernel: LoopKernel) -> str:
     types, vectors = c_printer.preamble(kernel.plan)
     parts = [c_text("portable.h"), types, "#ifdef ODIN_PLAIN", c_text("scalar.h")]
     parts += [c_text("plain.h"), "#else", vectors, "#endif", *c_weights.products(kernel.plan)]
-    return "\n".join([*parts, c_text("streaming.h")])
+    return "\n".join([*parts, c_text("doubles.h"), c_text("streaming.h")])
