@@ -90,3 +90,18 @@ def test_functions_are_within_four_ulp(target, dtype):
     for (y, exact), result in zip(references.items(), results, strict=True):
         errors = np.abs(result - exact) / np.spacing(np.abs(exact).astype(dtype))
         assert errors.max() <= 4, y
+
+
+def test_float32_powers_are_rounded_well_and_exact_ones_are_exact(target):
+    rng = np.random.default_rng(0)
+    bases = np.exp(rng.uniform(-88, 88, 20_000) * rng.uniform(0.05, 1, 20_000) ** 4)
+    exponents = rng.uniform(-105, 90, 20_000) / np.log(bases)
+    whole = [grid.ravel() for grid in np.meshgrid(np.arange(-12.0, 13), np.arange(7.0))]
+    pairs = zip((bases, exponents), whole, strict=True)
+    left, right = (np.concatenate(pair, dtype="float32") for pair in pairs)
+    a, b = (K.placeholder(left.shape, "float32") for _ in "ab")
+    (result,) = run_in_c([e.POWER(a, b)], [a, b], [left, right])
+    with np.errstate(over="ignore"):
+        wanted = np.power(left, right, dtype="float64").astype("float32")
+    np.testing.assert_allclose(result, wanted, np.finfo("float32").eps, np.finfo("float32").tiny)
+    np.testing.assert_array_equal(result[len(bases) :], wanted[len(bases) :])

@@ -142,9 +142,30 @@ INLINE V F(log1p)(V x) {
 BY_LANE(F(sin), LIBM(sin)) BY_LANE(F(cos), LIBM(cos)) BY_LANE(F(erf), LIBM(erf))
 BY_LANE(F(floor), LIBM(floor)) BY_LANE(F(ceil), LIBM(ceil)) BY_LANE(F(round), LIBM(rint))
 
+/* For floats of 4 bytes, exp(b * log|a|) in doubles, so that an exact power comes out exact.
+ * Lanes with a zero, an infinity, NaN or an extreme result are left to libm. */
 static inline V F(power)(V a, V b) {
-    EACH_LANE a[lane] = LIBM(pow)(a[lane], b[lane]);
-    return a;
+    V result = a;
+    Bits is_done = {0};
+#if MATH_BYTES == 4
+    Bits bits = (Bits)F(abs)(a), whole = (bits - (Bits)ALL(0.7071067811865476)) >> MANTISSA;
+    f64v m = convert((V)(bits - (whole << MANTISSA)), f64v), s = (m - 1) / (m + 1), sum = {0};
+    UNROLL for (int k = 6; k > 0; k--) sum = (sum + 2.0 / (2 * k + 1)) * (s * s);
+    f64v y = convert(b, f64v) * (convert(whole, f64v) * 0.6931471805599453 + s * (sum + 2));
+    V n = (convert(y, V) * (T)1.4426950408889634 + ROUNDER) - ROUNDER, rounded = b + ROUNDER;
+    f64v r = y - convert(n, f64v) * 0.6931471805599453;
+    double factorial = 362880.0; /* of 9 */
+    sum = r * (1 / factorial);
+    UNROLL for (int k = 9; k > 1; k--) factorial /= k, sum = (sum + 1 / factorial) * r;
+    Bits is_whole = (F(abs)(b) < (T)0x1p22) & (rounded - ROUNDER == b);
+    is_done = (F(abs)(a) >= (T)0x1p-126) & (F(abs)(a) <= __FLT_MAX__) & (F(abs)(n) < 125);
+    is_done &= (a > 0) | is_whole;
+    result = F(scale)(convert(sum + 1, V), (V)((Bits)n & is_done));
+    result = CHOOSE((a < 0) & (((Bits)rounded & 1) != 0), -result, result);
+    if (fold_lanes(add, i32, is_done)[0] == -LANES) return result;
+#endif
+    EACH_LANE if (!is_done[lane]) result[lane] = LIBM(pow)(a[lane], b[lane]);
+    return result;
 }
 
 static inline V F(arctan2)(V a, V b) {
