@@ -130,9 +130,11 @@ class LoopKernel(Kernel):
         row_bytes = {
             x: size_of(x.elements) * np.dtype(x.buffer.dtype).itemsize for x in storage.scratch
         }
-        most = _BLOCK_ROWS if self._body.has_products else _overlapping_rows(self._body, size_of)
+        height = _least_height(storage, size_of)
+        most = -(-_BLOCK_ROWS // height)
+        most = most if self._body.has_products else _overlapping_rows(self._body, size_of)
         block = -(-share // -(-share // most))
-        chunk_rows = _CHUNK_ROWS
+        chunk_rows = _CHUNK_ROWS // height
         if kernel is not None and kernel.steps.rows_in_lanes:
             block = min(share, kernel.rows)
             chunk_rows *= block  # each lane adds up its own row's terms
@@ -163,6 +165,12 @@ class LoopKernel(Kernel):
             # A processor mistakes addresses that are whole pages apart for each other.
             offset += (lines + _STAGGER * (lines >= 32)) * LINE
         return integers | {"workspace_bytes": offset}
+
+
+def _least_height(storage: CallStorage, size_of: SizeOf) -> int:
+    """The fewest rows that one row of the batch gives to a product: for an image, its pixels."""
+    lefts = (x.body.local(y.inputs[0]) for x in storage.levels for y in x.body.products)
+    return max(1, min((math.prod(map(size_of, dims[:-1])) for dims in lefts), default=1))
 
 
 def _overlapping_rows(body: Body, size_of: SizeOf) -> int:
