@@ -5,7 +5,7 @@ The work is the mean square of all outputs, and its gradient for every weight, i
 
 import argparse
 import importlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ class Case(NamedTuple):
     label: str
     make: Callable[[], N.Cell]
     shape: tuple[int, ...]  # of the input: batch, time, features
+    products: Mapping[tuple[int, int, int], int] = {}  # how often it multiplies (m, k) by (k, n)
 
 
 CASES = {
@@ -38,9 +39,17 @@ CASES = {
         "gated DeltaNet, 4 heads of 64", lambda: cells.DeltaNetCell(4, 64), (4, 256, 64)
     ),
     "lru": Case("diagonal complex, 128 states", lambda: cells.LRUCell(128), (8, 512, 32)),
-    "conv_lstm": Case("ConvLSTM, 32 channels", lambda: cells.ConvLSTMCell(32), (4, 10, 32, 32, 32)),
+    "conv_lstm": Case(
+        "ConvLSTM, 32 channels",
+        lambda: cells.ConvLSTMCell(32),
+        (4, 10, 32, 32, 32),
+        # The two convolutions of a step, their gradients by the filters, and that by the state.
+        {(4096, 288, 128): 20, (288, 4096, 128): 20, (4096, 128, 288): 10},
+    ),
     "stack": Case("stack of 4,096 slots of 16", lambda: cells.StackCell(16, 4096), (1, 500, 16)),
     "spiking": Case("spiking neurons, 128 units", lambda: cells.SpikingCell(128), (16, 200, 32)),
+    "cfc": Case("CfC, 64 units", lambda: cells.CfCCell(64), (16, 100, 32)),
+    "ntm": Case("neural Turing machine, 128 slots of 20", lambda: cells.NTMCell(100), (16, 40, 8)),
 }
 
 
@@ -65,6 +74,34 @@ def peers(cell: N.Cell, x: np.ndarray) -> dict[str, Callable[[], list[np.ndarray
     return works
 
 
+def multipliers(m: int, k: int, n: int) -> dict[str, Callable[[], object]]:
+    """One product in each library."""
+    import jax
+    import torch
+
+    a, b = (np.random.default_rng(0).standard_normal(s, "float32") for s in ((m, k), (k, n)))
+    c = a @ b
+    inputs = [K.placeholder(x.shape, "float32") for x in (a, b)]
+    with config.override(threads=1):
+        in_odin = K.function(inputs, inputs[0] @ inputs[1], backend="numpy")
+    left, right, result = map(torch.from_numpy, (a, b, c))
+    in_jax, on_device = jax.jit(jax.numpy.matmul), jax.device_put((a, b))
+    return {
+        "ODIN": lambda: in_odin(a, b),
+        "NumPy": lambda: np.matmul(a, b, out=c),
+        "PyTorch": lambda: torch.mm(left, right, out=result),
+        "JAX": lambda: in_jax(*on_device).block_until_ready(),
+    }
+
+
+def products_alone(name: str) -> float:
+    """The milliseconds that a case's products take, each in the library that is quickest at it."""
+    return 1e3 * sum(
+        count * min(least_seconds(multipliers(*sides), seconds_a_round=0.05).values())
+        for sides, count in CASES[name].products.items()
+    )
+
+
 def milliseconds(name: str, alone: bool) -> tuple[dict[str, float], str]:
     """The time of ODIN and of each peer, and how ODIN runs its loops."""
     with config.override(floatx="float32", threads=1):
@@ -83,6 +120,9 @@ def measure(names: Iterable[str] = CASES) -> Iterator[dict]:
             ours, peer = times.pop("ODIN"), min(times, key=times.get)
             label = f"{CASES[name].label} {CASES[name].shape[:2]}, one core"
             yield row(label, ours, peer, times[peer], "ms", chart=CHART)
+            if CASES[name].products:
+                least = process.submit(products_alone, name).result()
+                yield row(label, ours, "its products alone", least, "ms")
 
 
 def main() -> None:
@@ -99,6 +139,9 @@ def main() -> None:
             line = f"{name}: " + ", ".join(f"{side} {ms:.4g} ms" for side, ms in times.items())
             ours = times.pop("ODIN")
             print(line + (f"; ratio {min(times.values()) / ours:.2f}" if times else ""), flush=True)
+            if CASES[name].products and not options.alone:
+                least = process.submit(products_alone, name).result()
+                print(f"{name}: its products alone {least:.4g} ms; ODIN {ours / least:.2f} times")
             if options.explain:
                 print(explanation, flush=True)
 

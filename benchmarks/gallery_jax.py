@@ -202,3 +202,48 @@ def spiking(cell, w, x):
         return (v, s), s
 
     return lax.scan(step, (jnp.zeros((x.shape[1], cell.units)),) * 2, x @ w.W)[1]
+
+
+def cfc(cell, w, x):
+    features = x.shape[-1]
+
+    def step(h, inputs):
+        drive, elapsed = inputs
+        z = 1.7159 * jnp.tanh(0.666 * (drive + h @ w.W[features:]))
+        early, late, rate, offset = jnp.split(z @ w.V + w.c, 4, -1)
+        gate = sigmoid(rate * elapsed + offset)
+        h = (1 - gate) * jnp.tanh(early) + gate * jnp.tanh(late)
+        return h, h
+
+    inputs = x @ w.W[:features] + w.b, x[..., -1:]
+    return lax.scan(step, jnp.zeros((x.shape[1], cell.units)), inputs)[1]
+
+
+def ntm(cell, w, x):
+    """The memory has its slots last, where they fill the vectors."""
+    _, batch, features = x.shape
+
+    def address(memory, focus, controls):
+        key, shifts = jnp.tanh(controls[:, 6:]), jax.nn.softmax(controls[:, :3])
+        strength, gate, sharpness = jnp.split(controls[:, 3:6], 3, -1)
+        key = key * jax.nn.softplus(strength) * lax.rsqrt(jnp.sum(key * key, -1)[:, None] + 1e-6)
+        scores = jnp.einsum("bws,bw->bs", memory, key) * lax.rsqrt(jnp.sum(memory**2, 1) + 1e-6)
+        focus = focus + sigmoid(gate) * (jax.nn.softmax(scores) - focus)
+        focus = sum(shifts[:, i : i + 1] * jnp.roll(focus, i - 1, 1) for i in range(3))
+        return jax.nn.softmax(jnp.log(focus + 1e-6) * (1 + jax.nn.softplus(sharpness)))
+
+    def step(state, drive):
+        memory, writing, reading, read = state
+        h = jnp.tanh(drive + read @ w.W[features:])
+        n = cell.width
+        erase, add, to_write, to_read = jnp.split(h @ w.V + w.c, [n, 2 * n, 3 * n + 6], -1)
+        writing = address(memory, writing, to_write)
+        change = jnp.tanh(add)[..., None] - sigmoid(erase)[..., None] * memory
+        memory = memory + writing[:, None] * change
+        reading = address(memory, reading, to_read)
+        return (memory, writing, reading, jnp.einsum("bs,bws->bw", reading, memory)), h
+
+    first = jnp.zeros((batch, cell.slots)).at[:, 0].set(1)
+    memory = jnp.full((batch, cell.width, cell.slots), 0.01)
+    start = memory, first, first, jnp.zeros((batch, cell.width))
+    return lax.scan(jax.checkpoint(step), start, x @ w.W[:features] + w.b)[1]

@@ -240,3 +240,42 @@ def spiking(cell, w, x):
         v = torch.addmm(torch.add(drive, v, alpha=cell.decay), s, w.U) - s
         outputs.append(s := _Spike.apply(v - 1))
     return torch.stack(outputs)
+
+
+def cfc(cell, w, x):
+    """A loop."""
+    W, U = (0.666 * w.W).split([x.shape[-1], cell.units])
+    V, h, outputs = 1.7159 * w.V, torch.zeros(x.shape[1], cell.units), []
+    for drive, elapsed in zip(x @ W + 0.666 * w.b, x[..., -1:], strict=True):
+        both, gates = torch.addmm(w.c, torch.addmm(drive, h, U).tanh_(), V).chunk(2, -1)
+        rate, offset = gates.chunk(2, -1)
+        gate = torch.addcmul(offset, rate, elapsed).sigmoid_()
+        outputs.append(h := torch.lerp(*both.contiguous().tanh().chunk(2, -1), gate))
+    return torch.stack(outputs)
+
+
+def ntm(cell, w, x):
+    """A loop. The memory has its slots last, where they fill the vectors."""
+    (_, batch, features), n = x.shape, cell.width
+
+    def address(memory, focus, controls):
+        shifts, strength, gate, sharpness, key = controls.split([3, 1, 1, 1, n], -1)
+        key, shifts = key.tanh(), shifts.softmax(-1).split(1, -1)
+        key = key * F.softplus(strength) * (key.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        scores = (key[:, None] @ memory)[:, 0] * (memory.square().sum(1) + 1e-6).rsqrt()
+        focus = torch.lerp(focus, scores.softmax(-1), gate.sigmoid())
+        focus = shifts[0] * focus.roll(-1, 1) + shifts[1] * focus + shifts[2] * focus.roll(1, 1)
+        return ((focus + 1e-6).log() * (1 + F.softplus(sharpness))).softmax(-1)
+
+    writing = reading = torch.eye(cell.slots)[0].expand(batch, -1)
+    memory, read, outputs = torch.full((batch, n, cell.slots), 0.01), torch.zeros(batch, n), []
+    W, U = w.W.split([features, n])
+    for drive in x @ W + w.b:
+        outputs.append(h := torch.addmm(drive, read, U).tanh_())
+        erase, add, to_write, to_read = torch.addmm(w.c, h, w.V).split([n, n, n + 6, n + 6], -1)
+        writing = address(memory, writing, to_write)
+        change = torch.addcmul(add.tanh()[..., None], erase.sigmoid()[..., None], memory, value=-1)
+        memory = torch.addcmul(memory, writing[:, None], change)
+        reading = address(memory, reading, to_read)
+        read = (memory @ reading[..., None])[..., 0]
+    return torch.stack(outputs)

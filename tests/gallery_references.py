@@ -133,3 +133,35 @@ def spiking(cell, w, xs):
         v = cell.decay * v + x @ w.W + s @ w.U - s
         smooth = (v - 1) / (1 + 10 * (v - 1).abs())
         yield (s := (v > 1).double() + (smooth - smooth.detach()))
+
+
+def cfc(cell, w, xs):
+    h = zeros(cell.units)
+    for x in xs:
+        z = 1.7159 * tanh(0.666 * (torch.cat([x, h]) @ w.W + w.b))
+        early, late, rate, offset = (z @ w.V + w.c).chunk(4)
+        yield (h := torch.lerp(tanh(early), tanh(late), sigmoid(rate * x[-1] + offset)))
+
+
+def ntm(cell, w, xs):
+    n, slots = cell.width, range(cell.slots)
+
+    def address(focus, controls):
+        shifts, (strength, gate, sharpness), key = controls.split([3, 3, n])
+        rows = torch.cat([memory, tanh(key)[None]])
+        rows = rows / (rows.square().sum(1, keepdim=True) + 1e-6).sqrt()
+        content = (F.softplus(strength) * rows[:-1] @ rows[-1]).softmax(0)
+        focus = sigmoid(gate) * content + (1 - sigmoid(gate)) * focus
+        sources = torch.tensor([[(i + 1 - j) % cell.slots for j in range(3)] for i in slots])
+        focus = (focus[sources] @ shifts.softmax(0) + 1e-6) ** (1 + F.softplus(sharpness))
+        return focus / focus.sum()
+
+    memory, read = zeros(cell.slots, n) + 0.01, zeros(n)
+    writing = reading = torch.eye(cell.slots, dtype=torch.float64)[0]
+    for x in xs:
+        yield (h := tanh(torch.cat([x, read]) @ w.W + w.b))
+        erase, add, to_write, to_read = (h @ w.V + w.c).split([n, n, n + 6, n + 6])
+        writing = address(writing, to_write)
+        memory = memory * (1 - writing.outer(sigmoid(erase))) + writing.outer(tanh(add))
+        reading = address(reading, to_read)
+        read = reading @ memory

@@ -1,5 +1,6 @@
 """Each cell of examples/cells against a plain PyTorch loop: its outputs and all its gradients."""
 
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,6 +24,12 @@ RESET = np.zeros((BATCH, TIME), bool)
 RESET[[0, 1, 1, 2, 2], [6, 0, 2, 3, 7]] = True  # that of row 2 at step 3 is masked, so ignored
 
 each_cell = pytest.mark.parametrize("name", GALLERY)
+
+
+@pytest.fixture
+def _quick_build(monkeypatch):
+    """The optimiser of the C compiler has its turn with each cell in float32."""
+    monkeypatch.setenv("CC", os.environ.get("CC", "cc -O0"))
 
 
 def segments(mask, reset):
@@ -113,6 +120,7 @@ def test_a_kernel_in_float32(name):
 
 
 @each_cell
+@pytest.mark.usefixtures("_quick_build")
 def test_a_kernel_with_a_mask_and_resets(name):
     loops = Trial(name).run()
     assert all_native(loops), loops
@@ -125,6 +133,7 @@ def test_unfused(name):
 
 
 @each_cell
+@pytest.mark.usefixtures("_quick_build")
 def test_an_exported_file(name, tmp_path):
     trial = Trial(name)
     deploy.export(tmp_path / "cell.safetensors", trial.inputs, trial.outputs)

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from examples.cells.adaptive import AdaptiveCell
 from examples.cells.biquad import BiquadCell
+from examples.cells.cfc import CfCCell
 from examples.cells.conv_lstm import ConvLSTMCell
 from examples.cells.deltanet import DeltaNetCell
 from examples.cells.kalman import KalmanCell
 from examples.cells.liquid import LiquidCell
 from examples.cells.lru import LRUCell
 from examples.cells.mlstm import MLSTMCell
+from examples.cells.ntm import NTMCell
 from examples.cells.slstm import SLSTMCell
 from examples.cells.spiking import SpikingCell
 from examples.cells.stack import StackCell
@@ -36,4 +38,6 @@ GALLERY = {
     "conv_lstm": Example(lambda: ConvLSTMCell(3), (4, 5, 2)),
     "stack": Example(lambda: StackCell(5, slots=4), (3,)),
     "spiking": Example(lambda: SpikingCell(5), (3,)),
+    "cfc": Example(lambda: CfCCell(5, backbone=6), (3,)),
+    "ntm": Example(lambda: NTMCell(5, slots=6, width=4), (3,)),
 }
