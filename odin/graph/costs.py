@@ -21,3 +21,7 @@ LEAST_GAIN = 0.15  # of a call's time; less is within the error of these figures
 CALLS = {"sin", "cos", "erf", "floor", "ceil", "round", "power", "arctan2", "mod", "floor_divide"}
 INSTRUCTIONS = {"divide": 4, "sqrt": 5, "identity": 0}  # any other operation takes one
 INSTRUCTIONS |= dict.fromkeys(("exp", "expm1", "sigmoid", "tanh", "log", "log1p", *CALLS), 20)
+
+# Large states.
+CACHED_STATE = 1 << 14  # bytes that stay in the first cache, beside a copy and small operands
+CACHED_HISTORY = 9 << 16  # bytes that stay in the second cache

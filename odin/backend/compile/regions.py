@@ -9,7 +9,7 @@ from odin.backend.engines.base import Engine, Segment
 from odin.backend.engines.numpy import NUMPY, Library
 from odin.graph import walk
 from odin.graph.primitives.leaves import CONSTANT, IOTA, SIZE, VARIABLE
-from odin.graph.primitives.movement import TRANSPOSE
+from odin.graph.primitives.movement import RESHAPE, SLICE, TRANSPOSE
 from odin.graph.primitives.reductions import ARGMAX, SUM
 from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.tensor import Tensor
@@ -52,7 +52,9 @@ class Regions:
         order = walk.toposort(lowered.outputs)
         self.readers = walk.consumers(order)
         results = {x for x in order if x.op is RESULT and x.inputs[0] in self.kernels}
-        self.transposed_results = {x for x in order if x.op is TRANSPOSE and x.inputs[0] in results}
+        self.transposed_results = {
+            x for x in order if x.op is TRANSPOSE and _stack_of(x) in results
+        }
         self.given = results.union(sources)
         self.keys: dict[Tensor, Hashable] = {
             x: x for x in self.given if engine.on_host or x.op is not VARIABLE
@@ -127,13 +129,8 @@ class Regions:
         inputs = [self.host(given[x]) for x in kernel.arguments]
         inputs += [self._packed(given[x]) for x in kernel.packed]
         wanted = {x.attrs["index"]: x for x in self.readers[scan]}
-        batch_major = {
-            index
-            for index, x in wanted.items()
-            if any(
-                y in self.transposed_results and y.attrs["order"][0] == 1 for y in self.readers[x]
-            )
-        }
+        swapped = {_stack_of(y) for y in self.transposed_results if y.attrs["order"][0] == 1}
+        batch_major = {index for index, x in wanted.items() if x in swapped}
         outputs = [wanted.get(index, (scan, index)) for index in range(len(loop.results) + 1)]
 
         def bind(size_of: SizeOf) -> Callable[..., Any]:
@@ -169,3 +166,11 @@ class Regions:
         version = [source if source.op is VARIABLE else self.host(source)] if lasts else []
         self.actions.append(Action(bind, [self.host(matrix), *version], [key]))
         return key
+
+
+def _stack_of(transposed: Tensor) -> Tensor:
+    """Its input, from before chunks of time were joined and cut to length."""
+    (x,) = transposed.inputs
+    joined = x.inputs[0] if x.op is SLICE else x
+    is_joined = joined.op is RESHAPE and joined.dims[1:] == joined.inputs[0].dims[2:]
+    return joined.inputs[0] if is_joined else x

@@ -63,7 +63,7 @@ class SingleKernel:
 
     @functools.cached_property
     def kernel(self) -> LoopKernel:
-        return LoopKernel(self.loop)
+        return LoopKernel(self.loop, has_caches=False)
 
     def weights(self, values: Sequence[Any]) -> Mapping[Tensor, np.ndarray]:
         """The array of each invariant, given the values of `variables`."""

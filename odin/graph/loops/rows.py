@@ -1,9 +1,10 @@
 """Prove that the rows of a batch are independent, by following the position of the batch axis."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 from odin.graph import sizes
-from odin.graph.following import FIRST_AXIS, FollowedAxis, Link, links, links_within
+from odin.graph.following import FIRST_AXIS, AxisPlace, FollowedAxis, Link, links, links_within
 from odin.graph.primitives.movement import BROADCAST
 from odin.graph.primitives.scan import Loop
 from odin.graph.sizes import Dim
@@ -19,10 +20,20 @@ def row_axes(
     Values that are left out are shared by all rows. The sums and contractions in `over_rows` may
     run over the batch.
     """
+    return kept_apart(loop, dict.fromkeys(seeds, FIRST_AXIS), over_rows)
+
+
+def kept_apart(
+    loop: Loop,
+    seeds: Mapping[Tensor, AxisPlace],
+    over_rows: Collection[Tensor] = (),
+    aliases: Mapping[Any, Dim] = {},
+) -> FollowedAxis | None:
+    """`row_axes`, for any axis of the `seeds`. `aliases` names sizes that are equal."""
     forward = list(links_within(loop))
     backward = [link.reversed() for link in forward]
     paired = [_contracted(product) for product in over_rows if product.op.product]
-    rows = FollowedAxis(dict.fromkeys(seeds, FIRST_AXIS))
+    rows = FollowedAxis(seeds, aliases)
     rows.follow([*forward, *backward, *paired, *(link.reversed() for link in paired)])
     if rows.crosses or any(link.target not in over_rows for link in rows.ends(forward)):
         return None
@@ -39,13 +50,17 @@ def _contracted(product: Tensor) -> Link:
     return Link(left.source, right.source, {axis: axis for axis in summed})
 
 
+def names_for(batch: Dim, counts: Iterable[Dim]) -> dict[Any, Dim]:
+    """`batch` for each of `counts` that is a plain name."""
+    return {s: batch for n in counts for s in sizes.symbols(n) if sizes.of_atom(s) == n}
+
+
 def stacked_rows(loop: Loop, per_row: Sequence[Tensor], batch: Dim) -> FollowedAxis | None:
     """The rows of each value that is made from the arguments `per_row`; None if they mix.
 
     This asks less than `row_axes`: the step may stack its rows, and take them apart again.
     """
-    counts = {x.dims[0] for x in per_row}
-    aliases = {s: batch for n in counts for s in sizes.symbols(n) if sizes.of_atom(s) == n}
+    aliases = names_for(batch, {x.dims[0] for x in per_row})
     rows = FollowedAxis(dict.fromkeys(per_row, FIRST_AXIS), aliases)
     forward = list(links_within(loop))
     rows.follow(forward)

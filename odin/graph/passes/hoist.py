@@ -25,17 +25,13 @@ def for_engine(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
     return move_out(known, known.phase, inputs, scan.attrs["length"], run_without_totals)
 
 
-def for_kernel(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
+def for_kernel(
+    scan: Tensor, inputs: list[Tensor], staying: Sequence[Tensor] = ()
+) -> Results[Tensor]:
     """The same for a kernel, which moves products itself. Only a table's gradient leaves it."""
     known = Analysis(scan.attrs["loop"])
     tables = {y: AFTER for y in known.sums if y.op.adds_steps(y) and not y.op.product}
-    return move_out(known, tables, inputs, scan.attrs["length"], run_loop)
-
-
-def without_products(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
-    """The results of `scan`, from a loop that holds only its steps."""
-    known = Analysis(scan.attrs["loop"])
-    return move_out(known, known.phase, inputs, scan.attrs["length"], run_loop)
+    return move_out(known, tables, inputs, scan.attrs["length"], run_loop, staying=staying)
 
 
 def run_without_totals(loop: Loop, inputs: Sequence[Tensor], length: Dim) -> Results[Tensor]:
@@ -58,17 +54,20 @@ def move_out(
     length: Dim,
     run: Callable[[Loop, Sequence[Tensor], Dim], Results[Tensor]],
     also_early: Sequence[Tensor] = (),
+    staying: Sequence[Tensor] = (),
 ) -> Results[Tensor]:
-    """The results of a loop, of which `run` gets only the part that `phase` leaves in it."""
+    """The results of a loop, of which `run` gets only the part that `phase` leaves in it.
+
+    What is made from `staying` is made in the loop, even if it needs no state.
+    """
     loop = known.loop
     products = (x for x in known.order if x in known.varying and known.weights(x) is not None)
     early = [x for x in products if phase.get(x) == BEFORE] + list(also_early)
     late = [x for x in known.order if phase.get(x) == AFTER]
     # What the late part reads: stacked by the loop, unless it can be had without the loop.
     read = [x for node in late for x in node.inputs] + list(loop.outputs)
-    inside = known.stepwise | walk.dependents(
-        known.order, (x for x in known.order if x.op.product and x not in phase)
-    )
+    unplaced = [x for x in known.order if x.op.product and x not in phase]
+    inside = known.stepwise | walk.dependents(known.order, [*unplaced, *staying])
     kept = tuple(dict.fromkeys(x for x in read if x in inside and phase.get(x) != AFTER))
     of_stack = (y for y in loop.totals if y in phase and y.op is SUM and y.inputs[0] in kept)
     moved = {*late, *of_stack}

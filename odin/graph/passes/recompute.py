@@ -7,9 +7,11 @@ becomes one over those chunks too, whose step runs a chunk forward again and the
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from odin.graph import sizes, walk
+from odin.graph import costs, sizes, walk
 from odin.graph.loops.analysis import STEP, Analysis
-from odin.graph.passes.hoist import for_kernel, without_products
+from odin.graph.loops.heads import possible_heads, row_bytes
+from odin.graph.passes.head_sums import run_by_heads
+from odin.graph.passes.hoist import for_kernel, move_out
 from odin.graph.passes.prune import prune
 from odin.graph.passes.rewrite import map_loops
 from odin.graph.passes.simplify import simplify
@@ -21,32 +23,29 @@ from odin.graph.primitives.scan import RESULT, SCAN, Loop, Results, run_loop
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
-# Left to itself, the compiler does so when a row saves this many elements at each step and the
-# steps hold no product with weights. Then reading the states back costs more than making them.
-_LARGE_STATE, _CACHED_STEPS = 4096, 8
-_AUTOMATIC = -_CACHED_STEPS  # marks such a loop, whose small values are still saved
-
 
 def recomputed(outputs: Sequence[Tensor], for_kernels: bool) -> list[Tensor]:
-    """The graph with its loops' `recompute` carried out."""
+    """The graph with its loops' `recompute` carried out, and where a kernel gains by it."""
     saved, readers = _saved(outputs), walk.consumers(walk.toposort(outputs))
-    chosen = {scan for scan in saved if for_kernels and _gains(scan, saved[scan])}
-    if not chosen and not any(map(_interval, saved)):
+    chosen = {scan: n for scan in saved if for_kernels and (n := _best_interval(scan, saved[scan]))}
+    dropped = {x for scan in saved if scan in chosen or _interval(scan) for x in saved[scan]}
+    if not dropped:
         return list(outputs)
-    lean = chosen.union(y for scan in chosen for x in saved[scan] for y in readers[x])
+    lean = {*chosen, *(y for scan in chosen for x in saved[scan] for y in readers[x])}
 
     def prepared(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
-        prepare = without_products if scan in lean else for_kernel
-        if scan in chosen:
-            loop = replace(scan.attrs["loop"], recompute=_AUTOMATIC)
-            scan = SCAN(*inputs, **scan.attrs | {"loop": loop})
-        return prepare(scan, inputs)
+        loop, length = scan.attrs["loop"], scan.attrs["length"]
+        again = [x for x, y in zip(loop.arguments, scan.inputs, strict=True) if y in dropped]
+        if scan not in lean:
+            return for_kernel(scan, inputs, again)
+        # The products with weights leave it, so they are not repeated, and heads can run alone.
+        known = Analysis(replace(loop, recompute=chosen.get(scan, loop.recompute)))
+        again += [loop.results[y.attrs["index"]] for y in saved.get(scan, ())]
+        staying = [x for x in again if known.phase.get(x, STEP) == STEP]
+        return move_out(known, known.phase, inputs, length, run_by_heads, staying=staying)
 
     outputs = prune(simplify(map_loops(outputs, prepared)))
     saved = {scan: stacks for scan, stacks in _saved(outputs).items() if _interval(scan)}
-    for scan, stacks in saved.items():
-        if scan.attrs["loop"].recompute == _AUTOMATIC:
-            stacks[:] = filter(_is_large, stacks)
     return prune(simplify(_in_chunks(outputs, saved)))
 
 
@@ -77,23 +76,30 @@ def _saved(outputs: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
     return found
 
 
-def _is_large(stack: Tensor) -> bool:
-    return sizes.estimate(stack.dims[2:]) >= _LARGE_STATE
+def _best_interval(scan: Tensor, stacks: Sequence[Tensor]) -> int:
+    """How far apart to keep the states of a loop that leaves it open; 0 to save all of `stacks`.
 
-
-def _gains(scan: Tensor, stacks: Sequence[Tensor]) -> bool:
+    To make them again must cost less than to write them out and read them back.
+    """
     loop = scan.attrs["loop"]
-    if loop.recompute is not None or not any(map(_is_large, stacks)):
-        return False
+    if loop.recompute is not None:
+        return 0
     known = Analysis(loop)
-    steps = (x for x in walk.with_bodies(known.order) if known.phase.get(x, STEP) == STEP)
-    return not any(x.op.weights(x) is not None and x.op.product for x in steps)
+    steps = [x for x in walk.with_bodies(known.order) if known.phase.get(x, STEP) == STEP]
+    if any(x.op.weights(x) is not None and x.op.product for x in steps):
+        return 0
+    saved = sum(row_bytes(known, loop.results[x.attrs["index"]]) for x in stacks)
+    if saved < costs.CACHED_STATE:
+        return 0
+    heads = next(possible_heads(known), None)
+    fitting = costs.CACHED_HISTORY * (heads.number if heads else 1) // saved
+    return next((n for n in (32, 16) if n <= fitting), 8)
 
 
 def _interval(scan: Tensor) -> Dim:
     """The steps in a chunk; 0 if there is nothing to gain."""
     wanted, length = scan.attrs["loop"].recompute, scan.attrs["length"]
-    interval = sizes.root(length, 1) if wanted is True else abs(wanted or 0)
+    interval = sizes.root(length, 1) if wanted is True else wanted or 0
     return 0 if interval == 1 or sizes.is_nonnegative(interval - length) else interval
 
 

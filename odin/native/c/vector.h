@@ -128,6 +128,25 @@ INLINE b8v first_lanes(i64 n) {
 #define exchange(Bits, v, distance) __builtin_shuffle(v, (Bits){PARTNERS((distance % LANES))})
 #endif
 
+/* The sums of neighbouring lanes: those of `a`, then those of `b`. */
+#if LANES == 16
+#define EVERY_OTHER(d) d, 2 + d, 4 + d, 6 + d, 8 + d, 10 + d, 12 + d, 14 + d, \
+                       16 + d, 18 + d, 20 + d, 22 + d, 24 + d, 26 + d, 28 + d, 30 + d
+#elif LANES == 8
+#define EVERY_OTHER(d) d, 2 + d, 4 + d, 6 + d, 8 + d, 10 + d, 12 + d, 14 + d
+#elif LANES == 4
+#define EVERY_OTHER(d) d, 2 + d, 4 + d, 6 + d
+#else
+#define EVERY_OTHER(d) d, 2 + d
+#endif
+#ifdef __clang__
+#define every_other(Bits, a, b, first) __builtin_shufflevector(a, b, EVERY_OTHER(first))
+#else
+#define every_other(Bits, a, b, first) __builtin_shuffle(a, b, (Bits){EVERY_OTHER(first)})
+#endif
+INLINE f32v add_pairs_f32(f32v a, f32v b) { return every_other(i32v, a, b, 0) + every_other(i32v, a, b, 1); }
+INLINE f64v add_pairs_f64(f64v a, f64v b) { return every_other(i64v, a, b, 0) + every_other(i64v, a, b, 1); }
+
 #define fold_lanes(op, T, x) fold_##op##_##T(x)
 #define DEFINE_FOLD(name, T, Bits)                                                                \
     INLINE T##v fold_##name##_##T(T##v v) {                                                       \

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from odin.graph import costs
-from odin.graph.following import FIRST_AXIS
 from odin.graph.long_sums import SHORT_SUM
 from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import RESULT, Loop
 from odin.graph.tensor import Tensor
 from odin.native.cpu.compiler import BuildError
+from odin.native.cpu.memory import Memory
 from odin.native.cpu.register_kernels import RegisterKernel, RegisterKernels
 from odin.native.cpu.runtime import Kernel, Resources, packed_size
 from odin.native.cpu.work_split import divide, step_work
@@ -35,8 +35,8 @@ class LoopKernel(Kernel):
     It gives the loop's results, and then its workspace.
     """
 
-    def __init__(self, loop: Loop) -> None:
-        self.loop, self._body = loop, Body(loop)
+    def __init__(self, loop: Loop, has_caches: bool = True) -> None:
+        self.loop, self._body = loop, Body(loop, has_caches=has_caches)
         self._storage = CallStorage(self._body)
         self.arguments, self.packed = self._storage.arguments, self._storage.packed
         self.splits_rows = bool(self._body.rows)
@@ -55,8 +55,8 @@ class LoopKernel(Kernel):
     ) -> Callable[..., list[np.ndarray]]:
         """The function for one shape signature.
 
-        The results whose positions are in `batch_major` get memory with their first two axes
-        exchanged, so that they are contiguous once transposed. With `flushes`, subnormals become 0.
+        The results whose positions are in `batch_major` get memory with the rows first,
+        so that they are contiguous once transposed. With `flushes`, subnormals become 0.
         """
         body, loop, memory = self._body, self._body.loop, resources.memory
         batch = body.batch(size_of)
@@ -76,8 +76,8 @@ class LoopKernel(Kernel):
             by_rows = i in batch_major or (kernel is not None and not is_a_vector)
             if loop.limit is not None:  # the steps that are skipped then cost nothing
                 allocators[i] = functools.partial(np.zeros, made[i], y.dtype)
-            elif min(batch, length) > 1 and by_rows and body.rows.get(y) == FIRST_AXIS:
-                allocators[i] = _swapped(memory.allocator((batch, length, *made[i][2:]), y.dtype))
+            elif by_rows and (place := body.rows.get(y)) and place.inner == 1:
+                allocators[i] = _rows_first(memory, made[i], y.dtype, place.axis + 1)
         workspace = (tasks * integers["workspace_bytes"] + LINE,)
         allocators.append(memory.allocator(workspace, "bool"))
 
@@ -193,8 +193,15 @@ def _additions(body: Body, total: Tensor, steps: int, size_of: SizeOf) -> int:
     return -(-steps * math.prod(dims[:-1]) // SHORT_SUM)  # a product adds that many at once
 
 
-def _swapped(allocate: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
-    return lambda: allocate().swapaxes(0, 1)
+def _rows_first(
+    memory: Memory, shape: tuple[int, ...], dtype: str, axis: int
+) -> Callable[[], np.ndarray]:
+    """An allocator of arrays whose memory has `axis` first."""
+    if shape[axis] == 1 or math.prod(shape[:axis]) == 1:
+        return memory.allocator(shape, dtype)
+    allocate = memory.allocator((shape[axis], *shape[:axis], *shape[axis + 1 :]), dtype)
+    order = (*range(1, axis + 1), 0, *range(axis + 1, len(shape)))
+    return lambda: allocate().transpose(order)
 
 
 def _reshaped(run: Callable[..., Any], shapes: list[tuple[int, ...]]) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from functools import cached_property
 from odin.graph import sizes, walk
 from odin.graph.long_sums import LANE_SUM, SHORT_SUM, accumulator
 from odin.graph.loops.analysis import AFTER, STEP, Analysis
+from odin.graph.loops.heads import Heads, heads_of
 from odin.graph.primitives.definition import resized
 from odin.graph.primitives.elementwise import IDENTITY, MULTIPLY, cast
 from odin.graph.primitives.indexing import SCATTER_ADD
@@ -30,16 +31,26 @@ class Body(Analysis):
 
     Attributes:
         rows: as the outermost loop has them. If it is empty, the whole loop counts as one row.
+        heads: as the outermost loop has them. Each head of each row then counts as a row.
+        has_caches: whether it is for a processor with caches and many vector registers.
         shared_totals: those that are added up where they are computed, over rows and steps.
         inner: the body of each loop in the step.
         has_products: here or in an inner loop. The rows of a block then go through time together.
     """
 
     def __init__(
-        self, loop: Loop, outer: "Body | None" = None, passed: Container[Tensor] = ()
+        self,
+        loop: Loop,
+        outer: "Body | None" = None,
+        passed: Container[Tensor] = (),
+        has_caches: bool = False,
     ) -> None:
         super().__init__(loop if outer else _rewritten(loop, loop.invariants, loop.totals))
         self.rows = outer.rows if outer else super().rows
+        self.has_caches: bool = outer.has_caches if outer else has_caches
+        self.heads: Heads | None = outer.heads if outer else None
+        if has_caches and not any(map(is_shared_product, walk.with_bodies(self.order))):
+            self.heads = heads_of(self)
         self.shared_totals = {
             y for y in self.sums if y not in self.rows and (not outer or y in passed)
         }
@@ -56,8 +67,15 @@ class Body(Analysis):
 
     def local(self, node: Tensor) -> Dims:
         """The shape of one row of `node`: its batch axis has only that row's span."""
-        place = self.rows.get(node)
-        return node.dims if place is None else resized(node.dims, place.axis, place.inner)
+        dims = node.dims
+        for place in self.rows.get(node), self.heads and self.heads.places.get(node):
+            dims = resized(dims, place.axis, place.inner) if place else dims
+        return dims
+
+    @property
+    def heads_a_row(self) -> int:
+        """The number of `heads`, or 1."""
+        return self.heads.number if self.heads else 1
 
     def batch(self, size_of: SizeOf) -> int:
         """The number of rows in a call."""
@@ -66,7 +84,7 @@ class Body(Analysis):
         if any(extent != batch * span for extent, span in extents):
             name = self.loop.name
             raise ValueError(f"the values of loop {name!r} differ in their number of rows")
-        return batch
+        return batch * self.heads_a_row
 
     @cached_property
     def width(self) -> Dim:

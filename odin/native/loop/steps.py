@@ -22,6 +22,7 @@ from odin.native.lower.fuser import Nest, Stage, Write
 from odin.native.lower.nests import Elements, Storage, cleared, indices, loops, lower_nest
 from odin.native.lower.row_ops import ROW_OPS
 from odin.native.lower.row_products import tiled
+from odin.native.lower.sweeps import Sweep
 
 FIRST = variable("first")  # the first row of a block
 
@@ -128,7 +129,7 @@ class Steps:
     def _stage(self, stage: Stage, phase: int) -> list[Statement]:
         level = self.level
         if isinstance(stage, Nest):
-            work = lower_nest(level, stage.writes)
+            work = lower_nest(level, stage.writes, Sweep if level.body.has_caches else Elements)
         elif stage.op in (SCAN, RESULT):
             return self._inner_loop(stage) if stage.op is SCAN else []
         elif level.stages.takes_all_rows(stage):

@@ -12,7 +12,7 @@ from odin.graph.primitives.movement import RESHAPE
 from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.sizes import Dim, Dims, Size
 from odin.graph.tensor import Tensor
-from odin.native.ir import Array, Buffer, variable
+from odin.native.ir import Array, Buffer, remainder, variable
 from odin.native.loop.body import Body, kept_as
 from odin.native.loop.in_place import COMMIT
 from odin.native.loop.stages import Stages
@@ -197,7 +197,7 @@ class CallStorage:
         buffer, local = Buffer(f"{kind}{len(self.arrays)}", node.dtype), top.body.local(node)
         rows, names = top.body.rows.get(node), dict[str, int | None]()
         inner = range(0 if rows is None else rows.axis + 1, node.ndim)
-        last = max((axis for axis in inner if local[axis] != 1), default=None)
+        last = max((axis for axis in inner if node.dims[axis] != 1), default=None)
         self.arrays.append(Array(buffer, names, None if last is None else last + timed))
 
         def stride(axis: int) -> Dim:
@@ -205,8 +205,12 @@ class CallStorage:
             return variable(f"{buffer.name}_stride{axis}")
 
         offset = top.time * stride(0) if timed else 0
-        if rows is not None:
-            offset = offset + ROW * top.size(rows.inner) * stride(rows.axis + timed)
+        count, heads = top.body.heads_a_row, top.body.heads
+        head = heads.places.get(node) if heads else None
+        for place, number in (rows, ROW // count), (head, remainder(ROW, count)):
+            if place is not None:
+                start = number * top.size(place.inner)
+                offset = offset + start * (1 if place.axis == last else stride(place.axis + timed))
         strides = (
             0 if n == 1 else 1 if axis == last else stride(axis + timed)
             for axis, n in enumerate(local)

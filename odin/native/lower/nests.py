@@ -21,7 +21,7 @@ from odin.native.lower.fuser import Write
 from odin.native.lower.windows import WINDOWS, seen_by
 
 COMBINE: dict[Primitive | None, str] = {SUM: "add", PROD: "multiply", MAX: "maximum"}
-_UNROLLED, _SHORT_BODY = 4, 48  # vectors at a time, in a short inner loop of so many statements
+SHORT_LINE, _SHORT_BODY = 64, 48  # an inner loop of so many elements and statements is unrolled
 
 
 def identity(reduction: Primitive | None, dtype: str) -> Any:
@@ -60,7 +60,9 @@ class Storage(Protocol):
     def size(self, size: Dim) -> Dim: ...
 
 
-class _Output(NamedTuple):
+class Output(NamedTuple):
+    """A value on its way to memory."""
+
     address: Address
     value: Expression
     reduction: Primitive | None
@@ -89,14 +91,14 @@ class Elements:
 
     def __init__(self, storage: Storage, label: str = "") -> None:
         self._storage, self._label = storage, label
-        self._items: list[ir.Define | _Output] = []
+        self.items: list[ir.Define | Output] = []
         self._factors: dict[Expression, Sequence[Expression]] = {}
         self._values: dict[tuple[Tensor, Dims], Expression] = {}
 
     def define(self, name: str, x: Expression) -> ir.Value:
         """`x` under a new name."""
-        value = ir.Value(f"{name}_{self._label}{len(self._items)}", x.dtype)
-        self._items.append(ir.Define(value, x))
+        value = ir.Value(f"{name}_{self._label}{len(self.items)}", x.dtype)
+        self.items.append(ir.Define(value, x))
         if isinstance(x, Apply) and x.op == "multiply":
             self._factors[value] = x.operands
         return value
@@ -109,8 +111,8 @@ class Elements:
         self, place: Place, index: Sequence[Dim], x: Expression, reduction: Primitive | None = None
     ) -> None:
         """Put `x` in memory, or combine it with what is there."""
-        total = ir.Value(f"reduced_{self._label}{len(self._items)}", x.dtype)
-        self._items.append(_Output(place.at(index), x, reduction, total))
+        total = ir.Value(f"reduced_{self._label}{len(self.items)}", x.dtype)
+        self.items.append(Output(place.at(index), x, reduction, total))
 
     def value(self, node: Tensor, index: Dims, computed: bool = False) -> Expression:
         """An element of `node`: from its place if it has one, unless it is being `computed`."""
@@ -155,9 +157,9 @@ class Elements:
         axes = {i: size for i, size in zip(index, dims, strict=True) if isinstance(i, Size)}
         if not axes:
             return [ir.Scope("", self.once())]
-        outputs = [x for x in self._items if isinstance(x, _Output)]
-        loads = (x.expression for x in self._items if isinstance(x, ir.Define))
-        offsets = [x.address.offset for x in (*outputs, *loads) if isinstance(x, _Output | ir.Load)]
+        outputs = [x for x in self.items if isinstance(x, Output)]
+        loads = (x.expression for x in self.items if isinstance(x, ir.Define))
+        offsets = [x.address.offset for x in (*outputs, *loads) if isinstance(x, Output | ir.Load)]
         lane = min(
             reversed(axes), key=lambda i: sum(ir.stride(x, i) not in (0, 1) for x in offsets)
         )
@@ -167,10 +169,12 @@ class Elements:
         runs = widens and not (isinstance(size, int) and size <= LANE_SUM)
         start = variable("run") if runs else 0  # a long sum goes to float64 one run at a time
         stop = sizes.minimum(start + LANE_SUM, size) if runs else size
-        unroll = _UNROLLED * (bool(axes) and len(self._items) <= _SHORT_BODY and size in range(65))
-        body = along(lane, start, stop, lambda used: self.for_lanes(lane, used)[1], size, unroll)
-        body, terms = [*self.for_lanes(lane, LANES)[0], *body], size
         outer = [ir.For("axis", i, 0, n, 1, ()) for i, n in axes.items()]
+        terms = size
+        if outer and (lines := self.over_lines(*axes.popitem(), lane, size, folded)):
+            (body, folded), terms = lines, size * outer.pop().stop
+        else:
+            body = self.along_line(lane, start, stop, size, unrolls=bool(outer))
         if runs:
             outer.append(ir.For("axis", variable("run"), 0, size, LANE_SUM, ()))
         # A reduction stays in a register through each loop that does not move its target.
@@ -181,8 +185,23 @@ class Elements:
                 x for x in folded if not is_short or ir.stride(x.address.offset, loop.variable) != 0
             ]
             folded = [x for x in folded if x not in ending]
-            body = [loop._replace(body=self._folding(ending, body))]
-        return [ir.Scope("", self._folding(folded, body))] if folded or not outer else body
+            body = [loop._replace(body=self.folding(ending, body))]
+        return [ir.Scope("", self.folding(folded, body))] if folded or not outer else body
+
+    def over_lines(
+        self, line: Size, count: Dim, lane: Size, size: Dim, folded: Sequence[Output]
+    ) -> tuple[list[Statement], list[Output]] | None:
+        """The last two loops, if there is a better form, and those of `folded` that go on after."""
+        return None
+
+    def along_line(
+        self, lane: Size, start: Dim, stop: Dim, size: Dim, unrolls: bool
+    ) -> list[Statement]:
+        """The innermost loop, over a part of an axis of `size`."""
+        is_short = len(self.items) <= _SHORT_BODY and size in range(SHORT_LINE + 1)
+        unroll = SHORT_LINE // ir.MOST_LANES if unrolls and is_short else 0
+        body = along(lane, start, stop, lambda used: self.for_lanes(lane, used)[1], size, unroll)
+        return [*self.for_lanes(lane, LANES)[0], *body]
 
     def once(self) -> list[Statement]:
         """The work for a single element."""
@@ -197,7 +216,7 @@ class Elements:
         def strided(address: Address) -> Address:
             return address._replace(stride=0 if lane is None else ir.stride(address.offset, lane))
 
-        for item in self._items:
+        for item in self.items:
             if isinstance(item, ir.Define):
                 value, x = item
                 if isinstance(x, ir.Load):
@@ -228,7 +247,7 @@ class Elements:
                 inside.append(ir.Store(address, used, new))
         return before, inside
 
-    def _combined(self, output: _Output, old: Expression) -> Expression:
+    def _combined(self, output: Output, old: Expression) -> Expression:
         """`old` with the value of a reduction. A sum of products takes fused multiply-adds."""
         x = output.value
         if (
@@ -240,7 +259,7 @@ class Elements:
             return Apply("fma", [*self._factors[x], old], old.dtype)
         return Apply(COMBINE[output.reduction], [old, cast(x, old.dtype)], old.dtype)
 
-    def _folding(self, outputs: Sequence[_Output], body: list[Statement]) -> list[Statement]:
+    def folding(self, outputs: Sequence[Output], body: list[Statement]) -> list[Statement]:
         """`body`, with the registers of `outputs` started before it and folded to memory after."""
         starts = [
             ir.Define(x.total, ir.Number(identity(x.reduction, x.total.dtype), x.total.dtype))
@@ -282,9 +301,11 @@ def cleared(place: Place, reduction: Primitive | None = None) -> ir.Fill:
     return ir.Fill(Address(place.buffer, place.offset), place.elements, start)
 
 
-def lower_nest(storage: Storage, writes: Sequence[Write]) -> list[Statement]:
+def lower_nest(
+    storage: Storage, writes: Sequence[Write], kind: type[Elements] = Elements
+) -> list[Statement]:
     """The loops of writes that have one shape."""
-    work, places = Elements(storage), storage.places
+    work, places = kind(storage), storage.places
     found = []
     for write in writes:
         place, dims = places[write.target], storage.dims(write.source)
