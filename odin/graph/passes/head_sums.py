@@ -52,8 +52,9 @@ def _with_sums_outside(
     is_large = (row_bytes(cut, x) > costs.CACHED_STATE for x in read)
     if any(is_large) or not all(x.op.over_time for x in late):
         return None
-    phase = dict.fromkeys(late, AFTER)
-    results = move_out(cut, phase, inputs, length, run_loop, staying=[*read, *cut.loop.outputs])
+    # What all heads share is computed outside.
+    own = [x for x in (*read, *cut.loop.outputs) if x in places or x not in known.varying]
+    results = move_out(cut, dict.fromkeys(late, AFTER), inputs, length, run_loop, staying=own)
     for i, old in enumerate(loop.totals):
         if old in mixing:
             results.totals[i] = reshape(SUM(results.totals[i], **of_parts[old].attrs), old.dims)

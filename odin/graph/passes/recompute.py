@@ -89,7 +89,8 @@ def _best_interval(scan: Tensor, stacks: Sequence[Tensor]) -> int:
     if any(x.op.weights(x) is not None and x.op.product for x in steps):
         return 0
     saved = sum(row_bytes(known, loop.results[x.attrs["index"]]) for x in stacks)
-    if saved < costs.CACHED_STATE:
+    moved = sum(row_bytes(known, x) for x in (*loop.sequences, *loop.outputs)) - saved
+    if saved * costs.SAVED_BYTE_WORK <= costs.RECOMPUTE_WORK + moved * costs.MOVED_BYTE_WORK:
         return 0
     heads = next(possible_heads(known), None)
     fitting = costs.CACHED_HISTORY * (heads.number if heads else 1) // saved

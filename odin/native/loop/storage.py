@@ -12,7 +12,7 @@ from odin.graph.primitives.movement import RESHAPE
 from odin.graph.primitives.scan import RESULT, SCAN
 from odin.graph.sizes import Dim, Dims, Size
 from odin.graph.tensor import Tensor
-from odin.native.ir import Array, Buffer, remainder, variable
+from odin.native.ir import MOST_LANES, Array, Buffer, remainder, variable
 from odin.native.loop.body import Body, kept_as
 from odin.native.loop.in_place import COMMIT
 from odin.native.loop.stages import Stages
@@ -70,6 +70,8 @@ class Level:
         buffer, dims = Buffer(f"{name}{len(self.call.scratch)}", dtype), self.body.local(node)
         if node in self._padded and node.op is not RESHAPE:  # a reshape is written flat
             dims = (*dims[:-1], _padded(dims[-1], LINE // np.dtype(dtype).itemsize))
+        elif self.body.has_caches and node.op is not RESHAPE and _has_ragged_lines(dims):
+            dims = (*dims[:-1], -(-dims[-1] // MOST_LANES) * MOST_LANES)
         name = per + self.suffix * (per == "chunk")
         self.call.scratch.append(Scratch(buffer, sizes.product(dims) * copies, name))
         dims = tuple(map(self.size, dims))
@@ -216,6 +218,12 @@ class CallStorage:
             for axis, n in enumerate(local)
         )
         return Place(buffer, offset, tuple(strides))
+
+
+def _has_ragged_lines(dims: Dims) -> bool:
+    """Whether a matrix has long lines that would not start on whole vectors."""
+    is_long = bool(dims) and isinstance(dims[-1], int) and dims[-1] > MOST_LANES
+    return is_long and sizes.estimate(dims[:-1]) >= MOST_LANES
 
 
 def _padded(size: Dim, line: int) -> Dim:

@@ -25,7 +25,7 @@ class Sweep(Elements):
     def over_lines(
         self, line: Size, count: Dim, lane: Size, size: Dim, folded: Sequence[Output]
     ) -> tuple[list[Statement], list[Output]] | None:
-        is_long = not isinstance(count, int) or count >= MOST_LANES
+        is_long = not isinstance(count, int) or count >= MOST_LANES // 2
         if not is_long or not isinstance(size, int) or size > LANE_SUM:
             return None
         before, after = self._hold(line, lane, size) if size <= SHORT_LINE else ([], [])
