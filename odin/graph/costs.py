@@ -25,6 +25,7 @@ INSTRUCTIONS |= dict.fromkeys(("exp", "expm1", "sigmoid", "tanh", "log", "log1p"
 # Large states.
 CACHED_STATE = 1 << 14  # bytes that stay in the first cache, beside a copy and small operands
 CACHED_HISTORY = 9 << 16  # bytes that stay in the second cache
-SAVED_BYTE_WORK = 10  # writing a byte of a step's history to memory, and reading it back
+SAVED_BYTE_WORK = 20  # writing a byte of a step's history to memory, and reading it back
 MOVED_BYTE_WORK = 30  # handing a byte of its inputs or outputs to a loop that recomputes
 RECOMPUTE_WORK = 20_000  # running the least step of a row a second time, in chunks
+PARTIAL_VECTOR = 1.75  # whole vectors that take as long as one with unused lanes

@@ -89,7 +89,9 @@ def _best_interval(scan: Tensor, stacks: Sequence[Tensor]) -> int:
     if any(x.op.weights(x) is not None and x.op.product for x in steps):
         return 0
     saved = sum(row_bytes(known, loop.results[x.attrs["index"]]) for x in stacks)
-    moved = sum(row_bytes(known, x) for x in (*loop.sequences, *loop.outputs)) - saved
+    products = (x for x in known.order if x.op.product and known.phase[x] != STEP)
+    passing = {y for x in products for y in (x, x.inputs[0])}.union(loop.sequences, loop.outputs)
+    moved = sum(row_bytes(known, x) for x in passing) - saved
     if saved * costs.SAVED_BYTE_WORK <= costs.RECOMPUTE_WORK + moved * costs.MOVED_BYTE_WORK:
         return 0
     heads = next(possible_heads(known), None)

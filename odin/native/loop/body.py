@@ -1,11 +1,9 @@
 """Rewrite the body of a loop into what a kernel runs, and analyse it."""
 
-import functools
 from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
-from functools import cached_property
 
-from odin.graph import sizes, walk
+from odin.graph import costs, sizes, walk
 from odin.graph.long_sums import LANE_SUM, SHORT_SUM, accumulator
 from odin.graph.loops.analysis import AFTER, STEP, Analysis
 from odin.graph.loops.heads import Heads, heads_of
@@ -86,12 +84,15 @@ class Body(Analysis):
             raise ValueError(f"the values of loop {name!r} differ in their number of rows")
         return batch * self.heads_a_row
 
-    @cached_property
-    def width(self) -> Dim:
-        """The longest last axis of a row's values, here or in an inner loop."""
-        values = (x for x in self.order if x.op is not ARGUMENT or "plain" in self.uses(x))
-        lasts = [next((n for n in self.local(x)[::-1] if n != 1), 1) for x in values]
-        return functools.reduce(sizes.maximum, {1, *lasts, *(x.width for x in self.inner.values())})
+    def vector_work(self, lanes: int) -> float:
+        """About how many vectors of `lanes` the step of a row takes. A partial one is slow."""
+        work = sum(x.vector_work(lanes) for x in self.inner.values())
+        for node in self.order:
+            if not node.op.view and (node.op is not ARGUMENT or "plain" in self.uses(node)):
+                *leading, last = [n for n in self.local(node) if n != 1] or [1]
+                whole, rest = divmod(last if isinstance(last, int) else LANE_SUM, lanes)
+                work += sizes.estimate(tuple(leading)) * (whole + (rest > 0) * costs.PARTIAL_VECTOR)
+        return work
 
     def uses(self, x: Tensor) -> set[str]:
         """Whether the argument `x` is needed "packed", "plain", or both."""

@@ -39,7 +39,7 @@ def plan_loop(storage: CallStorage) -> ir.Plan:
     arrays = [*storage.arrays, ir.Array(WORKSPACE, alignment=LINE)]
     products = {x.inputs[1].dtype for level in storage.levels for x in level.body.products}
     floats = {x.dtype for x in walk.with_bodies(top.body.order)}.intersection(FLOATS)
-    lanes = next((n for n in (4, 8) if top.body.width in range(n + 1)), ir.MOST_LANES)
+    lanes = min((4, 8, ir.MOST_LANES), key=top.body.vector_work)
     return ir.Plan(
         ir.Interface(integers, arrays, sorted(products)), sorted(floats), statements, lanes
     )
