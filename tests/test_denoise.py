@@ -19,7 +19,7 @@ def voice(seconds, rate, pitch=150):
 
 
 def test_it_learns_and_its_c_gives_the_stream(tmp_path, monkeypatch):
-    config.update(fusion=False)
+    config.update(fusion=False, threads=1)
     monkeypatch.setattr(denoise, "CLIP_SECONDS", 0.512)
     for i in range(10):
         soundfile.write(tmp_path / f"{i}.wav", voice(2.1, 8000, 110 + 15 * i), 8000)

@@ -36,7 +36,7 @@ class SingleKernel:
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         lowered = run_passes(rewrite(outputs, [by_windows]), Target(no_kernels=None))
-        lowered = with_butterflies(lowered, kept=Weights())
+        lowered = with_butterflies(lowered, keeps=Weights().__contains__)
         lowered = int8.for_kernel(lowered)
         checks = [cast(reshape(count, ()), "bool") for count in lowered[len(outputs) :]]
         # A result with no axes also makes the whole loop one row, and so one task.

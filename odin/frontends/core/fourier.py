@@ -1,5 +1,6 @@
 """The transforms of other libraries, on `K.fft`: of complex signals, on any axes, and in frames."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,9 +27,8 @@ def _swapped(x: Any, axis: int) -> Any:
 def fitted(x: Any, axes: Sequence[int], lengths: Sequence[Dim]) -> Any:
     """`x` with each of `axes` cut to its length, or filled up with zeros."""
     for axis, n in zip(axes, lengths, strict=True):
-        x = _swapped(
-            nest.map_leaves(lambda part, n=n: with_length(part, n), _swapped(x, axis)), axis
-        )
+        x = nest.map_leaves(functools.partial(with_length, length=n), _swapped(x, axis))
+        x = _swapped(x, axis)
     return x
 
 
@@ -66,8 +66,8 @@ def rfft(x: Tensor, axes: Sequence[int]) -> Any:
 
 def irfft(z: Complex, axes: Sequence[int], n: Dim | None) -> Any:
     """The inverse of `rfft`, with `n` points on the last of `axes`."""
-    z = ifft(z, axes[:-1]) if axes[:-1] else z
-    return _swapped(K.fft.irfft(*_swapped(z, axes[-1]), n), axes[-1])
+    real, imag = _swapped(ifft(z, axes[:-1]) if axes[:-1] else z, axes[-1])
+    return _swapped(K.fft.irfft(real, imag, n), axes[-1])
 
 
 def points(x: Tensor | Complex, axes: Sequence[int]) -> Any:

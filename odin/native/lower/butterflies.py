@@ -57,7 +57,7 @@ def lower_butterflies(storage: Storage, node: Tensor) -> list[Statement]:
     for j, result in enumerate(_transformed(work, points)):
         if j and twiddles:
             rows = j - 1, j - 1 + radix - 1
-            result = _times(result, [work.value(*twiddles, (i * length + point,)) for i in rows])
+            result = _times(result, [work.value(twiddles[0], (i * length + point,)) for i in rows])
         for part in 0, 1:
             at = writes.at(part, transform + j * done, point)
             work.write(storage.places[node], (*outer, at), result[part])

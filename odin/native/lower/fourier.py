@@ -4,7 +4,7 @@ Their tables are constants of the graph, and so reach a kernel as its weights do
 """
 
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,13 +23,15 @@ _RADICES = 4, 2, 3, 5, 7
 Complex = tuple[Tensor, Tensor]  # the real parts, and the imaginary parts
 
 
-def with_butterflies(outputs: Sequence[Tensor], kept: Container[Tensor] = ()) -> list[Tensor]:
-    """A copy of a graph, loops included, with no transform of a fixed size but those `kept`."""
+def with_butterflies(
+    outputs: Sequence[Tensor], keeps: Callable[[Tensor], bool] = lambda node: False
+) -> list[Tensor]:
+    """A copy of a graph, loops included, with no transform of a fixed size but those it `keeps`."""
 
     def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
         copy = walk.remake(node, inputs)
         signal = {RFFT: inputs, IRFFT: [node]}.get(node.op)
-        if (signal is None and node.op is not SCAN) or node in kept:
+        if (signal is None and node.op is not SCAN) or keeps(node):
             return copy
         if signal is None:
             return loop_with_butterflies(copy)

@@ -50,10 +50,9 @@ def _stft(
 ) -> Any:
     expect(x.ndim in (2, 3) and (window is None or window.ndim == 1), "an input has the wrong rank")
     (hop,) = integers(step, "frame_step")
+    size: Any = x.shape[1] if window is None else window.shape[0]
     if length is not None:
         (size,) = integers(length, "frame_length")
-    else:
-        size = x.shape[1] if window is None else window.shape[0]
     refuse_unless(size is not None, "the length of a frame must be fixed")
     expect(min(size, hop) > 0, "frame_step and frame_length must be positive")
     signal = x if x.ndim == 2 else _numbers(x)  # PyTorch writes a real signal with two axes

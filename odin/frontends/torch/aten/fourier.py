@@ -62,5 +62,6 @@ def _table(name: str) -> Rule:
     return rule
 
 
-RULES = {"unfold_backward": _unfold_backward, **{name: _table(name) for name in _TABLES.split()}}
-COMPLEX = {"_fft_r2c": _from_real, "_fft_c2r": _to_real, "_fft_c2c": _complex}
+RULES = {name: _table(name) for name in _TABLES.split()}
+RULES["unfold_backward"] = _unfold_backward
+COMPLEX: dict[str, Rule] = {"_fft_r2c": _from_real, "_fft_c2r": _to_real, "_fft_c2c": _complex}
