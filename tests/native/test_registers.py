@@ -15,10 +15,11 @@ from odin.native.cpu.register_kernels import RegisterKernels
 from tests.graph.loops import programs
 from tests.graph.loops.test_generated import generated
 
-COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "4"))
+COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "3"))
 OPS = ["tanh", "sigmoid", "softplus", "sin", "softmax", "normalise", "prod", "cumsum", "flip"]
 OPS += ["stop", "add", "subtract", "multiply", "divide", "outer", "bias", "bias", "scalar"]
 OPS += ["choose", "custom", "vector", "singular", "fold", "relu", "max"]
+OPS += ["cholesky", "inverse", "slogdet", "solve", "substitute", "triangle", "argmax", "batched"]
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_generated_steps_match_a_numpy_loop(rows_in_lanes, monkeypatch):
 
     def forced(kernels, *_):
         kernel = kernels.in_lanes if rows_in_lanes else kernels.by_rows
-        is_right = kernel is not None and not kernel.steps.step.overlaps
+        is_right = kernel is not None and kernel.steps.step.is_valid
         used.append(is_right)
         return kernel if is_right else None
 

@@ -40,7 +40,7 @@ class RegisterKernels:
 
     @functools.cached_property
     def by_rows(self) -> RegisterKernel | None:
-        """The one in which rows take turns. It is of no use if its step `overlaps`."""
+        """The one in which rows take turns. It is of use only if its step `is_valid`."""
         with contextlib.suppress(NotStraightError):
             return RegisterKernel(RegisterSteps(self._plan, self._level, self._lanes), 1)
         return None
@@ -68,7 +68,7 @@ class RegisterKernels:
         accesses = step.accesses + _ROW_INSTRUCTIONS
         plain = _step_work(step, self._lanes, accesses, together, costs.RELOAD_WORK)
         work: dict[RegisterKernel | None, int] = {None: plain * rows // together}
-        if not step.overlaps:
+        if step.is_valid:
             work[by_rows] = rows * by_rows.work(self._lanes)
         if elements <= MOST_STATEMENTS and (in_lanes := self.in_lanes):
             work[in_lanes] = -(-rows // in_lanes.rows) * in_lanes.work(self._most_lanes)

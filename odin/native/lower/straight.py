@@ -36,7 +36,7 @@ class StraightStep:
         statements: these only load and store what moves with time.
         entering: the value that stands for each other piece of memory as the step starts.
         leaving: for those that the step changes, their value as the next one starts.
-        overlaps: whether it takes written memory in vectors of two shapes, and so is wrong.
+        is_valid: False if memory rearranged the lanes of a value, which these values do not.
         instructions, accesses: about how many it takes, and how often `loop` goes to memory.
         calls: its operations that go lane by lane.
         chain: the most instructions between two steps' states that wait for each other.
@@ -48,11 +48,13 @@ class StraightStep:
         self._memory: dict[Load, Expression] = {}
         self._owners: dict[Hashable, Load] = {}
         self._depth: dict[Expression, int] = {}
+        self._varying: set[Value] = set()
+        self._locals: set[ir.Buffer] = set()
         self._negated: dict[Value, Expression] = {}
         self.statements: list[Statement] = []
         self.entering: dict[Load, Value] = {}
         self.leaving: dict[Load, Expression] = {}
-        self.overlaps = False
+        self.is_valid = True
         self.instructions = self.accesses = self.calls = self.chain = 0
         self._states = states
         self._run(loop.body, dict.fromkeys(sizes.symbols(ir.LANES), lanes), ChainMap())
@@ -79,11 +81,13 @@ class StraightStep:
                 case ir.Let(variable, size) if variable != self._now:
                     (symbol,) = sizes.symbols(variable)
                     integers[symbol] = sizes.substitute(size, integers)
-                case ir.Let() | ir.Local():
+                case ir.Let():
                     pass
+                case ir.Local(buffer):
+                    self._locals.add(buffer)
                 case ir.For("rows", body=inner) | ir.Scope(body=inner):
                     self._run(inner, integers, values)
-                case ir.For("axis" | "lanes", variable, start, stop, step, inner):
+                case ir.For("axis" | "lanes" | "sequence", variable, start, stop, step, inner):
                     for i in range(number(start), number(stop), number(step)):
                         self._run([ir.Let(variable, i), *inner], integers, values)
                 case ir.If(test, inner, otherwise):
@@ -114,18 +118,20 @@ class StraightStep:
         piece = Load(ir.Address(buffer, offset, stride), used, buffer.dtype)
         if buffer in self._written:
             elements = ((buffer, offset + lane * stride) for lane in range(used))
-            self.overlaps |= {self._owners.setdefault(x, piece) for x in elements} != {piece}
+            self.is_valid &= {self._owners.setdefault(x, piece) for x in elements} == {piece}
         return piece
 
     def _store(self, piece: Load, value: Expression) -> None:
         self.accesses += 1
         self._memory[piece] = value
+        self.is_valid &= piece.address.stride != 0 or not self._varies(value)
         if moves_with(piece.address, self._time):
             self.statements.append(ir.Store(piece.address, piece.used, value))
 
     def _enter(self, piece: Load) -> Value:
         name = f"{piece.address.buffer.name}_in{len(self.entering)}"
         value = self.entering.setdefault(piece, Value(name, piece.dtype))
+        self._varying.update([value] if piece.address.stride != 0 else [])
         if piece.address.buffer in self._states:
             self._depth[value] = 0
         return value
@@ -136,6 +142,17 @@ class StraightStep:
             if isinstance(late, Value) and late in self._negated and not self._waits([early]):
                 return [self._negated[late], ir.apply("negative", early)]
         return [a, b]
+
+    def _varies(self, x: Expression) -> bool:
+        """Whether the lanes of `x` may differ."""
+        match x:
+            case Value():
+                return x in self._varying
+            case Load(address):
+                return address.stride != 0
+            case ir.Apply(_, operands):
+                return any(map(self._varies, operands))
+        return isinstance(x, ir.FirstLanes)
 
     def _waits(self, operands: Sequence[Expression]) -> list[int]:
         """For those that follow from the states, after how many instructions."""
@@ -151,13 +168,17 @@ class StraightStep:
                 number = sizes.substitute(number, integers)
                 if isinstance(number, Size):
                     raise NotStraightError
-                is_mask = isinstance(x, ir.FirstLanes)
-                return ir.FirstLanes(number) if is_mask else ir.Number(number, x.dtype)
+                if isinstance(x, ir.Number):
+                    return ir.Number(number, x.dtype)
+                # With one lane, each lane of the result stands for that lane of another row.
+                return ir.Number(number > 0, "bool") if self._lanes == 1 else ir.FirstLanes(number)
             case Load(address, used):
                 self.accesses += 1
                 x = self._piece(address, used, integers)
                 if x in self._memory:
                     return self._memory[x]
+                if address.buffer in self._locals:  # lanes that nothing will use
+                    return ir.Number(0, x.dtype)
                 if not moves_with(x.address, self._time):
                     return self._enter(x)
                 name, length = address.buffer.name, 0
@@ -176,6 +197,7 @@ class StraightStep:
         if name == "negative":
             (self._negated[value],) = operands
         self.statements.append(ir.Define(value, x))
+        self._varying.update([value] if self._varies(x) else [])
         self.instructions += length
         if waits := self._waits(operands):
             self._depth[value] = max(waits) + length
