@@ -1,9 +1,11 @@
 """Run a small call as one kernel, since Python would take longer than the work itself."""
 
+import ctypes
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +16,20 @@ from odin.backend.shapes import resolve
 from odin.graph import walk
 from odin.graph.tensor import Tensor
 from odin.native.cpu.compiler import BuildError
+from odin.native.cpu.convention import address
 from odin.native.cpu.runtime import Resources
 from odin.native.loop.coverage import not_covered
 
 BoundCall = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 _storage = operator.attrgetter("storage")
+
+
+class Feed(NamedTuple):
+    """The positions of a state among the inputs, and of the output that replaces or extends it."""
+
+    state: int
+    output: int
+    is_ring: bool
 
 
 class SingleKernelFunction(Function):
@@ -28,6 +39,7 @@ class SingleKernelFunction(Function):
         super().__init__(inputs, outputs, backend=backend)
         self._outputs, self._resources = outputs, Resources(1)
         self._calls: dict[tuple[Any, ...], BoundCall] = {}
+        self._kernels: dict[tuple[Any, ...], tuple[Any, ...]] = {}  # the parts of those calls
         self._prepared: tuple[list[Any], list[np.ndarray] | None] = [], None
 
     def run_as_one_kernel(self, arrays: Sequence[Any]) -> list[np.ndarray]:
@@ -36,7 +48,7 @@ class SingleKernelFunction(Function):
         signature = tuple([x.shape for x in arrays])
         if (call := self._calls.get(signature)) is None:
             if len(self._calls) >= SIGNATURES_KEPT:
-                self._calls = {}
+                self._calls, self._kernels = {}, {}
             with self._lock:  # two threads would each make a kernel, and load only their own
                 call = self._calls[signature] = self._bind_single_kernel(arrays) or self.run
         return call(arrays)
@@ -67,6 +79,7 @@ class SingleKernelFunction(Function):
         counts = [
             x.op.compute(**walk.map_sizes(x.attrs, size_of))[None] for x in given if x.op.compute
         ]
+        self._kernels[tuple(x.shape for x in arrays)] = single, run, positions, counts
 
         def call(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
             *results, failed, _ = run(
@@ -76,6 +89,42 @@ class SingleKernelFunction(Function):
             return self.run(arrays) if failed[0] else [y[0, ...] for y in results]
 
         return call
+
+    def pinned(
+        self, arrays: Sequence[np.ndarray], feeds: Sequence[Feed]
+    ) -> tuple[Callable[[], bool], list[np.ndarray]] | None:
+        """A call on these contiguous `arrays` that changes the states among them, and its outputs.
+
+        It is for shapes that have run as one kernel. Where a check fails or a variable has
+        changed, the call changes no state and returns False.
+        """
+        if (bound := self._kernels.get(tuple(x.shape for x in arrays))) is None:
+            return None
+        single, run, positions, counts = bound
+        weights = self._weights(single)
+        inputs = [*(arrays[i][None] for i in positions), *counts, *weights]
+        start, memory = run.pinned(*inputs)
+        *results, failed, _ = memory
+        outputs, table = [y[0, ...] for y in results], [failed.ctypes.data, len(feeds)]
+        for feed in feeds:
+            state, new = arrays[feed.state], outputs[feed.output]
+            ring = [0] * 4
+            if feed.is_ring:
+                ring = [len(new), state.shape[1] - 1, math.prod(new.shape[2:]), new.shape[1]]
+            elif state.shape != new.shape:
+                return None
+            table += [state.ctypes.data, new.ctypes.data, new.nbytes, new.itemsize, *ring]
+        commit = functools.partial(self._commit, np.array(table, np.int64).tobytes())
+
+        def call(_alive: Any = (arrays, inputs, memory)) -> bool:
+            return self._weights(single) is weights and not start() and bool(commit())
+
+        return call, outputs
+
+    @functools.cached_property
+    def _commit(self) -> Callable[[bytes], int]:
+        function = address(self._resources.drivers.odin_commit)
+        return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(function)
 
     def _weights(self, single: SingleKernel) -> list[np.ndarray]:
         """The kernel's weights, plain and then packed. They are kept until a variable changes."""

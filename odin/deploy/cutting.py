@@ -43,7 +43,8 @@ def delayed_cut(program: ModelProgram) -> DelayedCut:
         problem = cut.streaming.problem and f"{cut.streaming.problem}. {_FREE_TIME}"
         return DelayedCut(Cut(cut.program, cut.streaming._replace(problem=problem), cut.time))
     time = named_axes(axes, walk.toposort([*inputs.values(), *outputs.values()]))
-    delay, ended = Delay([_on_time(y.dims, time) for y in outputs.values()]), ()
+    delay = Delay([_on_time(y.dims, time) for y in outputs.values()])
+    ended: tuple[str, ...] = ()
     if cut.streaming.problem:
         try:
             chunk, delay = whole.chunk_program(time, delays=True)

@@ -24,22 +24,21 @@ class RingBuffers:
             array[:, :count] = np.moveaxis(states[name], axis, 1)
             array[:, count:] = 0
             next_slots(array)[...] = count
-        self._ends = [past.count for past in pasts.values()]
-        self._writers = [
-            (self.feeds[name], array, array.shape[1] - 1, next_slots(array).fill)
-            for name, array in self.arrays.items()
-        ]
-        self._unread = dict.fromkeys(self.feeds.values())
-        self._older: Callable[[], LazyOutputs | None] = lambda: None
-        self._last = self._older
+        self._next_slots = {name: next_slots(array) for name, array in self.arrays.items()}
+        self._last: Callable[[], LazyOutputs | None] = lambda: None
+        self._older = self._last
+        self._added: Mapping[str, np.ndarray] = {}  # by the last call
+
+    def make_room(self) -> None:
+        """Before a call: whoever still holds the outputs of the last but one gets their values."""
+        if (outputs := self._older()) is not None:
+            outputs.complete()
 
     def write(self, results: Mapping[str, np.ndarray]) -> None:
         """Add the new elements that a call gave."""
-        if (outputs := self._older()) is not None:
-            outputs.complete()
-        ends = []
-        for (name, array, slots, set_next), start in zip(self._writers, self._ends):  # noqa: B905
-            new = results[name]
+        self.make_room()
+        for name, array in self.arrays.items():
+            new, start, slots = results[self.feeds[name]], self._end(name), array.shape[1] - 1
             end = start + new.shape[1]
             if end < slots:
                 array[:, start:end] = new
@@ -47,35 +46,38 @@ class RingBuffers:
                 end -= slots
                 array[:, start:slots] = new[:, : slots - start]
                 array[:, :end] = new[:, slots - start :]
-            set_next(end)
-            ends.append(end)
-        self._ends = ends
+            self._next_slots[name].fill(end)
 
-    def states(self, ends: list[int] | None = None, rows: Any = ...) -> dict[str, np.ndarray]:
-        """New arrays of the pasts: as they are, or as they were at `ends` in some `rows`."""
+    def _end(self, name: str) -> int:
+        ends = self._next_slots[name]
+        return int(ends.item(0)) if len(ends) else 0
+
+    def states(self, outputs: "LazyOutputs | None" = None, rows: Any = ...) -> dict[str, Any]:
+        """New arrays of the pasts of `rows`, as they are or as they were for some `outputs`."""
         found = {}
-        for (name, past), end in zip(self.pasts.items(), ends or self._ends, strict=True):
-            slots = self.arrays[name][:, :-1][rows]
+        for name, past in self.pasts.items():
+            slots, end = self.arrays[name][:, :-1][rows], self._end(name)
+            if outputs is not None and outputs is not self._last():
+                end = (end - self._added[self.feeds[name]].shape[1]) % slots.shape[1]
             parts = [slots[:, end - past.count :] if end < past.count else slots[:, :0]]
             parts.append(slots[:, max(end - past.count, 0) : end])
             found[name] = np.concatenate([np.moveaxis(x, 1, past.axis) for x in parts], past.axis)
         return found
 
-    def as_outputs(self, results: dict[str, Any]) -> "LazyOutputs":
-        """`results` of the last call, with the whole pasts in place of their new elements."""
-        outputs = LazyOutputs(results | self._unread)
-        outputs.source = self, self._ends, []
+    def as_outputs(self, results: dict[str, Any], added: Mapping[str, np.ndarray]) -> "LazyOutputs":
+        """`results` of the call that has `added` elements, with the pasts in place of None."""
+        outputs = LazyOutputs(results)
+        outputs.rings, outputs.overwritten, self._added = self, (), added
         self._older, self._last = self._last, weakref.ref(outputs)
         return outputs
 
     def reset(self, rows: np.ndarray, firsts: Mapping[str, np.ndarray]) -> None:
         """Give `rows` their values in `firsts`, or else zeros."""
         for outputs in self._older(), self._last():
-            if outputs is not None and outputs.source is not None:
-                _, ends, overwritten = outputs.source
-                overwritten.append((rows, self.states(ends, rows)))
-        for (name, past), end in zip(self.pasts.items(), self._ends, strict=True):
-            slots = np.arange(end - past.count, end) % (COPIES * past.count)
+            if outputs is not None and outputs.rings is not None:
+                outputs.overwritten += ((rows, self.states(outputs, rows)),)
+        for name, past in self.pasts.items():
+            slots = (self._end(name) + np.arange(-past.count, 0)) % (COPIES * past.count)
             first = np.moveaxis(firsts[name][rows], past.axis, 1) if name in firsts else 0
             self.arrays[name][np.ix_(rows, slots)] = first
 
@@ -83,24 +85,30 @@ class RingBuffers:
 class LazyOutputs(dict[str, Any]):
     """The outputs of a call. Those that feed rings are copied out only if someone may read them.
 
-    `source` has the rings, their ends at the time, and the rows that were reset since.
+    Until then it has its `rings`, and the states of the rows that resets have `overwritten`.
     """
 
-    source: tuple[RingBuffers, list[int], list[Any]] | None = None
+    __slots__ = ("__weakref__", "overwritten", "rings")
+    rings: RingBuffers | None
+    overwritten: tuple[tuple[np.ndarray, dict[str, np.ndarray]], ...]
 
     def complete(self) -> None:
         """Put all values in place."""
-        if self.source is not None:
-            (rings, ends, overwritten), self.source = self.source, None
-            for name, value in rings.states(ends).items():
-                for rows, states in reversed(overwritten):
+        if self.rings is not None:
+            rings, self.rings = self.rings, None
+            for name, value in rings.states(self).items():
+                for rows, states in reversed(self.overwritten):
                     value[rows] = states[name]
                 self[rings.feeds[name]] = value
 
     def __getitem__(self, name: str) -> Any:
-        if dict.__getitem__(self, name) is None:
-            self.complete()
+        if (value := dict.__getitem__(self, name)) is not None:
+            return value
+        self.complete()
         return dict.__getitem__(self, name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
 
     def __iter__(self) -> Iterator[str]:
         """With this, `dict(outputs)` and `**outputs` read through `__getitem__`."""
@@ -119,7 +127,7 @@ def _completing(name: str) -> Callable[..., Any]:
 
 
 for _name in (
-    *("get", "items", "values", "copy", "pop", "popitem", "setdefault", "update", "clear"),
+    *("items", "values", "copy", "pop", "popitem", "setdefault", "update", "clear"),
     *("__setitem__", "__delitem__", "__eq__", "__ne__", "__or__", "__ior__", "__repr__"),
 ):
     setattr(LazyOutputs, _name, _completing(_name))

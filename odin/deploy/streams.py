@@ -2,16 +2,22 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from odin.backend.small_calls import Feed, SingleKernelFunction
 from odin.deploy import cutting
 from odin.deploy.exported import ExportedProgram
 from odin.deploy.interface import Cut, ModelProgram, RunFunction, Streaming
 from odin.deploy.names import check_names
 from odin.deploy.ring_buffers import COPIES, RingBuffers
 from odin.graph.arrays import as_array
+from odin.graph.streaming.rings import Past
+
+_CALLS_BEFORE_PINNING = 8  # which takes about as long as these do
+_GOES_ON = np.array(False)
+_NOT_PICKLED = {"_chunks", "_carried", "_rings", "_pinned", "_repeats"}
 
 
 class Compiled:
@@ -36,7 +42,7 @@ def with_zero_states(program: ModelProgram, arrays: dict[str, Any]) -> dict[str,
 
 
 class SharedByStreams(Compiled):
-    """What the streams of the program `own` share. `added` are the outputs that it lacks.
+    """What the streams of the program `own` share. A call needs the inputs in `given`.
 
     Its `program` is that of the `cut`, but with a ring for each of `pasts`.
     """
@@ -48,17 +54,76 @@ class SharedByStreams(Compiled):
         compiled: Callable[[ModelProgram], RunFunction],
         has_rings: bool,
     ) -> None:
-        program, self.pasts = cut.program, {}
+        program = cut.program
+        self.pasts: dict[str, Past] = {}
         if has_rings and isinstance(program, ExportedProgram):
             program, self.pasts = cutting.ringed(own, cut, COPIES)
         super().__init__(program, compiled(program))
         self.own, self.cut, self.feeds = own, cut, tuple(program.states.items())
-        self.added = self.outputs[len(own.outputs) :]
+        self.given = cut.program.inputs.keys() - cut.program.states.keys()
+        self.shown_pasts = {cut.program.states[name] for name in self.pasts} & own.outputs.keys()
         self.checks_length = cut.streaming != Streaming()
+
+    def own_outputs(self, results: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """Those of `results` that the model has, with None for any that feeds a ring."""
+        return {y: None if y in self.shown_pasts else results[y] for y in self.own.outputs}
 
     @functools.cached_property
     def row_axes(self) -> dict[str, int | None]:
         return cutting.row_axes(self.own, self.cut)
+
+
+class _PinnedCall(NamedTuple):
+    """A stream's call for one set of shapes, on memory of its own. It changes states in place."""
+
+    inputs: dict[str, np.ndarray]
+    start: Callable[[], bool]
+    outputs: dict[str, Any]
+    rings: RingBuffers | None  # if the outputs show them
+    added: dict[str, np.ndarray]
+
+    @classmethod
+    def of(
+        cls,
+        chunks: SharedByStreams,
+        arrays: Mapping[str, Any],
+        carried: Mapping[str, np.ndarray],
+        rings: RingBuffers | None,
+    ) -> "_PinnedCall | None":
+        """The call for `arrays` like these, if they run as one kernel."""
+        function, specs = getattr(chunks.function, "__self__", None), chunks.program.inputs
+        if not isinstance(function, SingleKernelFunction):
+            return None
+        inputs = {name: np.empty(np.shape(x), specs[name].dtype) for name, x in arrays.items()}
+        feeds = [
+            Feed(chunks.inputs.index(name), chunks.outputs.index(output), name in chunks.pasts)
+            for name, output in chunks.cut.program.states.items()
+        ]
+        found = function.pinned([(inputs | carried)[name] for name in chunks.inputs], feeds)
+        if found is None:
+            return None
+        results = dict(zip(chunks.outputs, found[1], strict=True))
+        shown = rings if chunks.shown_pasts else None
+        return cls(inputs, found[0], chunks.own_outputs(results), shown, results)
+
+    def run(self, arrays: Mapping[str, Any]) -> dict[str, np.ndarray] | None:
+        """The outputs; or None, with nothing changed, if the call has to go the usual way."""
+        inputs, start, outputs, rings, added = self
+        if arrays.keys() != inputs.keys():
+            return None
+        for name, own in inputs.items():
+            x = arrays[name]
+            if type(x) is not np.ndarray or x.dtype is not own.dtype:
+                x = as_array(x, own.dtype.name, f"input {name!r}")
+            if x.shape != own.shape:
+                return None
+            own[...] = x
+        if rings is not None:
+            rings.make_room()
+        if not start():
+            return None
+        results = {name: y if y is None else y.copy() for name, y in outputs.items()}
+        return results if rings is None else rings.as_outputs(results, added)
 
 
 class Stream:
@@ -75,9 +140,11 @@ class Stream:
     delay = 0
     _firsts: Mapping[str, np.ndarray] = {}
     _after_last: dict[str, np.ndarray] | None = None  # the states after a chunk that must be last
-    # With rings, `_carried` has all inputs of the next call, until someone asks for `states`.
-    _rings: RingBuffers | None = None
+    # After a call these hold the states, until someone reads or sets `states`.
     _carried: dict[str, np.ndarray]
+    _rings: RingBuffers | None = None
+    _pinned: "_PinnedCall | None" = None
+    _repeats: tuple[Any, int] = None, 0  # the shapes of the last call, and how often they came
 
     def __init__(self, model: Any, states: Mapping[str, Any]) -> None:
         self._model = model
@@ -92,15 +159,17 @@ class Stream:
 
     @functools.cached_property
     def states(self) -> dict[str, np.ndarray]:
-        assert self._rings is not None
-        states = self._carried | self._rings.states()
+        states = self._carried | (self._rings.states() if self._rings else {})
         return {name: states[name] for name in self._chunks.cut.program.states}
 
     def __getstate__(self) -> dict[str, Any]:
         state = {"states": self.states} | vars(self)
-        return {key: state[key] for key in state.keys() - {"_chunks", "_rings", "_carried"}}
+        return {key: state[key] for key in state.keys() - _NOT_PICKLED}
 
     def __call__(self, /, **arrays: Any) -> dict[str, np.ndarray]:
+        pinned = None if "states" in self.__dict__ else self._pinned
+        if pinned is not None and (results := pinned.run(arrays)) is not None:
+            return results
         chunks = self._chunks
         is_last = chunks.checks_length and self._is_last(chunks.cut, arrays)
         results = self._run(chunks, arrays)
@@ -109,31 +178,31 @@ class Stream:
         return results
 
     def _run(self, chunks: SharedByStreams, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
-        if chunks.pasts:
-            results = self._run_on_rings(chunks, arrays)
-        else:
-            results = chunks.run(self.states | arrays)
-            # Copies, because the results are the caller's to change.
-            self.states = {name: results[output].copy() for name, output in chunks.feeds}
-        for name in chunks.added:
-            del results[name]
-        return results
-
-    def _run_on_rings(self, chunks: SharedByStreams, arrays: dict[str, Any]) -> dict[str, Any]:
         rings, program = self._rings, chunks.cut.program
-        if rings is None or "states" in self.__dict__ or not chunks.pasts.keys().isdisjoint(arrays):
-            arrays = with_zero_states(program, self.states | arrays)
-            pasts = {name: _checked_state(program, name, arrays[name]) for name in chunks.pasts}
+        goes_on = "states" not in self.__dict__ and arrays.keys() == chunks.given
+        given = (self._carried if goes_on else self.states) | arrays
+        if chunks.pasts and not goes_on:
+            given = with_zero_states(program, given)
+            pasts = {name: _checked_state(program, name, given[name]) for name in chunks.pasts}
             rings = RingBuffers(chunks.pasts, program.states, pasts)
-            results = chunks.run(arrays | rings.arrays)
-            self._rings = rings
-            del self.states
-        else:
-            results = chunks.run(self._carried | arrays)
-        rings.write(results)
-        self._carried = {name: results[output].copy() for name, output in chunks.feeds}
-        self._carried |= rings.arrays
-        return results if chunks.own.streaming is None else rings.as_outputs(results)
+            given |= rings.arrays
+        results = chunks.run(given)
+
+        # Copies, because the results are the caller's to change.
+        carried = {name: results[output].copy() for name, output in chunks.feeds}
+        if rings is not None:
+            rings.write(results)
+            carried |= rings.arrays
+        self._carried, self._rings = carried, rings
+        self.__dict__.pop("states", None)
+
+        shapes = list(map(np.shape, arrays.values())) if goes_on and not self._pinned else None
+        count = self._repeats[1] + 1 if shapes == self._repeats[0] is not None else 0
+        self._repeats, self._pinned = (shapes, count), None
+        if count == _CALLS_BEFORE_PINNING:
+            self._pinned = _PinnedCall.of(chunks, arrays, carried, rings)
+        outputs = chunks.own_outputs(results)
+        return rings.as_outputs(outputs, results) if rings and chunks.shown_pasts else outputs
 
     def _is_last(self, cut: Cut, arrays: Mapping[str, Any]) -> bool:
         """Whether the chunk does not fit, so that none may follow. It raises if that will not do.
@@ -162,32 +231,38 @@ class Stream:
         """
         if rows is None:
             self.states = {name: value.copy() for name, value in self._firsts.items()}
-            self._rings, self._carried = None, {}
+            self._carried, self._rings, self._pinned = {}, None, None
             return
-        rings = None if "states" in self.__dict__ else self._rings
-        states, axes = self._carried if rings else self.states, self._chunks.row_axes
+        if "states" in self.__dict__:  # whoever has read them keeps them as they are
+            states = {name: np.array(value) for name, value in self.states.items()}
+            rings = None
+        else:
+            states, rings = self._carried, self._rings
+        axes = self._chunks.row_axes
         if shared := [name for name in states if axes[name] is None]:
             raise ValueError(
                 f"the model leaves open which axis of the state {shared[0]!r} holds the rows. "
                 "Export it with None for the number of rows, or set `stream.states` yourself."
             )
-        changed, picked = dict(states), None
         for name, value in states.items():
             axis = axes[name] or 0
-            picked = _row_numbers(rows, np.shape(value)[axis])
+            picked = _row_numbers(rows, value.shape[axis])
             if not (rings and name in rings.pasts):
-                changed[name] = np.array(value)
                 first = np.take(self._firsts[name], picked, axis) if name in self._firsts else 0
-                changed[name][(*[slice(None)] * axis, picked)] = first
-        if rings and picked is not None:
+                value[_along(axis, picked)] = first
+        if rings:
             rings.reset(picked, self._firsts)
-            self._carried = changed
-        else:
-            self.states = changed
+        if "states" in self.__dict__:
+            self.states = states
 
     def flush(self) -> dict[str, np.ndarray]:
         """End the sequence, and return the outputs that `delay=True` still holds back."""
         raise ValueError("only a stream from model.stream(delay=True) has outputs to flush.")
+
+
+def _along(axis: int, key: Any) -> Any:
+    """The index that applies `key` to `axis`."""
+    return (*[slice(None)] * axis, key)
 
 
 def _row_numbers(rows: Any, count: int) -> np.ndarray:
@@ -200,7 +275,7 @@ def _row_numbers(rows: Any, count: int) -> np.ndarray:
 def _checked_state(program: ModelProgram, name: str, value: Any) -> np.ndarray:
     shape, dtype = program.inputs[name]
     array = as_array(value, dtype, f"state {name!r}")
-    if array.shape[1:] != shape[1:]:
+    if shape is not None and array.shape[1:] != shape[1:]:
         raise ValueError(f"state {name!r} must have shape {shape}, but got {array.shape}.")
     return array
 
@@ -235,7 +310,7 @@ class DelayedStream(Stream):
             shape = np.shape(arrays.get(name, ()))
             if axis < len(shape) and not plan.cut.streaming.fits(shape[axis]):
                 raise plan.cut.streaming.misfit(name, shape[axis])
-        results = self._run(self._chunks, arrays | dict.fromkeys(plan.ended, False))
+        results = super().__call__(**arrays | dict.fromkeys(plan.ended, _GOES_ON))
         states = plan.cut.program.states
         self._inputs = {name: np.array(x) for name, x in arrays.items() if name not in states}
         if not plan.delay.filler:
@@ -253,7 +328,7 @@ class DelayedStream(Stream):
         counts = [0]
         for name, late in self._plan.outputs.items():
             if late is not None and (count := int(late.lag - steps * late.rate)) > 0:
-                results[name] = results[name][(*[slice(None)] * late.axis, slice(count, None))]
+                results[name] = results[name][_along(late.axis, slice(count, None))]
                 counts.append(count)
         return not max(counts)
 
@@ -264,12 +339,15 @@ class DelayedStream(Stream):
             raise ValueError("this model has no free time axis, so it has no outputs to flush.")
         if not self._inputs:
             self.reset()
-            return {name: np.zeros([n or 0 for n in y.shape], y.dtype) for name, y in specs.items()}
+            return {
+                name: np.zeros([n or 0 for n in y.shape or ()], y.dtype)
+                for name, y in specs.items()
+            }
         steps, counts = self._steps(), np.asarray(self.states.get(plan.delay.counter, 0))
         if ((counts > 0) & (counts < plan.delay.least)).any():
             raise ValueError(f"this model needs a sequence of at least {plan.delay.least} steps.")
         if plan.delay.filler:
-            arrays = self._inputs | dict.fromkeys(plan.ended, True)
+            arrays = self._inputs | dict.fromkeys(plan.ended, ~_GOES_ON)
             for name, (axis, length) in plan.fillers.items():
                 shape = arrays[name].shape
                 arrays[name] = np.zeros(
@@ -281,7 +359,7 @@ class DelayedStream(Stream):
             results = {output: self.states[name] for name, output in feeds} | self._outputs
         for name, late in plan.outputs.items():
             if late is not None:
-                results[name] = results[name][(*[slice(None)] * late.axis, slice(late.rest))]
+                results[name] = results[name][_along(late.axis, slice(late.rest))]
         if not self._is_steady:
             self._without_zeros(results, steps)
         self.reset()

@@ -51,9 +51,10 @@ def joined(stream, x, ends=()):
     return np.concatenate([stream(x=chunk)["y"] for chunk in np.split(x, ends, 1)], 1)
 
 
-@pytest.fixture
-def model():
-    config.update(fusion=False)
+@pytest.fixture(params=[False, True])
+def model(request):
+    config.update(fusion=request.param)
+    K.set_seed(0)
     return model_of(N.Sequence([dilated(5), N.GRU(WIDTH, learn_state=True), dilated(8, 2)]))
 
 
@@ -64,7 +65,7 @@ X = normal(2, 120, WIDTH, dtype="float32")
 def test_chunks_of_any_length_and_a_row_that_starts_again(fusion):
     with config.override(fusion=fusion):
         model = model_of(long_pasts(), by_layer=fusion)
-    stream, ends = model.stream(), [1, 1, 2, 9, 60, 61, 75, 76, 77, 90, 100]
+    stream, ends = model.stream(), [1, 1, 2, 9, 60, *range(61, 100, 3)]
     whole = joined(model.stream(), np.concatenate([X, X], 1))
     assert len(model._chunks.pasts) == 6
     assert_same(whole[:, :120], model(x=X)["y"], 1e-4)
@@ -122,7 +123,7 @@ def test_outputs_that_feed_states_are_whole_and_the_callers_own(model):
 
 def test_states_can_be_read_changed_given_and_copied(model):
     stream = model.stream()
-    joined(stream, X[:, :47], [20, 40])
+    joined(stream, X[:, :47], range(20, 47))
     forks = [copy.copy(stream), copy.deepcopy(stream), pickle.loads(pickle.dumps(stream))]
     saved, rest = stream.states, model(x=X)["y"][:, 47:]
     for other in (stream, *forks, model.stream(**saved)):
@@ -136,7 +137,6 @@ def test_states_can_be_read_changed_given_and_copied(model):
 
 
 def test_a_failed_call_changes_nothing():
-    config.update(fusion=False)
     layer = N.Sequence([N.Embedding(5, WIDTH), dilated(4)])
     ids = np.arange(30)[None] ** 2 % 5
     whole, model = layer(ids).eval(), layer_model(layer, (None, None), "int64")

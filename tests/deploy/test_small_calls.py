@@ -89,6 +89,29 @@ def test_a_failed_call_raises_as_usual_and_changes_nothing(lookup):
     assert (stream.states["h"] == state).all()
 
 
+def test_frames_of_one_shape_take_still_fewer_calls_and_miss_no_change(lookup):
+    stream, state, kept = lookup.stream(), np.zeros(16), []
+    for t in range(60):
+        ids = np.array([t % 5, 1] if t != 45 else [3])
+        if t == 15:
+            assert python_calls(stream, ids=ids) < 25
+            state = lookup(ids=ids, h=state)["next"]
+            with pytest.raises(IndexError, match="out of range"):
+                stream(ids=np.array([5, 1]))
+            with pytest.raises(TypeError, match="holds floats"):
+                stream(ids=np.array([0.5, 1]))
+        if t == 20:
+            lookup["table"].set_value(normal(5, 16, seed=1))
+        if t == 32:
+            stream.states["h"][:] = state[:] = 1
+        kept.append((stream(ids=ids), lookup(ids=ids, h=state)))
+        state = kept[-1][1]["next"].copy()
+    for results, expected in kept:
+        for name, value in expected.items():
+            assert type(results[name]) is np.ndarray
+            assert_same(results[name], value, 1e-5)
+
+
 def test_a_large_call_runs_as_usual(lookup, monkeypatch):
     monkeypatch.setattr(small_calls, "MOST_FOR_ONE_KERNEL", 10_000)
     stream = lookup.stream()

@@ -117,7 +117,7 @@ class _Delaying:
             math.lcm(*(r.denominator for r in rates)), math.gcd(*(r.numerator for r in rates)) or 1
         )
         waits = (-self._ready(y) / rate for y, rate in zip(sequences, rates, strict=True))
-        wait = math.ceil(max([0, *waits]) / unit) * unit
+        wait = math.ceil(max([Fraction(0), *waits]) / unit) * unit
         self.outputs, self.late = [self.new[y] for y in outputs], list[LateOutput | None]()
         for i, y in enumerate(outputs):
             late = None
@@ -142,7 +142,7 @@ class _Delaying:
             return self._loop(node, inputs)
         if op is RESULT and node.inputs[0] in self.loops:
             if axes := timings.axes(node):
-                outer = 1
+                outer: Dim = 1
                 if not timings.vary([node.inputs[0].attrs["length"]]):
                     timings.note(node, node)
                     outer = timings[node].outer

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -74,7 +74,7 @@ class _Progression(NamedTuple):
 
 def _progression(x: Tensor, timings: Timings) -> _Progression | None:
     """`x` as such, if it is made from `arange` by sums and by products with numbers."""
-    shape = [1 if timings.vary([size]) else size for size in x.dims]
+    shape: list[Any] = [1 if timings.vary([size]) else size for size in x.dims]
     if not all(isinstance(size, int) for size in shape) or len(timings.axes(x)) > 1:
         return None
     if x.op is IOTA:
@@ -92,9 +92,9 @@ def _progression(x: Tensor, timings: Timings) -> _Progression | None:
     if x.op is TRANSPOSE:
         return a._replace(offsets=a.offsets.transpose(x.attrs["order"]))
     if x.op is BROADCAST:
-        return a._replace(offsets=np.broadcast_to(a.offsets, shape))  # type: ignore[arg-type]
+        return a._replace(offsets=np.broadcast_to(a.offsets, shape))
     if x.op is RESHAPE and [n for n in x.dims if n != 1] == [n for n in x.inputs[0].dims if n != 1]:
-        return a._replace(offsets=a.offsets.reshape(shape))  # type: ignore[arg-type]
+        return a._replace(offsets=a.offsets.reshape(shape))
     if x.op is e.ADD:
         return _Progression(a.hop + b.hop, a.offsets + b.offsets)
     if x.op is e.SUBTRACT:

@@ -83,6 +83,7 @@ def bind(
     """A function from the first arrays of `interface` to the others, which `allocators` make.
 
     `start` is `odin_call`, and `values` holds the interface's numbers and the caller's by name.
+    The function's attribute `pinned` makes a call that needs no arguments.
     """
     names = list(fields(interface))
     known = {**_python(), "words": len(names), "arrays": len(shapes), "host": 0, **values}
@@ -101,6 +102,19 @@ def bind(
             inputs = (*inputs[:i], converted, *inputs[refused:])
         return results
 
+    def pinned(*inputs: np.ndarray) -> tuple[Callable[[], int], list[np.ndarray]]:
+        """The call on these contiguous arrays and on its own, which the caller keeps alive."""
+        results = [allocate() for allocate in allocators]
+        own = known | {"arrays": 0}
+        for array, x in zip(interface.arrays, (*inputs, *results), strict=True):
+            own[array.buffer.name] = -(-x.ctypes.data // array.alignment) * array.alignment
+            for name, axis in array.strides.items():
+                if axis is not None and x.shape[axis] > 1:
+                    own[name] = x.strides[axis] // x.itemsize
+        filled = np.array([own[name] for name in (*_CALLER, *names)], np.int64).tobytes()
+        return functools.partial(start, filled, ()), results
+
+    run.pinned = pinned  # type: ignore[attr-defined]
     return run
 
 

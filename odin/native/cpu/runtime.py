@@ -105,7 +105,7 @@ def _drivers_source() -> str:
         + c_text("threads.c")
         + convention.caller_source()
         + header
-        + c_text("maps.c")
+        + "".join(map(c_text, ("maps.c", "ring.h", "states.c")))
     )
 
 

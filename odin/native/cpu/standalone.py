@@ -224,4 +224,4 @@ def _arithmetic(kernel: LoopKernel) -> str:
     types, vectors = c_printer.preamble(kernel.plan)
     parts = [c_text("portable.h"), types, "#ifdef ODIN_PLAIN", c_text("scalar.h")]
     parts += [c_text("plain.h"), "#else", vectors, "#endif", *c_weights.products(kernel.plan)]
-    return "\n".join([*parts, c_text("doubles.h"), c_text("streaming.h")])
+    return "\n".join([*parts, c_text("doubles.h"), c_text("float_mode.h"), c_text("ring.h")])

@@ -35,7 +35,9 @@ int main(void) {{
     for (int i = 0; i < {count}; i++) a[i] = calloc(sizes[i] ? sizes[i] : 1, 1);
     memset(s, 255, sizeof *s);
     model_reset(s);
-    while (getchar() != EOF) {{
+    for (int row; (row = getchar()) != EOF;) {{
+        if (row != '!') {{ /* it starts again */{restarts}
+        }}
         memset(s->scratch, 255, sizeof s->scratch);
         for (int i = 0; i < {inputs}; i++)
             if (fread(a[i], 1, sizes[i], stdin) != sizes[i]) return 2;
@@ -47,6 +49,7 @@ int main(void) {{
     return 0;
 }}
 """
+RESTART = "\nmemset((char *){0} + row * (sizeof {0} / {1}), 0, sizeof {0} / {1});"
 
 
 def command(*words, folder, **options):
@@ -68,8 +71,11 @@ def layer_model(layer, shape, dtype=None):
         return deploy.Model(Path(folder, "model"))
 
 
-def each_build(model, calls, compilers, delay=False):
-    """For each compiler, what each call's arrays give in one stream: status and outputs."""
+def each_build(model, calls, compilers, delay=False, resets=()):
+    """For each compiler, what each call's arrays give in one stream: status and outputs.
+
+    `resets` maps the number of a call to the row that gets zeros in all states before it.
+    """
     with tempfile.TemporaryDirectory() as folder:
         shapes = {name: np.shape(x) for name, x in calls[0].items()}
         model.to_c(Path(folder, "model.c"), shapes, delay=delay)
@@ -78,7 +84,9 @@ def each_build(model, calls, compilers, delay=False):
         names = [name for name in model.outputs if name not in model.states.values()]
         found = re.findall(r"model_(?:IN|OUT)PUT\d+_SIZE \d+ /\* \S*: (\w+) \((.*)\)", header)
         types = [np.dtype((t, tuple(map(int, re.findall(r"\d+", n))))) for t, n in found]
+        states = re.findall(r"model_STATE(\d+)_SIZE \d+ /\* \S*: \w+ \((\d+)", header)
         main = MAIN.format(
+            restarts="".join(RESTART.format(f"s->state{i}", rows) for i, rows in states if resets),
             sizes=", ".join(str(x.itemsize) for x in types),
             count=len(types),
             inputs=len(inputs),
@@ -86,13 +94,15 @@ def each_build(model, calls, compilers, delay=False):
         )
         Path(folder, "main.c").write_text(main)
         given = b"".join(
-            b"!" + b"".join(np.asarray(call[x], model.inputs[x].dtype).tobytes() for x in inputs)
-            for call in calls
+            (bytes([resets[i]]) if i in resets else b"!")
+            + b"".join(np.asarray(call[x], model.inputs[x].dtype).tobytes() for x in inputs)
+            for i, call in enumerate(calls)
         )
         record = np.dtype([("", "u1"), *(("", x) for x in types[len(inputs) :])])
         for compiler in compilers:
             command(*compiler, *STRICT, "-c", "model.c", "-o", "model.o", folder=folder)
-            command(*CC, "main.c", "model.o", "-lm", "-o", "main", folder=folder)
+            sanitizers = [flag for flag in compiler if flag.startswith("-fsanitize=")]
+            command(*CC, *sanitizers, "main.c", "model.o", "-lm", "-o", "main", folder=folder)
             data = command(*RUNNER, "./main", folder=folder, input=given)
             yield [
                 (status, {name: np.asarray(y) for name, y in zip(names, values, strict=True)})
@@ -100,8 +110,8 @@ def each_build(model, calls, compilers, delay=False):
             ]
 
 
-def runs(model, calls, *flags, compiler=CC, delay=False):
-    (found,) = each_build(model, calls, [[*compiler, *flags]], delay)
+def runs(model, calls, *flags, compiler=CC, **options):
+    (found,) = each_build(model, calls, [[*compiler, *flags]], **options)
     return found
 
 
