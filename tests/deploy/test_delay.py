@@ -163,7 +163,7 @@ def test_a_row_that_starts_again_begins_with_zeros(path):
 
 def test_in_c_the_first_outputs_are_zeros(path):
     config.update(floatx="float32")
-    model, live = with_layer(path, N.Sequence([same(5), N.GRU(4), same(dilation=9)]))
+    model, live = with_layer(path, N.Sequence([N.Conv(4, 3), N.GRU(4), same(dilation=9)]))
     with pytest.raises(ValueError, match="delay=True.* 11 steps late"):
         model.to_c(path.parent / "m.c", {"x": (1, 1, 4)})
     model.to_c(path.parent / "m.c", {"x": (1, 1, 4)}, delay=True)

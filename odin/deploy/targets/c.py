@@ -112,7 +112,8 @@ def _single_kernel(
     inputs, outputs = program.graph
     problems = _open_sizes(program, given)
     if not problems:
-        inputs, outputs = program.graph_for(program.input_shapes(given))
+        _require_fit(program, shapes := program.input_shapes(given))
+        inputs, outputs = program.graph_for(shapes)
         problems += [
             f"state {x!r} changes its shape, from {inputs[x].shape} to {outputs[y].shape}"
             for x, y in program.states.items()
@@ -163,7 +164,7 @@ def _checked_shapes(program: ExportedProgram, shapes: Mapping[str, Sequence[int]
 
 
 def _open_sizes(program: ExportedProgram, given: Shapes) -> list[str]:
-    """Why the `given` shapes leave a size unknown. It raises if they do not fit the model."""
+    """Why the `given` shapes leave a size unknown."""
     shapes, names, nodes = program.input_shapes(given), list(program.inputs), _nodes(program)
     inputs = [*program.graph[0].values()]
     free = [name for name, shape in shapes.items() if None in shape]
@@ -171,10 +172,13 @@ def _open_sizes(program: ExportedProgram, given: Shapes) -> list[str]:
     problems = [f"input {x!r} has free axes, {shapes[x]}: give its shape in `shapes`" for x in free]
     for i in size_inputs(inputs, nodes):
         problems.append(f"input {names[i]!r} is used as a size: make it a number")
-    if not problems:
-        arrays = [np.broadcast_to(0, [size or 0 for size in shape]) for shape in shapes.values()]
-        resolve(inputs, [f"input {name!r}" for name in names], arrays, walk.requirements(nodes), ())
     return problems
+
+
+def _require_fit(program: ExportedProgram, shapes: Shapes) -> None:
+    arrays = [np.broadcast_to(0, [size or 0 for size in shape]) for shape in shapes.values()]
+    labels = [f"input {name!r}" for name in shapes]
+    resolve([*program.graph[0].values()], labels, arrays, walk.requirements(_nodes(program)), ())
 
 
 def _nodes(program: ExportedProgram) -> list[Tensor]:
