@@ -151,7 +151,8 @@ static inline V F(power)(V a, V b) {
     Bits bits = (Bits)F(abs)(a), whole = (bits - (Bits)ALL(0.7071067811865476)) >> MANTISSA;
     f64v m = convert((V)(bits - (whole << MANTISSA)), f64v), s = (m - 1) / (m + 1), sum = {0};
     UNROLL for (int k = 6; k > 0; k--) sum = (sum + 2.0 / (2 * k + 1)) * (s * s);
-    f64v y = convert(b, f64v) * (convert(whole, f64v) * 0.6931471805599453 + s * (sum + 2));
+    V twos = convert(whole, V); /* GCC 12 crashes on a conversion straight to doubles */
+    f64v y = convert(b, f64v) * (convert(twos, f64v) * 0.6931471805599453 + s * (sum + 2));
     V n = (convert(y, V) * (T)1.4426950408889634 + ROUNDER) - ROUNDER, rounded = b + ROUNDER;
     f64v r = y - convert(n, f64v) * 0.6931471805599453;
     double factorial = 362880.0; /* of 9 */
