@@ -15,7 +15,8 @@ def memory(heads, keys, values, shared, dtype="float64"):
     own = (1 if shared else heads, keys)
     q, k = (K.placeholder((None, None, *own), dtype) for _ in range(2))
     v, mask = K.placeholder((None, None, heads, values), dtype), K.placeholder((None, None), "bool")
-    decay = K.variable(np.linspace(0.5, 1, heads * keys, dtype=dtype).reshape(heads, keys, 1))
+    shape = (heads, keys, values if shared else 1)
+    decay = K.variable(np.linspace(0.5, 1, np.prod(shape), dtype=dtype).reshape(shape))
     gain = K.variable(np.asarray(0.7, dtype))
 
     @N.rnn_decorator(sequences=["q", "k", "v"], states=["S", "y"])

@@ -47,7 +47,7 @@ def _with_sums_outside(
     pairs = list(zip(loop.totals, new.totals, strict=True))
     totals = [of_parts[old].inputs[0] if old in mixing else y for old, y in pairs]
     cut = Analysis(replace(new, totals=tuple(totals)))
-    late = walk.dependents(cut.order, of_parts.values())
+    late = walk.dependents(cut.order, of_parts.values()).intersection(cut.order)
     read = {x for node in late for x in node.inputs if x in cut.varying} - late
     is_large = (row_bytes(cut, x) > costs.CACHED_STATE for x in read)
     if any(is_large) or not all(x.op.over_time for x in late):
