@@ -164,3 +164,11 @@ def test_a_step_with_fourier_transforms_is_a_kernel():
         "native kernel"
         in check(Cell(step, response=weight(4)), randn(2, 5, 6), randn(2, 6)).explain()
     )
+
+
+def test_an_stft_raises_where_pytorchs_does():
+    def step(self, x, h):
+        return torch.stft(x, 4, window=torch.ones(5), return_complex=True).abs(), h
+
+    with pytest.raises(RuntimeError, match="window"):
+        TorchRNN(Cell(step))(randn(2, 3, 6), randn(2, 6))

@@ -26,7 +26,7 @@ from odin.frontends.torch.aten import COMPLEX, ELEMENTWISE, OPS, TAKE_TENSORS
 from odin.frontends.torch.dtypes import DTYPE_NAMES
 from odin.frontends.torch.places import is_cells, place
 from odin.frontends.torch.program import Custom, PlainNumber, Recording, Ref, Step, refs
-from odin.frontends.torch.short_time import stft
+from odin.frontends.torch.short_time import SHORT_TIME
 from odin.frontends.torch.snapshot import Names, Snapshot
 from odin.utils import nest
 
@@ -36,7 +36,6 @@ Cotangents = tuple[tuple[torch.Size, torch.dtype, torch.device] | None, ...]
 _PACKS = torch.autograd.graph.saved_tensors_hooks.__enter__.__code__
 _HOOKS = ("register_hook", "register_prehook", "retain_grad")
 _READS = ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_")
-_STFT = (torch.stft, torch.Tensor.stft)
 _VALUES = ("_local_scalar_dense", "equal", "allclose")
 _SIZES = ("size", "numel", "nelement", "__len__", "__iter__")
 TO_PYTHON = ("item", "__bool__", "__int__", "__float__", "tolist", "equal", "allclose")
@@ -261,7 +260,11 @@ class Recorder(TorchDispatchMode):
         start, self._in_call = len(self.steps), name
         try:
             self._check_call("size" if is_shape else name, args, kwargs)
-            result = (stft if function in _STFT else function)(*args, **kwargs)
+            if function in SHORT_TIME:
+                with self._paused():
+                    function(*args, **kwargs)  # it raises for arguments that do not fit
+                function = SHORT_TIME[function]
+            result = function(*args, **kwargs)
         finally:
             self._in_call = None
         made = [x for x in nest.flatten(result) if isinstance(x, torch.Tensor)]

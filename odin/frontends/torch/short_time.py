@@ -1,5 +1,6 @@
 """`torch.stft` and `torch.istft` in other torch functions. PyTorch's own read strides and sizes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ def _centred(window: Any, length: int | None, n_fft: int, like: torch.Tensor) ->
     return pad(window, (spare // 2, spare - spare // 2))
 
 
-def stft(
+def _stft(
     input: torch.Tensor,
     n_fft: int,
     hop_length: int | None = None,
@@ -39,7 +40,7 @@ def stft(
     return spectra if is_complex else torch.view_as_real(spectra)
 
 
-def istft(
+def _istft(
     input: torch.Tensor,
     n_fft: int,
     hop_length: int | None = None,
@@ -52,10 +53,9 @@ def istft(
     return_complex: bool = False,
 ) -> torch.Tensor:
     """As `torch.istft`, for a window that it can invert."""
-    if return_complex:
-        raise NotImplementedError("the bridge has no rule for torch.istft with return_complex")
     hop, window = hop_length or n_fft // 4, _centred(window, win_length, n_fft, input)
-    frames = torch.fft.irfft(input.mT, n_fft, norm="ortho" if normalized else None) * window
+    inverse = torch.fft.ifft if return_complex else torch.fft.irfft
+    frames = inverse(input.mT, n_fft, norm="ortho" if normalized else None) * window
     count = frames.shape[-2]
     total, start = n_fft + hop * (count - 1), n_fft // 2 if center else 0
     end = total - start if length is None else start + length
@@ -66,3 +66,9 @@ def istft(
 
     signal: torch.Tensor = added(frames) / added((window * window).expand(count, n_fft))
     return signal if length is None else pad(signal, (0, length - signal.shape[-1]))
+
+
+SHORT_TIME: dict[Any, Callable[..., torch.Tensor]] = {
+    **dict.fromkeys((torch.stft, torch.Tensor.stft), _stft),
+    **dict.fromkeys((torch.istft, torch.Tensor.istft), _istft),
+}

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from odin.frontends.torch.importing.sizes import TooSmallError, concrete, is_free, size_of
-from odin.frontends.torch.short_time import istft
 
 # The elements of an axis of a tensor, with or without that axis. None if PyTorch's own will do.
 Splitter = Callable[[torch.Tensor, int, bool], Any]
@@ -37,8 +36,6 @@ class FreeCalls(torch.overrides.TorchFunctionMode):
             result = self._split(name, *args, **kwargs)
         elif function is torch.nn.functional.interpolate:
             result = _interpolated(*args, **kwargs)
-        elif function in (torch.istft, torch.Tensor.istft):
-            result = istft(*args, **kwargs)
         elif function is torch.linspace:
             result = _spaced(*args, **kwargs)
         elif pool := _POOL.fullmatch(name):
