@@ -72,7 +72,7 @@ def advice(program: ModelProgram) -> str:
     cut, delay, *_ = delayed_cut(program)
     if cut.streaming.problem:
         return ""
-    late = f", and its outputs come {delay.steps} steps late" if delay.steps else ""
+    late = f", with a delay of {delay.steps}" if delay.steps else ""
     return f" With delay=True it streams{late}."
 
 

@@ -337,6 +337,10 @@ class DelayedStream(Stream):
         plan, specs = self._plan, self._chunks.own.outputs
         if not plan.fillers:
             raise ValueError("this model has no free time axis, so it has no outputs to flush.")
+        if not self._inputs and np.any(self.states.get(plan.delay.counter, 0)):
+            raise ValueError(
+                "this stream was given its states, so it needs a chunk before a flush."
+            )
         if not self._inputs:
             self.reset()
             return {

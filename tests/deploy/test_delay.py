@@ -81,7 +81,7 @@ def through(stream, x, ends):
 def test_late_outputs_and_the_flush_are_the_whole_sequence(name, path):
     make, delay = AHEAD[name]
     model, live = with_layer(path, N.Sequence(make()))
-    with pytest.raises(ValueError, match="delay=True" + f".* {delay} steps late" * bool(delay)):
+    with pytest.raises(ValueError, match="delay=True" + f".* delay of {delay}" * bool(delay)):
         model.stream()
     stream = model.stream(delay=True)
     assert stream.delay == delay
@@ -164,7 +164,7 @@ def test_a_row_that_starts_again_begins_with_zeros(path):
 def test_in_c_the_first_outputs_are_zeros(path):
     config.update(floatx="float32")
     model, live = with_layer(path, N.Sequence([N.Conv(4, 3), N.GRU(4), same(dilation=9)]))
-    with pytest.raises(ValueError, match="delay=True.* 11 steps late"):
+    with pytest.raises(ValueError, match="delay=True.* delay of 11"):
         model.to_c(path.parent / "m.c", {"x": (1, 1, 4)})
     model.to_c(path.parent / "m.c", {"x": (1, 1, 4)}, delay=True)
     assert re.search(r"#define m_DELAY 11\n", (path.parent / "m.h").read_text())

@@ -74,6 +74,12 @@ def through_frames(x, size=5, hop=2):
     return overlap_add(parts, hop)[:, : hop - size]
 
 
+def end_to_end(x):
+    x = pad(x, 2)
+    indices = K.reshape(frame_indices(K.shape(x)[1], 4, 2), (-1,))
+    return K.scatter_add(K.zeros_like(x), indices, K.tanh(x[:, indices]), 1)[:, :-2]
+
+
 def taps(x):
     return K.max(pad(x, 9)[:, K.arange(K.shape(x)[1]) + np.array([[9], [0], [4]])], 1)
 
@@ -151,6 +157,7 @@ SEQUENCES = {
     "transposed image": lambda: bands(N.ConvTranspose(4, (3, 2), (1, 2), "causal")),
     "transposed chomp": lambda: [N.ConvTranspose(4, 4, 2), K.tanh, lambda x: x[:, :-2]],
     "framed": lambda: [through_frames],
+    "end to end": lambda: [end_to_end],
     "by hops": lambda: [by_hops],
     "taps": lambda: [taps],
     "window": lambda: [N.MultiHeadAttention(2, causal=True, window=3)],

@@ -143,8 +143,9 @@ def unchecked(indices: Tensor) -> Tensor:
     if safe is indices or safe.op is not WHERE or safe.inputs[0] is not indices.inputs[1]:
         return indices
     given = safe.inputs[1]
-    if given.op is WHERE and (test := given.inputs[0]).op is LESS:
+    while given.op is WHERE and (test := given.inputs[0]).op is LESS:  # for negative indices
         bound = unbroadcast(test.inputs[1]).attrs.get("value", 1)
-        if test.inputs[0] is given.inputs[2] and not np.any(bound):
-            return given.inputs[2]
+        if test.inputs[0] is not given.inputs[2] or np.any(bound):
+            break
+        given = given.inputs[2]
     return given

@@ -43,12 +43,14 @@ def respelled(node: Tensor, inputs: Sequence[Tensor], timings: Timings) -> Tenso
     if node.op not in (GATHER, SCATTER_ADD) or node.attrs["batch"]:
         return None
     table = node.inputs[0] if node.op is GATHER else node
-    indices = node.inputs[1]
+    indices = unchecked(node.inputs[1])
+    while indices.op is e.IDENTITY or (indices.op is RESHAPE and indices.ndim == 1):
+        (indices,) = indices.inputs  # the frames may have been laid end to end
     axes = timings.axes(indices)
     if len(axes) != 1 or not timings.vary(table.dims[:1]):
         return None
     (axis,) = axes
-    if (found := _progression(unchecked(indices), timings)) is None or found.hop < 1:
+    if (found := _progression(indices, timings)) is None or found.hop < 1:
         return None
     if not found.offsets.size or found.offsets.min() < 0:
         return None
@@ -57,10 +59,11 @@ def respelled(node: Tensor, inputs: Sequence[Tensor], timings: Timings) -> Tenso
     offsets = found.offsets.ravel().tolist()
     if node.op is GATHER:
         frames = reshape(_framed(inputs[0], dims[0], found.hop, offsets), dims + table.dims[1:])
-        return transpose(frames, np.argsort(order).tolist())
+        return reshape(transpose(frames, np.argsort(order).tolist()), node.dims)
     if offsets != list(range(offsets[0], offsets[0] + len(offsets))):
         return None
-    frames = reshape(transpose(inputs[0], order), (dims[0], len(offsets), *table.dims[1:]))
+    frames = transpose(reshape(inputs[0], indices.dims + table.dims[1:]), order)
+    frames = reshape(frames, (dims[0], len(offsets), *table.dims[1:]))
     added = _overlapped(frames, 0, found.hop, 1, table.dims[0] - offsets[0])
     return extend(added, 0, offsets[0], 0, ZEROS)
 
@@ -87,7 +90,7 @@ def _progression(x: Tensor, timings: Timings) -> _Progression | None:
     if not parts or len(parts) < len(x.inputs):
         return None
     a, b = parts[0], parts[-1]
-    if x.op in (e.IDENTITY, e.CAST) and a.offsets.dtype.kind == "i":
+    if x.op in (e.IDENTITY, e.STOP_GRADIENT, e.CAST) and a.offsets.dtype.kind == "i":
         return a
     if x.op is TRANSPOSE:
         return a._replace(offsets=a.offsets.transpose(x.attrs["order"]))
