@@ -69,6 +69,7 @@ def outside_loops(weight):
         "one_column": K.tile(long, (1, 1, 2)) @ weight((1156, 1), 0),
         "conv": K.conv(x, weight((3, 34, 12), (0, 1)), dilation=2),
         "groups": K.conv(x, weight((3, 17, 24), (0, 1)), groups=2),
+        "depthwise": K.conv(x, weight((31, 1, 34), (0, 1)), pad="same", groups=34),
         "spread": K.conv_transpose(x, weight((3, 34, 12), (0, 1)), strides=2),
     }
     return {"x": x, "ids": ids}, outputs
@@ -107,10 +108,10 @@ def large_floats(arrays):
 
 
 def floats_in_c(model, shapes):
-    """The length of the longest array of floats in a model's C."""
+    """The length of each array of floats in a model's C."""
     model.to_c("model.c", shapes)
     bodies = re.findall(r"const f32 weights.*?\*/(.*?)};", Path("model.c").read_text(), re.DOTALL)
-    return max(body.count(",") + 1 for body in bodies)
+    return [body.count(",") + 1 for body in bodies]
 
 
 @pytest.fixture(scope="module", params=[outside_loops, inside_loops])
@@ -142,10 +143,30 @@ def test_kernels_read_int8(case, monkeypatch):
     assert set(packed) == {"int8"}
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_products_of_any_size_in_a_loop(threads):
+    """More terms than one pass adds, and columns for several panels, threads and a tail."""
+
+    def build(weight):
+        xs, W = K.placeholder((None, None, 1101)), weight((1101, 333), 0)
+        h = K.zeros((K.shape(xs)[1], 1))
+        _, ys = K.scan(lambda h, x: (K.tanh((x + h) @ W)[:, :1], (x + h) @ W), h, xs)
+        return {"x": xs}, {"y": ys}
+
+    with config.override(fusion=False):
+        model, reference = pair(build)
+    config.update(threads=threads)
+    model = pickle.loads(pickle.dumps(model))
+    for rows in (1, 2, 5, 13):
+        x = np.random.default_rng(0).normal(size=(6, rows, 1101))
+        assert_agree(model(x=x), reference(x=x))
+
+
 def test_c_holds_int8(case):
     build, model, reference = case
     arrays = arrays_for(build, 1 if build is outside_loops else 3)
-    assert floats_in_c(model, {name: x.shape for name, x in arrays.items()}) < 500
+    floats = floats_in_c(model, {name: x.shape for name, x in arrays.items()})
+    assert max(floats) < 500 and len(floats) < 31  # the taps of the depthwise filter
     for ((status, found),) in each_build(model, [arrays], [[*CC, "-DODIN_PLAIN"], SECOND_CC]):
         assert status == 0
         assert_agree(found, reference(**arrays))
@@ -208,7 +229,7 @@ def test_a_pytorch_module_with_weight_norm():
     np.testing.assert_allclose(
         in_onnx(small, {"x": x})[0]["output_0"], model(x=x)["output_0"], 0, 0.01
     )
-    assert floats_in_c(small, {}) < 500
+    assert max(floats_in_c(small, {})) < 500
 
 
 def dense_model():

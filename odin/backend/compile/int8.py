@@ -135,7 +135,8 @@ class _Rewriter:
         weights = node.op.weights(node) if node.op in (DOT, GATHER) else None
         if weights is not None and node.dtype == "float32" and (found := self.factors(weights)):
             return self._product(node, found) if node.op is DOT else self._lookup(node, found)
-        return walk.remake(node, [self._widened(x) for x in inputs])
+        widened = self._widened if node.op.product or node.op is GATHER else self._through_views
+        return walk.remake(node, [widened(x) for x in inputs])
 
     def loop(self, scan: Tensor) -> Tensor:
         """`scan`, whose step gets int8 in place of the invariants that have factors."""
@@ -173,6 +174,12 @@ class _Rewriter:
         scale = np.broadcast_to(factors.scale, (len(factors.levels), *factors.scale.shape[1:]))
         rows = GATHER(self._levels_of(table, factors), indices, batch=0)
         return _scaled(rows, GATHER(_constant(scale), indices, batch=0))
+
+    def _through_views(self, x: Tensor) -> Tensor:
+        """A part that is too small for scales, as a tap of a depthwise filter, stays a view."""
+        if self._is_folded(x) and x.op.view and not self.factors(x):
+            return walk.remake(x, [self._through_views(x.inputs[0])])
+        return self._widened(x)
 
     def _widened(self, x: Tensor) -> Tensor:
         if (factors := self.factors(x)) is None:
