@@ -31,6 +31,7 @@ from odin.graph.tensor import Tensor
 from odin.graph.variable import Variable
 
 _LARGE = 1024  # elements
+_RULED_OUT = -1e4
 _KEEPING_AXES = (CONCAT, PAD, e.MULTIPLY, e.NEGATIVE, e.CAST)
 
 
@@ -51,12 +52,13 @@ def quantized(source: ModelProgram) -> ExportedProgram:
     partners: set[Tensor] = set()  # what they meet on their way, such as the gain of a weight norm
     for use in _uses(simplify(normal_form(outputs)), weights):
         for leaf, channels in _stored(use):
-            chosen.setdefault(leaf, channels)
-            partners.update(walk.toposort([use.x]))
+            if not _is_mask(leaf, weights.value(leaf)):
+                chosen.setdefault(leaf, channels)
+                partners.update(walk.toposort([use.x]))
 
     new: dict[Tensor, Tensor] = {}
     for x in walk.toposort(outputs):
-        if x in chosen and not _is_mask(x):
+        if x in chosen:
             new[x] = _rounded(x, weights.value(x), chosen[x], names.get(x))
         elif isinstance(x, Variable):
             new[x] = _fixed(x) if x in partners and x.dtype in FLOATS else Variable(x.get_value())
@@ -157,14 +159,18 @@ def _spans(x: Tensor) -> list[tuple[int, int]]:
     return list(zip(strides[1:], strides, strict=False))
 
 
-def _is_mask(x: Tensor) -> bool:
-    return x.op is CONSTANT and bool(np.isneginf(x.attrs["value"]).any())
+def _is_mask(leaf: Tensor, array: np.ndarray) -> bool:
+    """Whether it rules choices out by a score so low that int8 would lose all the others."""
+    lowest = array.min()
+    is_meant = np.isfinite(lowest) or leaf.op is CONSTANT
+    return bool(is_meant and lowest <= _RULED_OUT and array.max() < -lowest / TOP_LEVEL)
 
 
 def _fixed(x: Variable) -> Tensor:
     """`x` with all its digits, as what cannot change, so that a kernel may count on its value."""
-    ones = frozen_copy(np.ones_like(x.get_value(), INT8))
-    return QUANTIZED(levels=ones, scale=frozen_copy(x.get_value()), dims=x.dims, kind=VARIABLE.name)
+    array = frozen_copy(x.get_value())
+    ones = frozen_copy(np.ones_like(array, INT8))
+    return QUANTIZED(levels=ones, scale=array, dims=x.dims, kind=VARIABLE.name)
 
 
 def _rounded(leaf: Tensor, array: np.ndarray, channels: _Channels, name: str | None) -> Tensor:

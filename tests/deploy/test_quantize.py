@@ -279,6 +279,7 @@ def test_what_no_product_applies_stays_as_it_is():
     mask = K.constant(np.where(values > 0, values, -np.inf), "float32")
     outputs = {"added": x + K.variable(values), "small": x @ K.variable(values[:, :9])}
     outputs |= {"mask": mask[ids], "curved": x @ K.exp(K.variable(values))}
+    outputs |= {"scores": K.variable(np.where(values > 0, values, -1e4))[ids]}
     model = exported({"x": x, "ids": ids}, outputs)
     np.testing.assert_equal(model.quantize()(x=values, ids=[1, 2]), model(x=values, ids=[1, 2]))
     model.quantize().save("model.safetensors")
