@@ -42,6 +42,7 @@ from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
 _FEW_GROUPS = 8  # up to this many each get a product of their own, whose weights can be packed
+_FEW_TAPS = 32  # each is a slice, which takes time to compile
 
 
 def decompose(
@@ -157,7 +158,9 @@ def _by_slices(node: Tensor) -> Tensor:
     """A convolution as slices and products, or an adjoint as the gradient of that form."""
     unknown = argument(node.dims, node.dtype)
     x, w, y = (unknown if part is node else part for part in parts(node))
-    result = _convolved(x, w, y.dims, node.attrs)
+    # The gradient of each slice is a whole padded array, so that by the input has few.
+    at_once = x is not unknown and sizes.estimate(w.dims[:-2]) <= _FEW_TAPS
+    result = _convolved(x, w, y.dims, node.attrs, at_once)
     if node.op is CONV:
         return result
     (adjoint,) = backpropagate([(result, y)], [unknown])
@@ -165,7 +168,8 @@ def _by_slices(node: Tensor) -> Tensor:
     return adjoint
 
 
-def _convolved(x: Tensor, w: Tensor, dims: Dims, attrs: Mapping[str, Any]) -> Tensor:
+def _convolved(x: Tensor, w: Tensor, dims: Dims, attrs: Mapping[str, Any], at_once: bool) -> Tensor:
+    """Patches are copied `at_once`, or axis by axis, which takes more memory and less code."""
     (*size, each, out), groups = w.dims, attrs["groups"]
     rank, rows, cells = len(size), x.ndim - len(size) - 1, sizes.product(size)
 
@@ -177,7 +181,15 @@ def _convolved(x: Tensor, w: Tensor, dims: Dims, attrs: Mapping[str, Any]) -> Te
         starts = range(0, w.shape[i] * attrs["dilation"][i], attrs["dilation"][i])
         return [narrow(x, rows + i, at, dims[rows + i], attrs["strides"][i]) for at in starts]
 
+    def all_taps(x: Tensor) -> list[Tensor]:
+        seen = [functools.reduce(padded, range(rank), x)]
+        for i in range(rank):
+            seen = [tap for part in seen for tap in taps(part, i)]
+        return seen
+
     def patches(x: Tensor) -> Tensor:
+        if at_once:
+            return concatenate(all_taps(x), -1)
         # From the last axis back, so that the channels end up in the order of the filters' cells.
         for i in reversed(range(rank)):
             x = concatenate(taps(padded(x, i), i), -1)
@@ -187,9 +199,7 @@ def _convolved(x: Tensor, w: Tensor, dims: Dims, attrs: Mapping[str, Any]) -> Te
         return DOT(patches(x), reshape(w, (cells * each, out)))
     made = sizes.floordiv(out, groups)
     if each == 1:  # depthwise: a product would have nothing to add up
-        seen = [functools.reduce(padded, range(rank), x)]
-        for i in range(rank):
-            seen = [tap for part in seen for tap in taps(part, i)]
+        seen = all_taps(x)
         weights = split(reshape(w, (cells, groups, made)), cells)
         if made == 1:
             terms = [a * drop_axes(b, [0, 2]) for a, b in zip(seen, weights, strict=True)]
