@@ -9,7 +9,8 @@ from odin import backend as K, nnet as N
 @K.custom_gradient
 def spike(v):
     """A step at 0, with the slope of a fast sigmoid for its gradient."""
-    return K.cast(v > 0, v.dtype), lambda dy: dy / (1 + 10 * abs(v)) ** 2
+    slope = 1 / (1 + 10 * abs(v)) ** 2
+    return K.cast(v > 0, v.dtype), lambda dy: dy * slope
 
 
 class SpikingCell(N.Cell):

@@ -73,7 +73,7 @@ class SingleKernelFunction(Function):
         except BuildError:  # `explain` has the reason, as loops then fail to build too
             self._single_kernel = None
             return None
-        run = single.kernel.bind(size_of, 1, (), self._resources)
+        run = single.kernel.bind(size_of, 1, {}, self._resources)
         given = [single.sources[x] for x in single.kernel.arguments if x in single.loop.sequences]
         positions = [self._inputs.index(x) for x in given if x in self._inputs]
         counts = [

@@ -147,6 +147,15 @@ class Carve(NamedTuple):
     offset: Dim
 
 
+class Choose(NamedTuple):
+    """Let `buffer` start at `taken` if `test` is not zero, else at `otherwise`."""
+
+    buffer: Buffer
+    test: Dim
+    taken: Address
+    otherwise: Address
+
+
 class Local(NamedTuple):
     """A short buffer of the task's own."""
 
@@ -235,7 +244,7 @@ class Barrier(NamedTuple):
 
 
 Statement: TypeAlias = (
-    Define | Assign | Store | Fill | Let | Set | Position | Carve | Local
+    Define | Assign | Store | Fill | Let | Set | Position | Carve | Choose | Local
     | Gemm | Transpose | For | If | Scope | Poll | Barrier
 )  # fmt: skip
 

@@ -98,6 +98,26 @@ def test_generated_steps_match_a_numpy_loop(rows_in_lanes, monkeypatch):
     assert sum(used) >= len(used) / 3
 
 
+def test_rows_reach_their_lanes_from_any_layout(target, monkeypatch):
+    monkeypatch.setattr(RegisterKernels, "cheapest", lambda kernels, *_: kernels.in_lanes)
+    monkeypatch.setattr(costs, "BUILD_WORK", 0)
+    xs, flags = K.placeholder((None, None, 3), "float32"), K.placeholder((None, None, 1), "bool")
+
+    def step(h, inputs):
+        return (h := K.where(inputs[1], h / 2 + inputs[0], -h)), h
+
+    with config.override(threads=1):
+        function = K.function([xs, flags], K.scan(step, K.zeros_like(xs[0]), (xs, flags))[1])
+    rng = random.Random(0)
+    for rows in [3, 16, 37] * 8:
+        x = np.random.default_rng(rows).standard_normal((300, rows, 3), "float32")
+        valid, h, expected = x[..., :1] < 1, 0 * x[0], []
+        for inputs in zip(x, valid, strict=True):
+            expected.append(h := np.where(inputs[1], h / 2 + inputs[0], -h))
+        result = function(in_any_layout(x, rng), in_any_layout(valid, rng))
+        np.testing.assert_array_equal(result, expected)
+
+
 def test_costs_choose_the_kernel_and_long_totals_stay_accurate(chosen):
     x, cell = K.placeholder((None, None, 1), "float32"), BiquadCell()
     loss = K.sum(N.RNN(cell)(x))

@@ -130,7 +130,12 @@ class Regions:
         inputs += [self._packed(given[x]) for x in kernel.packed]
         wanted = {x.attrs["index"]: x for x in self.readers[scan]}
         swapped = {_stack_of(y) for y in self.transposed_results if y.attrs["order"][0] == 1}
-        batch_major = {index for index, x in wanted.items() if x in swapped}
+        # The layout of what only kernels read is left to them.
+        batch_major = {
+            index: x in swapped
+            for index, x in wanted.items()
+            if not self.readers[x] or any(y not in self.kernels for y in self.readers[x])
+        }
         outputs = [wanted.get(index, (scan, index)) for index in range(len(loop.results) + 1)]
 
         def bind(size_of: SizeOf) -> Callable[..., Any]:

@@ -60,7 +60,7 @@ def _kernel_action(
     given = dict(zip(kernel.loop.arguments, scan.inputs, strict=True))
 
     def bind(size_of: SizeOf) -> Callable[..., Any]:
-        every = range(len(kernel.loop.results))
+        every = dict.fromkeys(range(len(kernel.loop.results)), True)
         return kernel.bind(size_of, size_of(scan.attrs["length"]), every, resources, flushes=False)
 
     return Action(bind, [given[x] for x in kernel.arguments], [scan], single=True)

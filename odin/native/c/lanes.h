@@ -19,7 +19,11 @@
 #endif
 #ifdef __clang__
 #define pick(Bits, a, b, f, d) __builtin_shufflevector(a, b, LIST(f, (d % LANES), 0))
+#define MOST_MIXED 0 /* Clang has no shuffle by a variable */
+#define permuted(x, from) x
 #else
+#define MOST_MIXED (LANES / 2)
+#define permuted __builtin_shuffle
 #define pick(Bits, a, b, f, d) __builtin_shuffle(a, b, (Bits){LIST(f, (d % LANES), 0)})
 #endif
 /* Vectors `d` apart trade the runs of `d` lanes that lie off their diagonal. */
@@ -44,14 +48,30 @@
             if (back) __builtin_prefetch(rows + ahead), rows += row;                              \
         }                                                                                         \
     }                                                                                             \
-    INLINE void transpose_##T(const int back, T *lanes, T *rows, LAYOUT) {                        \
-        if (row == 1 && used == LANES && width == 1) {                                            \
-            for (; steps > 0; steps--, rows += step, lanes += LANES) {                            \
-                __builtin_prefetch(rows + ahead);                                                 \
-                __builtin_memcpy(back ? rows : lanes, back ? lanes : rows, sizeof(T[LANES]));     \
+    /* For rows that follow each other: a step is `width` vectors, whose lanes are mixed. */      \
+    INLINE void mix_##T(const int back, T *lanes, T *rows, LAYOUT) {                              \
+        for (int made = 0; made < width; made++) {                                                \
+            Bits from = {0};                                                                      \
+            EACH_LANE {                                                                           \
+                const int at = made * LANES + lane, n = width;                                    \
+                from[lane] = back ? at % n * LANES + at / n : lane * n + made;                    \
             }                                                                                     \
-            return;                                                                               \
+            for (i64 s = 0; s < steps; s++) {                                                     \
+                T *const own = lanes + s * width * LANES, *const given = rows + s * step;         \
+                T##v x = {0};                                                                     \
+                __builtin_prefetch(given + made * LANES + ahead);                                 \
+                for (int i = 0; i < width; i++) {                                                 \
+                    T##v source = load_##T((back ? own : given) + i * LANES, LANES);              \
+                    const b8v is_source = truth(from >> __builtin_ctz(LANES) == i);               \
+                    x = where_##T(is_source, permuted(source, from), x);                          \
+                }                                                                                 \
+                store_##T((back ? given : own) + made * LANES, x, LANES);                         \
+            }                                                                                     \
         }                                                                                         \
+    }                                                                                             \
+    INLINE void transpose_##T(const int back, T *lanes, T *rows, LAYOUT) {                        \
+        if (row == width && used == LANES && width <= MOST_MIXED && sizeof(T##v) <= VECTOR_BYTES) \
+            return mix_##T(back, lanes, rows, PASSED);                                            \
         if (step == width) width *= steps, steps = 1;                                             \
         for (; steps > 0; steps--, rows += step, lanes += width * LANES) {                        \
             i64 e = 0;                                                                            \

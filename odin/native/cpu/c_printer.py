@@ -216,6 +216,9 @@ def _line(statement: ir.Statement) -> str:
         case ir.Carve(buffer, whole, offset):
             kind, start = C_TYPES[buffer.dtype], f"(b8 *){whole.name} + {text(offset)}"
             return f"{kind} *const {buffer.name} = ({kind} *)({start});"
+        case ir.Choose(buffer, test, taken, otherwise):
+            start = f"{text(test)} != 0 ? {_pointer(taken)} : {_pointer(otherwise)}"
+            return f"{C_TYPES[buffer.dtype]} *const {buffer.name} = {start};"
         case ir.Local(buffer, length):
             return f"{C_TYPES[buffer.dtype]} {buffer.name}[{length}] __attribute__((aligned(64)));"
         case ir.Gemm(m, n, k, a, b, c, adds, backwards):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -49,14 +49,14 @@ class LoopKernel(Kernel):
         self,
         size_of: SizeOf,
         length: int,
-        batch_major: Container[int],
+        batch_major: Mapping[int, bool],
         resources: Resources,
         flushes: bool = True,
     ) -> Callable[..., list[np.ndarray]]:
         """The function for one shape signature.
 
-        The results whose positions are in `batch_major` get memory with the rows first,
-        so that they are contiguous once transposed. With `flushes`, subnormals become 0.
+        `batch_major` says, for the results whose layout matters to their readers, whether their
+        memory has the rows first. With `flushes`, subnormals become 0.
         """
         body, loop, memory = self._body, self._body.loop, resources.memory
         batch = body.batch(size_of)
@@ -73,7 +73,7 @@ class LoopKernel(Kernel):
             y = loop.results[i]
             # In registers, rows go through time one by one, or are transposed along time.
             is_a_vector = kernel and math.prod(made[i][1:]) == batch == kernel.rows
-            by_rows = i in batch_major or (kernel is not None and not is_a_vector)
+            by_rows = batch_major.get(i, kernel is not None and not is_a_vector)
             if loop.limit is not None:  # the steps that are skipped then cost nothing
                 allocators[i] = functools.partial(np.zeros, made[i], y.dtype)
             elif by_rows and (place := body.rows.get(y)) and place.inner == 1:

@@ -16,6 +16,7 @@ from odin.native.lower.straight import NotStraightError, StraightStep, moves_wit
 
 _AHEAD = 64  # steps by which memory is fetched early
 _PIECE = 32  # steps that are transposed at a time
+_NEAR = 8  # vectors; over a longer way, a processor does not fetch the next step by itself
 _MOST_TRANSPOSED = 128  # elements of a row's step; their buffers are on the stack
 _FIRST, _COUNT, _K = map(variable, ("piece", "count", "k"))
 
@@ -94,10 +95,12 @@ class RegisterSteps:
                 start.append(ir.Define(value, Load(first, ROWS, value.dtype)))
                 end += [ir.Store(last, ROWS, value)] if is_changed else []
 
-        statements = self.step.statements
+        statements, copies = self.step.statements, _Copies(self._level)
+        loads = (x.address for x in ir.find(statements, Load) if moves_with(x.address, R))
+        loaded = copies.add(list(loads), back=False)
+        stored = copies.add([x.address for x in ir.find(statements, ir.Store)], back=True)
+        self.transposed = copies.elements
         body: list[Statement] = [ir.Let(self._level.s, _FIRST + _K)]
-        loaded, loads = self._transposes(list(ir.find(statements, Load)), start)
-        stored, stores = self._transposes(list(ir.find(statements, ir.Store)), start)
         for x in statements:
             if isinstance(x, ir.Store):
                 x = ir.Store(stored[x.address], LANES, x.expression)
@@ -107,22 +110,26 @@ class RegisterSteps:
             body.append(x)
         each: list[Statement] = [
             ir.Let(_COUNT, sizes.minimum(_PIECE, steps - _FIRST)),
-            *loads,
+            *copies.before,
             ir.For("time", _K, 0, _COUNT, 1, [*body, *self._advance()]),
-            *stores,
+            *copies.after,
         ]
-        return [*start, ir.For("time", _FIRST, 0, steps, _PIECE, each), *end]
+        return [*start, *copies.start, ir.For("time", _FIRST, 0, steps, _PIECE, each), *end]
 
-    def _transposes(
-        self, accesses: Sequence[Load | ir.Store], start: list[Statement]
-    ) -> tuple[dict[Address, Address], list[Statement]]:
-        """The place in a new buffer of each address, and the copies. Buffers join `start`."""
-        s, places, copies = self._level.s, dict[Address, Address](), list[Statement]()
-        stores = any(isinstance(x, ir.Store) for x in accesses)
-        own = [x.address for x in accesses if stores or moves_with(x.address, R)]
-        for run in _adjacent(own):
-            self.transposed += (width := len(run))
-            if self.transposed > _MOST_TRANSPOSED:
+
+class _Copies:
+    """Transposed copies: what they need at the `start`, and `before` and `after` each piece."""
+
+    def __init__(self, level: Level) -> None:
+        self._level, self.elements = level, 0
+        self.start, self.before, self.after = (list[Statement]() for _ in range(3))
+
+    def add(self, addresses: Sequence[Address], back: bool) -> dict[Address, Address]:
+        """The vector that stands for each address in all rows. With `back`, it is written."""
+        s, vectors = self._level.s, dict[Address, Address]()
+        for run in _adjacent(addresses):
+            self.elements += (width := len(run))
+            if self.elements > _MOST_TRANSPOSED:
                 raise NotStraightError
             step = _slope(run[0].offset, s)
             ahead = _AHEAD * step
@@ -130,14 +137,25 @@ class RegisterSteps:
             k: Dim = _K
             if self._level.body.loop.reverse and sizes.is_nonnegative(-step):
                 earliest, k, step = _FIRST + _COUNT - 1, _COUNT - 1 - _K, -step
-            buffer = run[0].buffer._replace(name=f"{run[0].buffer.name}_lanes{self.transposed}")
-            start.append(ir.Local(buffer, room := _PIECE * width * ir.MOST_LANES))
-            if not stores:  # so that unused lanes compute on no stray numbers
-                start.append(ir.If(LANES - ROWS, [ir.Fill(Address(buffer, 0), room, 0)]))
             rows = _by_row(run[0]._replace(offset=put(run[0].offset, s, earliest)))
-            copies.append(ir.Transpose(buffer, rows, ROWS, _COUNT, step, width, ahead, stores))
-            places |= {x: Address(buffer, (k * width + i) * LANES, 1) for i, x in enumerate(run)}
-        return places, copies
+            name = f"{rows.buffer.name}_{self.elements}"
+            copy, lanes = (rows.buffer._replace(name=f"{name}_{x}") for x in ("copy", "lanes"))
+            self.start.append(ir.Local(copy, room := _PIECE * width * ir.MOST_LANES))
+            if not back:  # so that unused lanes compute on no stray numbers
+                self.start.append(ir.If(LANES - ROWS, [ir.Fill(Address(copy, 0), room, 0)]))
+
+            # This is 0 if the rows are a vector as they lie, and the next step's is near.
+            needed, pace = variable(f"{name}_is_copied"), variable(f"{name}_step")
+            gaps = sizes.maximum(rows.stride - 1, 1 - rows.stride) + LANES - ROWS + width - 1
+            self.before += [
+                ir.Let(needed, sizes.minimum(gaps + sizes.maximum(step - _NEAR * LANES, 0), 1)),
+                ir.Let(pace, needed * width * LANES + (1 - needed) * step),
+                ir.Choose(lanes, needed, Address(copy, 0), rows),
+            ]
+            transpose = ir.Transpose(copy, rows, ROWS, _COUNT, step, width, ahead, back)
+            (self.after if back else self.before).append(ir.If(needed, [transpose]))
+            vectors |= {x: Address(lanes, k * pace + i * LANES, 1) for i, x in enumerate(run)}
+        return vectors
 
 
 def _slope(offset: Dim, index: Size) -> Dim:
