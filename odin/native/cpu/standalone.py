@@ -19,6 +19,7 @@ from odin.native.lower.doubles import without_doubles
 from odin.native.lower.fixing import fixed
 from odin.native.lower.sharing import shared
 
+_POINTER_BYTES = 8  # at most
 _PUBLIC_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
 _PUBLIC_TYPES |= {"int32": "int32_t", "int64": "int64_t"}
 
@@ -70,14 +71,13 @@ void {name}_reset({name}_state *s) {{ __builtin_memset(s, 0, sizeof *s); }}
 
 int {name}_run({parameters}) {{
     b8 *const scratch = s->scratch + ({line} - (uintptr_t)s->scratch % {line}) % {line};
-    const struct call call = {{
-{pointers}    }};
-    float_mode mode;
+    struct call *const call = (void *)(scratch + {call_at}); /* it may be too large for the stack */
+{pointers}    float_mode mode;
     GET_MODE(mode);
     SET_MODE(mode | FLUSH_SUBNORMALS);
-    compute(&call);
+    compute(call);
     SET_MODE(mode);
-    if (*call.failed) return 1;
+    if (*call->failed) return 1;
 {copies}    return 0;
 }}
 """
@@ -137,17 +137,18 @@ def files(
             if port.is_ring:
                 rows, steps, *rest = loop.outputs[result].shape
                 numbers = f"{rows}, {x.dims[1] - 1}, {_count(rest)}, {steps}"
-                copies.append(f"    PUSH({public}, {own}, call.new{result}, {numbers})\n")
+                copies.append(f"    PUSH({public}, {own}, call->new{result}, {numbers})\n")
             elif kind != "input" and count:
                 size = f"{count} * sizeof *{own}"
-                copies.append(f"    __builtin_memcpy({own}, call.new{result}, {size});\n")
+                copies.append(f"    __builtin_memcpy({own}, call->new{result}, {size});\n")
 
     layout = _ArrayLayout(kernel, weights, given)
     body = fixed(kernel.plan.body, layout.integers, layout.names)
     has_doubles = shows_doubles or any(x.dtype == "float64" and x.any() for x in weights.values())
     body = without_doubles(body, has_doubles)
     body, workspace = shared(body, layout.integers["workspace_bytes"])
-    scratch = layout.result_bytes + workspace + LINE
+    call_at = layout.result_bytes + workspace
+    scratch = call_at + _POINTER_BYTES * len(layout.pointers) + LINE
     members = {member: kind for member, (kind, _) in layout.pointers.items()}
     model = [struct("call", members), *c_printer.function("APART void compute", members, body, [])]
     fields = {"name": name, "parameters": ", ".join(parameters)}
@@ -164,7 +165,8 @@ def files(
         weights="\n".join(layout.constants.definitions),
         model="\n".join(model),
         line=LINE,
-        pointers="".join(f"        .{x} = {at},\n" for x, (_, at) in layout.pointers.items()),
+        call_at=call_at,
+        pointers="".join(f"    call->{x} = {at};\n" for x, (_, at) in layout.pointers.items()),
         copies="".join(copies),
     )
     state_bytes = sum(_bytes(loop.sequences[port.position]) for port in ports[2])
