@@ -6,17 +6,16 @@ The name `floor` stands for the tiny models that have nothing to gain.
 """
 
 import copy
-import functools
 import itertools
 import os
 import sys
 import tempfile
 import time
-import timeit
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -67,6 +66,16 @@ def speeds(names: Sequence[str], with_torch_compile: bool) -> Iterator[dict]:
             yield row(f"odin.compile({name})", ours, peer, theirs, "ms")
 
 
+def _seconds(run: Callable, x: Any, optimizer: Any) -> float:
+    start = time.perf_counter()
+    y = run(x)
+    if optimizer is not None:
+        optimizer.zero_grad()
+        y.square().mean().backward()
+        optimizer.step()
+    return time.perf_counter() - start
+
+
 def floors() -> Iterator[dict]:
     """Tiny models that have nothing to gain, or only just: a training step, and a call alone."""
     import torch
@@ -74,26 +83,16 @@ def floors() -> Iterator[dict]:
     import odin
     from benchmarks.tiny_models import MODELS
 
-    def work(run: Callable, x: torch.Tensor, optimizer: torch.optim.Optimizer | None) -> None:
-        if optimizer is None:
-            run(x)
-            return
-        optimizer.zero_grad()
-        run(x).square().mean().backward()
-        optimizer.step()
-
     for (name, (make, shape)), trains in itertools.product(MODELS.items(), (True, False)):
         model, x = make(), torch.randn(shape)
         optimizer = torch.optim.Adam(model.parameters(), 0.0, fused=True) if trains else None
-        timers = [
-            timeit.Timer(functools.partial(work, run, x, optimizer))
-            for run in (odin.compile(model), model)
-        ]
+        runs = odin.compile(model), model
         with torch.set_grad_enabled(trains):
-            # Many calls in a row, so that those in which ODIN looks again count too.
-            count = 128 if timers[1].timeit(8) < 0.01 else 8
-            rounds = [[timer.timeit(count) / count for timer in timers] for _ in range(7)]
-        ours, theirs = 1e6 * np.min(rounds, axis=0)
+            is_quick = min(_seconds(model, x, optimizer) for _ in range(3)) < 1e-3
+            # ODIN looks again at every 256th call, which counts too: a round has all of those.
+            rounds, calls = (4, 256) if is_quick else (30, 1)
+            times = [[_seconds(run, x, optimizer) for run in runs] for _ in range(rounds * calls)]
+        ours, theirs = 1e6 * np.reshape(times, (rounds, calls, 2)).min(0).mean(0)
         label = f"odin.compile({name}), {'a training step' if trains else 'a call'}"
         yield row(label, ours, "PyTorch", theirs, "us")
 

@@ -54,13 +54,13 @@ class Stock(nn.LSTM):
         return super().forward(x)[0]
 
 
-# How to make each, and the shape of its input.
+# How to make each, and the shape of its input. The longer loops are just long enough for a kernel.
 MODELS = {
     "one layer": (lambda: nn.Linear(8, 8), (4, 8)),
     "an MLP": (lambda: nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)), (4, 8)),
     "a loop over layers": (Gated, (4, 8)),
     "nn.LSTM, 8 steps": (lambda: Stock(8, 8), (8, 4, 8)),
     "a loop that stays in Python": (Branching, (4, 50, 8)),
-    **{f"an RNN, {n} steps": (Recurrent, (4, n, 8)) for n in (4, 16, 32, 64, 128)},
-    **{f"a leaky sum, {n} steps": (Leaky, (4, n, 8)) for n in (16, 64, 128, 256, 512)},
+    **{f"an RNN, {n} steps": (Recurrent, (4, n, 8)) for n in (4, 16, 44, 90)},
+    **{f"a leaky sum, {n} steps": (Leaky, (4, n, 8)) for n in (16, 110, 230)},
 }

@@ -8,15 +8,24 @@ from typing import Any
 
 import torch
 
+from odin.frontends.torch.loops.observing import Observation
 from odin.frontends.torch.loops.trial import StepRecorder
 
-_LONGEST_REST = 128  # calls
+_LONGEST_REST = 256  # calls
+_ELEMENTS = 8192  # of a result, which take as long as one more call
 _WINDOWS = 500  # elements that a step's convolutions may read, for each of its ops
 
 
-def fewest_steps(calls: float, has_gradients: bool) -> int:
-    """The length from which a kernel gains, if a step makes so many `calls` of PyTorch."""
-    return (12 + int(64 / max(calls, 1))) * (1 if has_gradients else 2)
+def work_of(step: Observation) -> int:
+    """What a step costs PyTorch at the least, in calls on tiny tensors. A weight counts as one."""
+    weights = [x for x in step.tensors if isinstance(x, torch.nn.Parameter)]
+    made = [x for x in step.tensors if step.made_at(x) is not None]
+    return step.calls + len(weights) + sum(x.numel() for x in made) // _ELEMENTS
+
+
+def fewest_steps(work: float, has_gradients: bool) -> int:
+    """The length from which a kernel gains, for steps of so much `work`."""
+    return int(10 + 280 / work if has_gradients else 16 + 640 / work)
 
 
 class Rest:

@@ -14,6 +14,7 @@ import torch
 from odin.bridge.costs import Rest
 
 _KEPT = 1024  # kinds
+_TENSOR = torch.Tensor
 _ITEMS = 16  # of a dict, at the most
 
 
@@ -31,12 +32,13 @@ class IdleCalls:
 
     def __init__(self, model: Any) -> None:
         modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
-        own = [x for x in modules if x is model or not type(x).__module__.startswith("torch.")]
-        self._settings = [
+        own = [x for x in modules if not type(x).__module__.startswith("torch.")]
+        self._settings = [(vars(x), "training") for x in modules[:1]]
+        self._settings += [
             (vars(module), name)
             for module in own
             for name, x in vars(module).items()
-            if type(x) in (int, bool) and (name != "training" or module is model)
+            if type(x) in (int, bool) and name != "training"
         ]
         self._kinds: dict[Hashable, CallKind] = {}
 
@@ -44,10 +46,10 @@ class IdleCalls:
         """That of a call."""
         outline: list[Any] = [torch.is_grad_enabled()]
         for x in (*args, *kwargs.values()) if kwargs else args:
-            outline.append(_outline(x))
+            outline.append(x.shape if type(x) is _TENSOR and not x.is_nested else _outline(x))
         for held, name in self._settings:
             x = held.get(name)
-            outline.append(x.bit_length() if isinstance(x, int) else None)
+            outline.append(x.bit_length() if type(x) is int else x is True)
         key = tuple(outline)
         kind = self._kinds.get(key)
         if kind is None:
@@ -58,7 +60,7 @@ class IdleCalls:
 
 
 def _outline(x: Any, depth: int = 3) -> Any:
-    if (type(x) is torch.Tensor and not x.is_nested) or type(x) is np.ndarray:
+    if (type(x) is _TENSOR and not x.is_nested) or type(x) is np.ndarray:
         return x.shape
     if isinstance(x, int):
         return x.bit_length()  # so a count of the calls is seldom new

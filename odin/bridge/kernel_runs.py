@@ -31,7 +31,7 @@ from odin.frontends.torch.loops.step import described
 from odin.frontends.torch.loops.trial import Trial
 
 FEWEST = 5  # steps of a loop, or of a stretch of it, that a kernel is tried for
-TOO_SHORT = "it has too few steps for a kernel to gain. Pass longer sequences"
+TOO_SHORT = "it has too few steps for a kernel to gain. Pass more, or strict=True"
 _STRETCH = 16  # the same for a stretch that ends before the loop does
 _ATTEMPTS = 8  # to find a step that stands for the following ones
 _PROBES = {"retain_grad", "register_hook", "grad"}
@@ -64,6 +64,7 @@ class KernelRun:
         self._earlier: dict[str, Any] = {}  # the body's numbers before the latest step
         self.is_over_time = True
         self.calls = 0  # of PyTorch, in an observed step
+        self.fewest = 0  # the length from which a kernel gains, for that step
         self.has_run = False  # whether a kernel has
 
     def steps(self) -> Iterator[Any]:
@@ -87,8 +88,10 @@ class KernelRun:
             self.is_over_time &= not step.python.picks_modules
             if not self.is_over_time:
                 break
-            if not self._insists and self.calls and self.length < self.fewest():
-                raise RefusalError(TOO_SHORT)
+            if step.calls and not (self._insists or self.has_run):
+                self.fewest = costs.fewest_steps(costs.work_of(step), torch.is_grad_enabled())
+                if self.length < self.fewest:
+                    raise RefusalError(TOO_SHORT)
             try:
                 yield from self._advance(step)
             except _TooShortError as error:
@@ -101,10 +104,6 @@ class KernelRun:
                 yield from self._in_python(1)
         self.is_over_time &= self.calls > 0
         raise RefusalError(*reason)
-
-    def fewest(self) -> int:
-        """The length from which a kernel gains, for the steps that have been observed."""
-        return costs.fewest_steps(self.calls, torch.is_grad_enabled())
 
     def _in_python(self, count: int) -> Iterator[Any]:
         for item in itertools.islice(self._iterator, count):

@@ -25,6 +25,7 @@ from odin.utils import nest
 
 NATIVE = "native kernel"
 _TOO_SHORT = f"Python, because {TOO_SHORT}."
+_NO_KERNEL = f"Python, because it has too few steps. A kernel needs {FEWEST} or more."
 _UNREAD = "the source of its function is not to be had. Define that in a file or a notebook."
 _UNROLLED = 32  # steps of a loop inside a step, at the most
 _UNCOUNTED = 8  # steps after which a loop of unknown length is reported
@@ -79,7 +80,7 @@ class Runner:
             return iterable
         if isinstance(iterable, _SEQUENCES) and not iterable[FEWEST - 1 : FEWEST]:
             if type(iterable) is range and len(iterable) > 1:
-                self.hints[loop.site.place] = _TOO_SHORT
+                self.hints[loop.site.place] = _NO_KERNEL
             return iterable
         return self._steps(loop)
 
@@ -91,7 +92,7 @@ class Runner:
         elif len(items) >= FEWEST and _is_data(items[0]) and self._is_outermost(len(items)):
             yield from self._attempt(loop, iterator, len(items))
         elif len(items) > 1 and _is_data(items[0]):
-            self.hints[loop.site.place] = _TOO_SHORT
+            self.hints[loop.site.place] = _NO_KERNEL
         yield from itertools.chain(iterator)  # by itself, a `break` would close a generator
 
     def _is_outermost(self, length: int) -> bool:
@@ -130,7 +131,7 @@ class Runner:
             memory.verdict = str(refusal) if run.is_over_time else None
             is_short = refusal.reason[0] == TOO_SHORT
             is_final = not self._strict and (run.calls or not run.is_over_time)
-            memory.shortest = run.fewest() if is_short else 2 * run.length if is_final else 0
+            memory.shortest = run.fewest if is_short else 2 * run.length if is_final else 0
             memory.rest.extend(self._number)
         else:
             memory.verdict, memory.shortest = None, 0

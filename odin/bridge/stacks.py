@@ -14,6 +14,7 @@ _PROBED = (
     "retain_grad() or torch.autograd.grad), but the gradient from later steps does not pass "
     "through it. Call the plain model for that."
 )
+_STATE = operator.attrgetter("_version", "requires_grad")
 _UNUSED = (
     "the gradient of a compiled loop has NaN, which may come from steps whose items of a list are "
     "not used, and which PyTorch skips. Keep NaN and infinite slopes out of those steps, or call "
@@ -99,12 +100,12 @@ def _are_intact(given: Sequence[Any], items: Sequence[torch.Tensor], stack: torc
     if len(given) != len(items) or not all(map(operator.is_, given, items)):
         return False
     # Setting `data` leaves the version as it is, and `inference_mode` keeps none.
-    starts = itertools.count(stack.data_ptr(), stack[0].nbytes)
-    kind = stack.shape[1:], stack.requires_grad, True
-    is_written = not stack.is_inference() and any(x._version for x in items)
-    is_moved = any(map(operator.ne, map(torch.Tensor.data_ptr, items), starts))
-    is_alike = all((x.shape, x.requires_grad, x.is_contiguous()) == kind for x in items)
-    return is_alike and not is_written and not is_moved
+    starts = itertools.count(stack.data_ptr(), items[0].nbytes)
+    if any(map(operator.ne, map(torch.Tensor.data_ptr, items), starts)):
+        return False
+    if stack.is_inference():
+        return all(x.shape == stack.shape[1:] and x.is_contiguous() for x in items)
+    return {*map(_STATE, items)} == {(0, stack.requires_grad)}
 
 
 def _refuse_nan_of_unused(kernel: Any, split: Any) -> None:

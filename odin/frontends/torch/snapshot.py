@@ -41,6 +41,7 @@ _UNUSED = {"__repr__", "__str__", "__getstate__", "__setstate__", "__deepcopy__"
 _OF_MODULES = ("_modules", "_buffers", "_parameters", "_forward_hooks", "_forward_pre_hooks")
 _ANY_NAME = {"getattr", "setattr", "vars", "__dict__", "attrgetter"}
 _UNSPOKEN = ("", "_modules", "_buffers", "_parameters")  # in the name of a value
+_LISTS = (list, collections.deque)
 _ARRAYS = (np.ndarray, bytearray, array.array, memoryview)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _OPAQUE = (*_ARRAYS, *_GENERATORS, set, contextvars.ContextVar, Iterator)
@@ -161,16 +162,16 @@ class Snapshot:
         """All that differs now. A list that has grown has a change for each new item."""
         found = []
         for holder, old in self._holders.values():
-            new = _contents(holder)
+            new = holder if type(holder) is dict else _contents(holder)
             if type(old) is list:
                 if len(old) == len(new) and all(map(operator.is_, old, new)):
                     continue
                 old, new = dict(enumerate(old)), dict(enumerate(new))
             elif list(old) == list(new) and all(map(operator.is_, old.values(), new.values())):
                 continue
-            pairs = [(key, old.get(key, ABSENT), new.get(key, ABSENT)) for key in old | new]
-            replaced = [Change(holder, *pair) for pair in pairs if pair[1] is not pair[2]]
-            found += replaced or [Change(holder, None, old, new)]  # the order of the keys
+            keys = [key for key in old | new if old.get(key, ABSENT) is not new.get(key, ABSENT)]
+            replaced = [Change(holder, x, old.get(x, ABSENT), new.get(x, ABSENT)) for x in keys]
+            found += replaced or [Change(holder, None, old, holder)]  # the order of the keys
         for x, state in self._opaque:
             if _state(x) != state:
                 found.append(Change(x, None, state, x))
@@ -181,11 +182,11 @@ class Snapshot:
         changes = self.changes()
         changed = {id(x.holder) for x in changes}
         for holder, old in self._holders.values():
-            if id(holder) in changed and isinstance(holder, list | collections.deque):
+            if id(holder) in changed and isinstance(holder, _LISTS):
                 holder.clear()
                 holder.extend(old)
         for holder, key, old, _ in changes:
-            if key is not None and not isinstance(holder, list | collections.deque):
+            if key is not None and not isinstance(holder, _LISTS):
                 write(holder, key, old)
 
     def is_held(self, x: Any, gone: set[tuple[int, Any]]) -> bool:
@@ -248,8 +249,9 @@ class Snapshot:
         if kind is types.CellType or kind is _Named or issubclass(kind, dict):
             held = self._hold(x)
             self._add(id(x), held.items())
-            self._add(id(x), [("", key) for key in held if type(key) is not str])
-        elif issubclass(kind, list | collections.deque):
+            if not PLAIN.issuperset(map(type, held)):
+                self._add(id(x), [("", key) for key in held])
+        elif issubclass(kind, _LISTS):
             self._add(id(x), enumerate(self._hold(x)))
         elif issubclass(kind, tuple):
             self._add(id(x), enumerate(x))
@@ -266,7 +268,7 @@ class Snapshot:
             return
         elif _is_ours(kind) and not callable(x):
             return
-        elif not issubclass(kind, torch.nn.Module):
+        elif not _has_only_attributes(kind):
             self._open_other(x)
         if kind.__flags__ & _IS_HEAP_TYPE and kind not in _BARE:
             self._open_object(x)
@@ -281,7 +283,7 @@ class Snapshot:
         if issubclass(kind, _OPAQUE) and not is_file and kind not in weakref.ProxyTypes:
             self._size += getattr(x, "nbytes", 0) // 1000
             self._opaque.append((x, _state(x)))
-        elif is_file or (inside is None and not _shows_all(kind)):
+        elif inside is None:
             self._hiding.add(id(x))
 
     def _open_function(self, function: types.FunctionType) -> None:
@@ -386,10 +388,12 @@ def _referents(x: Any) -> list[Any] | None:
     return gc.get_referents(x) if issubclass(kind, _VIEWS) else None
 
 
-def _shows_all(kind: type) -> bool:
-    """Whether objects of this class keep nothing that may change, except in attributes."""
+@functools.lru_cache(1024)
+def _has_only_attributes(kind: Any) -> bool:
+    """Whether objects of this class keep nothing else that may change."""
     is_fixed = kind is slice or kind.__module__.partition(".")[0] in ("torch", "numpy", "re")
-    return is_fixed or kind.__dictoffset__ != 0 or hasattr(kind, "__slots__")
+    is_open = is_fixed or kind.__dictoffset__ != 0 or hasattr(kind, "__slots__")
+    return is_open and not issubclass(kind, (*_OPAQUE, *_VIEWS, weakref.ref))
 
 
 def _is_ours(kind: type) -> bool:
@@ -419,7 +423,7 @@ def _state(x: Any) -> Any:
 def parts(x: Any) -> dict[Any, Any] | None:
     """What a container or a plain object holds. None for what cannot be made again from parts."""
     kind: Any = type(x)
-    if issubclass(kind, tuple | list | collections.deque):
+    if issubclass(kind, (tuple, _LISTS)):
         return dict(enumerate(x))
     if issubclass(kind, dict):
         return dict(x)

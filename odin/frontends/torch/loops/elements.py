@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import operator
 from typing import Any
 
 import torch
@@ -56,11 +57,9 @@ class Part(Element):
 
     def follows(self, other: "Part") -> bool:
         """Whether it is at each step where `other` was a step before."""
-        pairs = zip(self.values[1:], other.values, strict=False)
-        return self._is_like(other) and all(a == b for a, b in pairs)
-
-    def _is_like(self, other: "Part") -> bool:
-        return self.source is other.source and (self.axis, self.width) == (other.axis, other.width)
+        if self.source is not other.source or (self.axis, self.width) != (other.axis, other.width):
+            return False
+        return all(map(operator.eq, self.values[1:], other.values))
 
     def _region(self, steps: int, stride: int) -> torch.Tensor:
         low, high = sorted([self.values[1], self.values[steps]])

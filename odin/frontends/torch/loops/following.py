@@ -8,7 +8,6 @@ other thread sees any of it. What C code calls, and the inside of a generator, i
 """
 
 import builtins
-import contextlib
 import contextvars
 import dataclasses
 import dis
@@ -127,8 +126,10 @@ class Loop:
         """Of those that have one."""
         found = {}
         for name, cell in self.cells.items():
-            with contextlib.suppress(ValueError):
+            try:
                 found[name] = cell.cell_contents
+            except ValueError:
+                continue
         return found
 
     @property

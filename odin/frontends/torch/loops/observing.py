@@ -232,18 +232,21 @@ class Observation(MatchedStep):
         return self._call(function, *fixed(args), **fixed(kwargs))
 
     def _key_of_new(self, x: Any) -> Any:
+        kind = type(x)
+        if kind is int or (kind is float and x and math.isfinite(x)):
+            self.figures.append(x)
+            return kind
+        if x is None or (kind is slice and x.start is x.stop is x.step is None):
+            return kind  # as `argument_key` would tell them apart, but at once
         if isinstance(x, torch.Tensor):
             if not is_plain(x):
                 self.refuse(NOT_PLAIN)
                 return None
             with self._unseen():
                 self._first_seen.append((x, _version(x), x.requires_grad))
-            shape, *kind = super()._key_of_new(x)
+            shape, *rest = super()._key_of_new(x)
             self.figures += shape
-            return len(shape), *kind
-        if type(x) is int or (type(x) is float and x and math.isfinite(x)):
-            self.figures.append(x)
-            return type(x)
+            return len(shape), *rest
         key = argument_key(x, self._key)
         if key is None:
             self.refuse(f"it passes a {type(x).__name__} to PyTorch. Pass tensors and numbers")
@@ -308,8 +311,10 @@ class Observation(MatchedStep):
 
     def leader(self, part: Any) -> int | None:
         """The position of the part that `part` follows, if there is one."""
-        others = enumerate(self.elements.parts)
-        return next((i for i, x in others if x is not part and part.follows(x)), None)
+        for i, x in enumerate(self.elements.parts):
+            if x.source is part.source and x is not part and part.follows(x):
+                return i
+        return None
 
     def made_at(self, x: torch.Tensor) -> int | None:
         """The number of a tensor that the step has made. None for one from outside."""

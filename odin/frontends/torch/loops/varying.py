@@ -83,11 +83,14 @@ class Varying:
         return function(*fixed(args), **fixed(kwargs or {}))
 
 
+_NESTS = frozenset({Varying, tuple, list, slice, dict})
+
+
 def holds_varying(x: Any) -> bool:
     """Whether there is a `Varying` in an argument."""
     kind = type(x)
     if kind is tuple or kind is list:
-        return any(map(holds_varying, x))
+        return not _NESTS.isdisjoint(map(type, x)) and any(map(holds_varying, x))
     if kind is slice:
         return Varying in (type(x.start), type(x.stop), type(x.step))
     return kind is Varying or (kind is dict and any(map(holds_varying, x.values())))
