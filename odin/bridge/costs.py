@@ -12,6 +12,7 @@ from odin.frontends.torch.loops.observing import Observation
 from odin.frontends.torch.loops.trial import StepRecorder
 
 _LONGEST_REST = 256  # calls
+MANY_OBJECTS = 1000
 _ELEMENTS = 8192  # of a result, which take as long as one more call
 _WINDOWS = 500  # elements that a step's convolutions may read, for each of its ops
 
@@ -23,9 +24,10 @@ def work_of(step: Observation) -> int:
     return step.calls + len(weights) + sum(x.numel() for x in made) // _ELEMENTS
 
 
-def fewest_steps(work: float, has_gradients: bool) -> int:
-    """The length from which a kernel gains, for steps of so much `work`."""
-    return int(10 + 280 / work if has_gradients else 16 + 640 / work)
+def fewest_steps(work: float, objects: int, has_gradients: bool) -> int:
+    """The length from which a kernel gains, if a snapshot has to look at so many `objects`."""
+    start = (240 + objects) / work
+    return int(10 + start if has_gradients else 16 + 2.3 * start)
 
 
 class Rest:
@@ -35,10 +37,13 @@ class Rest:
         self.until = 0  # the number of the first call after it
         self._length = 0
 
-    def extend(self, call: int) -> None:
-        """The `call` with this number has found nothing. Each rest is twice as long as the last."""
+    def extend(self, call: int, objects: int = 0) -> None:
+        """The `call` with this number has found nothing. Each rest is twice as long as the last.
+
+        A look at very many `objects` is spread over as many calls.
+        """
         self._length = min(2 * self._length, _LONGEST_REST) or 1
-        self.until = call + self._length
+        self.until = call + max(self._length, objects - MANY_OBJECTS)
 
 
 def why_python_is_quicker(recorder: StepRecorder) -> str | None:

@@ -20,7 +20,7 @@ from odin.bridge.step_kernels import Results, kernel_for
 from odin.frontends.torch.loops import headers
 from odin.frontends.torch.loops.advancing import Advance
 from odin.frontends.torch.loops.following import Loop
-from odin.frontends.torch.loops.observing import Observation, numbers_of
+from odin.frontends.torch.loops.observing import MOST_VALUES, Observation, numbers_of
 from odin.frontends.torch.loops.refusals import (
     RefusalError,
     UnforeseenError,
@@ -32,6 +32,7 @@ from odin.frontends.torch.loops.trial import Trial
 
 FEWEST = 5  # steps of a loop, or of a stretch of it, that a kernel is tried for
 TOO_SHORT = "it has too few steps for a kernel to gain. Pass more, or strict=True"
+_TOO_WIDE = "its body reaches more Python objects than pays to check. Pass it only what it needs"
 _STRETCH = 16  # the same for a stretch that ends before the loop does
 _ATTEMPTS = 8  # to find a step that stands for the following ones
 _PROBES = {"retain_grad", "register_hook", "grad"}
@@ -64,6 +65,7 @@ class KernelRun:
         self._earlier: dict[str, Any] = {}  # the body's numbers before the latest step
         self.is_over_time = True
         self.calls = 0  # of PyTorch, in an observed step
+        self.objects = 0  # that the snapshot of that step has reached
         self.fewest = 0  # the length from which a kernel gains, for that step
         self.has_run = False  # whether a kernel has
 
@@ -83,15 +85,20 @@ class KernelRun:
             roots, known = headers.iterated_lists(self._iterator), self._known
             step = Observation(self._loop, known.matcher, known.names, items, self._earlier, roots)
             self._earlier = numbers_of(self._loop)
+            self.objects = MOST_VALUES  # should the snapshot give up
             yield from step.step_once(self._iterator)
+            self.objects = len(step.snapshot)
             self.calls = max(self.calls, step.calls)
             self.is_over_time &= not step.python.picks_modules
             if not self.is_over_time:
                 break
             if step.calls and not (self._insists or self.has_run):
-                self.fewest = costs.fewest_steps(costs.work_of(step), torch.is_grad_enabled())
+                work = costs.work_of(step)
+                self.fewest = costs.fewest_steps(work, self.objects, torch.is_grad_enabled())
                 if self.length < self.fewest:
-                    raise RefusalError(TOO_SHORT)
+                    raise RefusalError(
+                        _TOO_WIDE if self.objects > costs.MANY_OBJECTS else TOO_SHORT
+                    )
             try:
                 yield from self._advance(step)
             except _TooShortError as error:

@@ -19,8 +19,8 @@ from odin.frontends.torch.loops.rewriting import HOOK_NAMES
 from odin.frontends.torch.loops.step import LoopStep, Wiring
 from odin.frontends.torch.loops.trial import Trial
 from odin.frontends.torch.matching import Matcher
+from odin.frontends.torch.names import Names
 from odin.frontends.torch.program import PlainNumber
-from odin.frontends.torch.snapshot import Names
 
 _COMPARED = 3  # earlier recordings, at the most
 # Sizes decide if a kernel gains on the first, and along which axis `torch.cross` works.

@@ -107,7 +107,7 @@ class Runner:
     def _attempt(self, loop: Loop, iterator: Iterator[Any], length: int) -> Iterator[Any]:
         """The steps up to where the rest is left to Python."""
         place, has_gradients = loop.site.place, torch.is_grad_enabled()
-        if not self._strict and length < costs.fewest_steps(math.inf, has_gradients):
+        if not self._strict and length < costs.fewest_steps(math.inf, 0, has_gradients):
             self.report[place][_TOO_SHORT] = None
             return
         key = loop.site, (self._mode, has_gradients)
@@ -129,10 +129,10 @@ class Runner:
             raise
         except RefusalError as refusal:
             memory.verdict = str(refusal) if run.is_over_time else None
-            is_short = refusal.reason[0] == TOO_SHORT
-            is_final = not self._strict and (run.calls or not run.is_over_time)
-            memory.shortest = run.fewest if is_short else 2 * run.length if is_final else 0
-            memory.rest.extend(self._number)
+            is_final = not self._strict and run.objects > 0  # or else a mode was in the way
+            longer = run.fewest if run.length < run.fewest else 2 * run.length
+            memory.shortest = longer if is_final else 0
+            memory.rest.extend(self._number, run.objects)
         else:
             memory.verdict, memory.shortest = None, 0
             self.report[place][NATIVE] = None

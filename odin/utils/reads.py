@@ -54,7 +54,7 @@ def reads_of(code: CodeType) -> Reads:
     attributes: dict[str, frozenset[Any]] = dict.fromkeys(arguments, WHOLE)
     variables: dict[str, frozenset[Any]] = {}
     modules = []
-    for inner in _with_inner(code):
+    for inner in with_inner(code):
         attributes |= {x: WHOLE for x in inner.co_consts if isinstance(x, str)}
         steps = [x for x in dis.get_instructions(inner) if x.opname not in _IDLE]
         for i, step in enumerate(steps):
@@ -86,11 +86,12 @@ def cells_of(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
+def with_inner(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of the functions and comprehensions in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
+            yield from with_inner(constant)
 
 
 class Attributes(NamedTuple):

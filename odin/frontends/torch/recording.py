@@ -24,10 +24,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from odin.frontends.torch.aten import COMPLEX, ELEMENTWISE, OPS, TAKE_TENSORS
 from odin.frontends.torch.dtypes import DTYPE_NAMES
+from odin.frontends.torch.names import Names
 from odin.frontends.torch.places import is_cells, place
 from odin.frontends.torch.program import Custom, PlainNumber, Recording, Ref, Step, refs
 from odin.frontends.torch.short_time import SHORT_TIME
-from odin.frontends.torch.snapshot import Names, Snapshot
+from odin.frontends.torch.snapshot import Snapshot
 from odin.utils import nest
 
 # The shape, the dtype and the device of each output of an `autograd.Function` that is a tensor.

@@ -10,10 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from odin.frontends.torch.dtypes import DTYPE_NAMES
 from odin.frontends.torch.effects import CellSnapshot, hooks, numpy_draws
+from odin.frontends.torch.holders import ABSENT
 from odin.frontends.torch.places import first_line
 from odin.frontends.torch.program import PROBES, Recording, for_any_batch, for_batch
 from odin.frontends.torch.recording import HOOK, Recorder
-from odin.frontends.torch.snapshot import ABSENT
 from odin.utils import nest
 
 _CARRIES = "it carries {} from one call to the next by itself. Pass that in `state`"

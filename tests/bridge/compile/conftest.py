@@ -7,7 +7,7 @@ from odin.bridge import autograd, costs, step_kernels
 @pytest.fixture(autouse=True)
 def _any_length(monkeypatch):
     """A loop becomes a kernel though it is too short to gain. test_costs.py has the real limits."""
-    monkeypatch.setattr(costs, "fewest_steps", lambda work, has_gradients: 0)
+    monkeypatch.setattr(costs, "fewest_steps", lambda *args: 0)
 
 
 @pytest.fixture

@@ -374,6 +374,14 @@ def states_behind_sets_and_references(x):
     return [y.v for y in neurons]
 
 
+@case
+def a_generator_that_is_not_advanced(x):
+    h, spare = x[0], (y * 2 for y in x)
+    for x_t in x:
+        h = 0.5 * h + (next(spare) if x_t is None else x_t)
+    return h, next(spare)
+
+
 def _note(y):
     from tests.bridge.compile import comparing
 

@@ -238,6 +238,16 @@ def test_a_branch_is_fine_if_the_axis_is_fixed():
     check(module, [(1, 7), (3, 7)], imported(module, {"x": (None, 7, 3)}))
 
 
+def test_iterators_that_go_along_or_stand_still_are_fine():
+    def function(self, x):
+        h, frames, spare = 0, iter(x.unbind(1)), (n for n in range(9))
+        for _ in range(x.shape[1]):
+            h = 0.5 * h + next(frames if self else spare)
+        return h
+
+    check(Net(function))
+
+
 def test_a_short_cut_for_one_step_is_fine():
     check(Net(lambda m, x: x if x.shape[1] == 1 else x.cumsum(1)))
 

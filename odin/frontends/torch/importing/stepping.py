@@ -143,12 +143,14 @@ class Stepper:
     def _check_changes(self, loop: PythonLoop, walk: Walk) -> None:
         """Three passes may not show the effect of what the last one has changed in Python."""
         before, moving = self.seen[-1], {}
-        headers = [*walk.along, *(body.iterable for body in self.bodies)]
+        iterators = [x.iterable for x in self.bodies if hasattr(x.iterable, "__next__")]
+        headers = {(id(x), None) for x in (*walk.along, *iterators)}
         for change in before.differences():
             holder = change.holder
             if isinstance(holder, list | collections.deque):
                 moving[id(holder)] = holder
-            if change.is_of_values and not any(holder is x for x in headers):
+            is_own = (id(holder), None) not in headers and before.is_held(holder, headers)
+            if change.is_of_values and is_own:
                 counter = _COUNTER.format(before.name(holder, change.key))
                 self.recorder.refuse(
                     _ITERATOR if hasattr(holder, "__next__") else counter, loop.place

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from odin.frontends.torch.loops.refusals import UnsteadyError
+from odin.frontends.torch.holders import ABSENT, PLAIN, parts, write
+from odin.frontends.torch.loops.refusals import RefusalError, UnsteadyError
 from odin.frontends.torch.loops.varying import Varying
-from odin.frontends.torch.snapshot import ABSENT, PLAIN, Change, Snapshot, parts, write
+from odin.frontends.torch.snapshot import Change, Snapshot
 
 CHANGING_NUMBER = (
     "the Python value {} changes from step to step. Keep it in a tensor, or compute it from t"
@@ -67,9 +68,10 @@ class Changes:
         self.replaced = [x for x in self.replaced if not self._is_dropped(x, overwritten)]
         for holder, key, old, new in self.replaced:
             name = f"`{snapshot.name(holder, key) or type(holder).__name__}`"
+            if key is None and isinstance(holder, Iterator):
+                raise RefusalError(_ITERATOR.format(name))
             if key is None and not isinstance(holder, dict):
-                what = _ITERATOR if isinstance(holder, Iterator) else CHANGING_NUMBER
-                raise UnsteadyError(what.format(name))
+                raise UnsteadyError(CHANGING_NUMBER.format(name))
             if key is None or id(holder) in grown or not snapshot.is_held(holder, self._gone):
                 raise UnsteadyError(_FORM.format(name))
             self._compare(old, new, name, self.pairs)

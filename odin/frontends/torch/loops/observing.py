@@ -19,6 +19,7 @@ import torch
 
 from odin.frontends.torch.dtypes import DTYPE_NAMES
 from odin.frontends.torch.effects import numpy_draws
+from odin.frontends.torch.holders import ABSENT, write
 from odin.frontends.torch.loops.changes import CHANGING_NUMBER, Changes, rebuilt
 from odin.frontends.torch.loops.elements import NOT_PLAIN, Elements, has_list, is_plain
 from odin.frontends.torch.loops.following import Loop, watching
@@ -32,9 +33,10 @@ from odin.frontends.torch.loops.varying import (
 )
 from odin.frontends.torch.loops.watcher import PythonWatcher
 from odin.frontends.torch.matching import MatchedStep, Matcher, MismatchError
+from odin.frontends.torch.names import Names
 from odin.frontends.torch.places import OUTERMOST, place
 from odin.frontends.torch.recording import argument_key
-from odin.frontends.torch.snapshot import ABSENT, Names, Snapshot, write
+from odin.frontends.torch.snapshot import Snapshot
 
 GIVE_TENSORS = ("T", "mT", "H", "mH", "data", "real", "imag", "grad")  # among the properties
 _METADATA = {"size", "dim", "ndimension", "numel", "__len__", "is_floating_point", "is_complex"}
@@ -44,7 +46,7 @@ _FILLS = {"fill", "masked_fill", "setitem"}
 _MAKERS = {"full": 1, "full_like": 1, "new_full": 2, "new_tensor": 1, "tensor": 0, "as_tensor": 0}
 _ESCAPES = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_"}
 _MOST_CALLS = 4000
-_MOST_VALUES = 50_000
+MOST_VALUES = 50_000
 
 
 class Observation(MatchedStep):
@@ -81,7 +83,7 @@ class Observation(MatchedStep):
     def step_once(self, header: Iterator[Any]) -> Iterator[Any]:
         """Takes an item from `header`, and gives it for the step, which runs while this waits."""
         with refusing_errors():
-            self.snapshot = Snapshot({**self.loop.cells, "": self.roots}, self.names, _MOST_VALUES)
+            self.snapshot = Snapshot({**self.loop.cells, "": self.roots}, self.names, MOST_VALUES)
             item = self._observed(self.items)
         self._draws_before = self._draws()
         self._follow((self._has_gradients, torch.get_default_dtype()))

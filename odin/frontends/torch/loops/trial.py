@@ -12,10 +12,10 @@ from odin.frontends.torch.loops.following import AbandonedError
 from odin.frontends.torch.loops.observing import GIVE_TENSORS, Observation
 from odin.frontends.torch.loops.refusals import RefusalError, UnforeseenError
 from odin.frontends.torch.loops.watcher import PRINTS, READS_LIST, WRITERS
+from odin.frontends.torch.names import Names, is_users
 from odin.frontends.torch.places import is_cells, place
 from odin.frontends.torch.program import Recording
 from odin.frontends.torch.recording import TO_PYTHON, Recorder
-from odin.frontends.torch.snapshot import Names, is_users
 from odin.frontends.torch.tracer import plain_ops
 
 _MARK_DIRTY = torch.autograd.function.FunctionCtx.mark_dirty.__code__
