@@ -116,9 +116,9 @@ def row_axes(own: ModelProgram, cut: Cut) -> dict[str, int | None]:
     ]
     count = next((size for size in counts[:2] if not isinstance(size, int)), next(iter(counts), 0))
     same = linked(count, equal)
-    for name in program.states.keys() - set(_internal(own, cut)):
-        found = [
-            a for a, size in enumerate(inputs[name].dims) if sizes.substitute(size, same) == count
-        ]
-        axes[name] = found[0] if len(found) == 1 or (found and count == 1) else None
+    for name in own.states:
+        dims = [sizes.substitute(size, same) for size in inputs[name].dims]
+        is_first = dims[:1] == [count] and own.streaming is not None  # as `export_layer` has it
+        is_clear = is_first or dims.count(count) == 1 or count == 1
+        axes[name] = dims.index(count) if count in dims and is_clear else None
     return axes

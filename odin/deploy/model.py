@@ -11,13 +11,14 @@ import numpy as np
 
 from odin import config
 from odin.deploy import cutting, description, storage
+from odin.deploy.calls import Compiled, SharedByStreams
 from odin.deploy.exported import ExportedProgram
 from odin.deploy.imported import ImportedProgram
 from odin.deploy.interface import Cut, ModelProgram, RunFunction
 from odin.deploy.model_layer import as_layer
 from odin.deploy.names import NamedTensors
 from odin.deploy.quantizing import quantized
-from odin.deploy.streams import Compiled, DelayedStream, SharedByStreams, Stream
+from odin.deploy.streams import DelayedStream, Stream
 from odin.deploy.targets import c
 from odin.graph.passes.unroll import without_single_steps
 from odin.graph.tensor import Tensor

@@ -20,13 +20,14 @@ class RingBuffers:
         self.pasts, self.feeds = pasts, {name: feeds[name] for name in pasts}
         self.arrays = {}
         for name, (ring, axis, count) in pasts.items():
-            array = self.arrays[name] = np.empty((len(states[name]), *ring.dims[1:]), ring.dtype)
+            shape: Any = (len(states[name]), *ring.shape[1:])
+            array = self.arrays[name] = np.empty(shape, ring.dtype)
             array[:, :count] = np.moveaxis(states[name], axis, 1)
             array[:, count:] = 0
             next_slots(array)[...] = count
         self._next_slots = {name: next_slots(array) for name, array in self.arrays.items()}
         self._last: Callable[[], LazyOutputs | None] = lambda: None
-        self._older = self._last
+        self._older: Callable[[], LazyOutputs | None] = self._last
         self._added: Mapping[str, np.ndarray] = {}  # by the last call
 
     def make_room(self) -> None:
@@ -59,8 +60,8 @@ class RingBuffers:
             slots, end = self.arrays[name][:, :-1][rows], self._end(name)
             if outputs is not None and outputs is not self._last():
                 end = (end - self._added[self.feeds[name]].shape[1]) % slots.shape[1]
-            parts = [slots[:, end - past.count :] if end < past.count else slots[:, :0]]
-            parts.append(slots[:, max(end - past.count, 0) : end])
+            parts = [slots[:, end - past.length :] if end < past.length else slots[:, :0]]
+            parts.append(slots[:, max(end - past.length, 0) : end])
             found[name] = np.concatenate([np.moveaxis(x, 1, past.axis) for x in parts], past.axis)
         return found
 
@@ -77,7 +78,7 @@ class RingBuffers:
             if outputs is not None and outputs.rings is not None:
                 outputs.overwritten += ((rows, self.states(outputs, rows)),)
         for name, past in self.pasts.items():
-            slots = (self._end(name) + np.arange(-past.count, 0)) % (COPIES * past.count)
+            slots = (self._end(name) + np.arange(-past.length, 0)) % (COPIES * past.length)
             first = np.moveaxis(firsts[name][rows], past.axis, 1) if name in firsts else 0
             self.arrays[name][np.ix_(rows, slots)] = first
 

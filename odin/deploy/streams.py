@@ -1,129 +1,21 @@
 """Streams: a model that carries its states from one chunk of a sequence to the next."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
-from odin.backend.small_calls import Feed, SingleKernelFunction
 from odin.deploy import cutting
-from odin.deploy.exported import ExportedProgram
-from odin.deploy.interface import Cut, ModelProgram, RunFunction, Streaming
+from odin.deploy.calls import PinnedCall, SharedByStreams, with_zero_states
+from odin.deploy.interface import Cut, ModelProgram
 from odin.deploy.names import check_names
-from odin.deploy.ring_buffers import COPIES, RingBuffers
+from odin.deploy.ring_buffers import RingBuffers
 from odin.graph.arrays import as_array
-from odin.graph.streaming.rings import Past
 
-_CALLS_BEFORE_PINNING = 8  # which takes about as long as these do
+_CALLS_BEFORE_PINNING = 8  # pinning takes about as long as so many
 _GOES_ON = np.array(False)
 _NOT_PICKLED = {"_chunks", "_carried", "_rings", "_pinned", "_repeats"}
-
-
-class Compiled:
-    """A program and its function, called by names."""
-
-    def __init__(self, program: ModelProgram, function: RunFunction) -> None:
-        self.program, self.function = program, function
-        self.inputs, self.outputs = tuple(program.inputs), tuple(program.outputs)
-
-    def run(self, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
-        if arrays.keys() != self.program.inputs.keys():
-            arrays = with_zero_states(self.program, arrays)
-        results = self.function([arrays[name] for name in self.inputs])
-        return dict(zip(self.outputs, results))  # noqa: B905  (on the path of every call)
-
-
-def with_zero_states(program: ModelProgram, arrays: dict[str, Any]) -> dict[str, Any]:
-    """All the inputs of `program`. Only states may be missing from `arrays`."""
-    required = (name for name in program.inputs if name not in program.states)
-    check_names(arrays, program.inputs, "input", required)
-    return program.zero_states(arrays) | arrays
-
-
-class SharedByStreams(Compiled):
-    """What the streams of the program `own` share. A call needs the inputs in `given`.
-
-    Its `program` is that of the `cut`, but with a ring for each of `pasts`.
-    """
-
-    def __init__(
-        self,
-        own: ModelProgram,
-        cut: Cut,
-        compiled: Callable[[ModelProgram], RunFunction],
-        has_rings: bool,
-    ) -> None:
-        program = cut.program
-        self.pasts: dict[str, Past] = {}
-        if has_rings and isinstance(program, ExportedProgram):
-            program, self.pasts = cutting.ringed(own, cut, COPIES)
-        super().__init__(program, compiled(program))
-        self.own, self.cut, self.feeds = own, cut, tuple(program.states.items())
-        self.given = cut.program.inputs.keys() - cut.program.states.keys()
-        self.shown_pasts = {cut.program.states[name] for name in self.pasts} & own.outputs.keys()
-        self.checks_length = cut.streaming != Streaming()
-
-    def own_outputs(self, results: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        """Those of `results` that the model has, with None for any that feeds a ring."""
-        return {y: None if y in self.shown_pasts else results[y] for y in self.own.outputs}
-
-    @functools.cached_property
-    def row_axes(self) -> dict[str, int | None]:
-        return cutting.row_axes(self.own, self.cut)
-
-
-class _PinnedCall(NamedTuple):
-    """A stream's call for one set of shapes, on memory of its own. It changes states in place."""
-
-    inputs: dict[str, np.ndarray]
-    start: Callable[[], bool]
-    outputs: dict[str, Any]
-    rings: RingBuffers | None  # if the outputs show them
-    added: dict[str, np.ndarray]
-
-    @classmethod
-    def of(
-        cls,
-        chunks: SharedByStreams,
-        arrays: Mapping[str, Any],
-        carried: Mapping[str, np.ndarray],
-        rings: RingBuffers | None,
-    ) -> "_PinnedCall | None":
-        """The call for `arrays` like these, if they run as one kernel."""
-        function, specs = getattr(chunks.function, "__self__", None), chunks.program.inputs
-        if not isinstance(function, SingleKernelFunction):
-            return None
-        inputs = {name: np.empty(np.shape(x), specs[name].dtype) for name, x in arrays.items()}
-        feeds = [
-            Feed(chunks.inputs.index(name), chunks.outputs.index(output), name in chunks.pasts)
-            for name, output in chunks.cut.program.states.items()
-        ]
-        found = function.pinned([(inputs | carried)[name] for name in chunks.inputs], feeds)
-        if found is None:
-            return None
-        results = dict(zip(chunks.outputs, found[1], strict=True))
-        shown = rings if chunks.shown_pasts else None
-        return cls(inputs, found[0], chunks.own_outputs(results), shown, results)
-
-    def run(self, arrays: Mapping[str, Any]) -> dict[str, np.ndarray] | None:
-        """The outputs; or None, with nothing changed, if the call has to go the usual way."""
-        inputs, start, outputs, rings, added = self
-        if arrays.keys() != inputs.keys():
-            return None
-        for name, own in inputs.items():
-            x = arrays[name]
-            if type(x) is not np.ndarray or x.dtype is not own.dtype:
-                x = as_array(x, own.dtype.name, f"input {name!r}")
-            if x.shape != own.shape:
-                return None
-            own[...] = x
-        if rings is not None:
-            rings.make_room()
-        if not start():
-            return None
-        results = {name: y if y is None else y.copy() for name, y in outputs.items()}
-        return results if rings is None else rings.as_outputs(results, added)
 
 
 class Stream:
@@ -141,9 +33,9 @@ class Stream:
     _firsts: Mapping[str, np.ndarray] = {}
     _after_last: dict[str, np.ndarray] | None = None  # the states after a chunk that must be last
     # After a call these hold the states, until someone reads or sets `states`.
-    _carried: dict[str, np.ndarray]
+    _carried: Mapping[str, np.ndarray] = {}
     _rings: RingBuffers | None = None
-    _pinned: "_PinnedCall | None" = None
+    _pinned: PinnedCall | None = None
     _repeats: tuple[Any, int] = None, 0  # the shapes of the last call, and how often they came
 
     def __init__(self, model: Any, states: Mapping[str, Any]) -> None:
@@ -159,7 +51,7 @@ class Stream:
 
     @functools.cached_property
     def states(self) -> dict[str, np.ndarray]:
-        states = self._carried | (self._rings.states() if self._rings else {})
+        states = {**self._carried, **(self._rings.states() if self._rings else {})}
         return {name: states[name] for name in self._chunks.cut.program.states}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -180,7 +72,7 @@ class Stream:
     def _run(self, chunks: SharedByStreams, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
         rings, program = self._rings, chunks.cut.program
         goes_on = "states" not in self.__dict__ and arrays.keys() == chunks.given
-        given = (self._carried if goes_on else self.states) | arrays
+        given = {**(self._carried if goes_on else self.states), **arrays}
         if chunks.pasts and not goes_on:
             given = with_zero_states(program, given)
             pasts = {name: _checked_state(program, name, given[name]) for name in chunks.pasts}
@@ -196,11 +88,11 @@ class Stream:
         self._carried, self._rings = carried, rings
         self.__dict__.pop("states", None)
 
-        shapes = list(map(np.shape, arrays.values())) if goes_on and not self._pinned else None
-        count = self._repeats[1] + 1 if shapes == self._repeats[0] is not None else 0
+        shapes, (before, count) = list(map(np.shape, arrays.values())), self._repeats
+        count = count + 1 if goes_on and shapes == before and self._pinned is None else 0
         self._repeats, self._pinned = (shapes, count), None
         if count == _CALLS_BEFORE_PINNING:
-            self._pinned = _PinnedCall.of(chunks, arrays, carried, rings)
+            self._pinned = PinnedCall.of(chunks, arrays, carried, rings)
         outputs = chunks.own_outputs(results)
         return rings.as_outputs(outputs, results) if rings and chunks.shown_pasts else outputs
 
@@ -237,12 +129,12 @@ class Stream:
             states = {name: np.array(value) for name, value in self.states.items()}
             rings = None
         else:
-            states, rings = self._carried, self._rings
+            states, rings = dict(self._carried), self._rings
         axes = self._chunks.row_axes
         if shared := [name for name in states if axes[name] is None]:
             raise ValueError(
                 f"the model leaves open which axis of the state {shared[0]!r} holds the rows. "
-                "Export it with None for the number of rows, or set `stream.states` yourself."
+                "Export it again, with None for the number of rows, or set `stream.states`."
             )
         for name, value in states.items():
             axis = axes[name] or 0
@@ -305,7 +197,8 @@ class DelayedStream(Stream):
             self._outputs: dict[str, np.ndarray] = {}
 
     def __call__(self, /, **arrays: Any) -> dict[str, np.ndarray]:
-        plan, steps = self._plan, self._steps()
+        plan = self._plan
+        steps = 0 if self._is_steady else self._steps().max(initial=0)
         for name, axis in plan.cut.time:
             shape = np.shape(arrays.get(name, ()))
             if axis < len(shape) and not plan.cut.streaming.fits(shape[axis]):
@@ -318,45 +211,40 @@ class DelayedStream(Stream):
         self._is_steady = self._is_steady or self._without_zeros(results, steps)
         return results
 
-    def _steps(self) -> int:
-        """The length of the longest sequence so far, while it matters."""
-        counter = self._plan.delay.counter
-        return 0 if self._is_steady else int(np.max(self.states.get(counter, 0), initial=0))
+    def _steps(self) -> np.ndarray:
+        """The length of each row's sequence so far. To read `states` would copy the rings."""
+        states = self.__dict__.get("states", self._carried)
+        return np.array(states.get(self._plan.delay.counter, 0))
 
     def _without_zeros(self, results: dict[str, np.ndarray], steps: int) -> bool:
         """Cut off what precedes the sequence after so many `steps`, and say if there was none."""
         counts = [0]
         for name, late in self._plan.outputs.items():
-            if late is not None and (count := int(late.lag - steps * late.rate)) > 0:
+            if late is not None and (count := int(late.lag - int(steps) * late.rate)) > 0:
                 results[name] = results[name][_along(late.axis, slice(count, None))]
                 counts.append(count)
         return not max(counts)
 
     def flush(self) -> dict[str, np.ndarray]:
         """End the sequence, and return the rest of its outputs. The stream then starts again."""
-        plan, specs = self._plan, self._chunks.own.outputs
+        plan, specs, steps = self._plan, self._chunks.own.outputs, self._steps()
         if not plan.fillers:
             raise ValueError("this model has no free time axis, so it has no outputs to flush.")
-        if not self._inputs and np.any(self.states.get(plan.delay.counter, 0)):
-            raise ValueError(
-                "this stream was given its states, so it needs a chunk before a flush."
-            )
+        if not self._inputs and steps.any():
+            raise ValueError("a stream that was given its states needs a chunk before a flush.")
         if not self._inputs:
             self.reset()
             return {
                 name: np.zeros([n or 0 for n in y.shape or ()], y.dtype)
                 for name, y in specs.items()
             }
-        steps, counts = self._steps(), np.asarray(self.states.get(plan.delay.counter, 0))
-        if ((counts > 0) & (counts < plan.delay.least)).any():
+        if ((steps > 0) & (steps < plan.delay.least)).any():
             raise ValueError(f"this model needs a sequence of at least {plan.delay.least} steps.")
         if plan.delay.filler:
             arrays = self._inputs | dict.fromkeys(plan.ended, ~_GOES_ON)
             for name, (axis, length) in plan.fillers.items():
-                shape = arrays[name].shape
-                arrays[name] = np.zeros(
-                    (*shape[:axis], length, *shape[axis + 1 :]), arrays[name].dtype
-                )
+                x = arrays[name]
+                arrays[name] = np.zeros((*x.shape[:axis], length, *x.shape[axis + 1 :]), x.dtype)
             results = self._run(self._chunks, arrays)
         else:
             feeds = self._chunks.own.states.items()
@@ -365,6 +253,6 @@ class DelayedStream(Stream):
             if late is not None:
                 results[name] = results[name][_along(late.axis, slice(late.rest))]
         if not self._is_steady:
-            self._without_zeros(results, steps)
+            self._without_zeros(results, steps.max(initial=0))
         self.reset()
         return {name: results[name] for name in specs}

@@ -151,6 +151,16 @@ def test_states_other_inputs_and_outputs_at_two_rates():
         assert_same(np.concatenate([piece[name] for piece in pieces], 1), whole[name], 1e-10)
 
 
+def test_saved_states_go_on_in_another_stream(path):
+    model, live = with_layer(path, N.Sequence([same(7), N.GRU(4)]))
+    stream, other, x = model.stream(delay=True), model.stream(delay=True), normal(2, 6, 4)
+    first = stream(x=x[:, :2])["y"]
+    other.states = stream.states
+    with pytest.raises(ValueError, match="needs a chunk"):
+        other.flush()
+    assert_same(np.concatenate([first, *through(other, x[:, 2:], [0, 2])], 1), live(x), 1e-10)
+
+
 def test_a_row_that_starts_again_begins_with_zeros(path):
     model, live = with_layer(path, N.Sequence([same(), N.LSTM(4, learn_state=True), same()]))
     stream, x = model.stream(delay=True), normal(2, 9, 4)
@@ -180,10 +190,11 @@ def test_what_no_delay_can_serve_says_what_to_do():
     with pytest.raises(ValueError, match="None for the size of time"):
         layer_model(layer, (1, 4, 4)).stream(delay=True)
     x, total = K.placeholder(FREE), K.placeholder((None, 4))
-    y = N.GRU(4)(layer(x))
-    outputs = {"y": y, "new": total + K.sum(x, 1)}
-    with pytest.raises(ValueError, match="'total' by hand"):
-        exported({"x": x, "total": total}, outputs, states={"total": "new"}).stream(delay=True)
+    y = same()(N.GRU(4)(layer(x), state=total))
+    for new in total + K.sum(x, 1), y[:, -1]:
+        model = exported({"x": x, "total": total}, {"y": y, "new": new}, states={"total": "new"})
+        with pytest.raises(ValueError, match="'total' by hand"):
+            model.stream(delay=True)
 
 
 def test_a_state_may_be_called_delay(path):

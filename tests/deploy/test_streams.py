@@ -1,5 +1,6 @@
 """`export`: a stream, its C and its ONNX carry all that the graph recalls, and nothing twice."""
 
+import copy
 import json
 import pickle
 from pathlib import Path
@@ -453,9 +454,12 @@ def test_zeros_in_one_row_of_the_states_restart_that_row(name, rows, tmp_path):
     model, live = with_layer(tmp_path / "m", N.Sequence(RESTARTED[name]()), (rows, None, 4))
     x, stream = normal(2, 8, 4), model.stream()
     stream(x=x[:, :4])
+    other = copy.copy(stream)
+    other.reset([1])
     for value in stream.states.values():
         value[1] = 0
     y = stream(x=x[:, 4:])["y"]
+    assert_same(other(x=x[:, 4:])["y"], y)
     assert_same(y[0], live(x)[0][-len(y[0]) :], 1e-5)
     assert_same(y[1], live(x[:, 4:])[1], 1e-5)
 

@@ -6,26 +6,23 @@ new graph is still the old one, for any length, until something else is put for 
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from odin.graph import long_sums, sizes, walk
+from odin.graph import long_sums, walk
 from odin.graph.dtypes import FLOATS
 from odin.graph.following import Sliding
-from odin.graph.ops.arithmetic import add, maximum, minimum, multiply
+from odin.graph.ops.arithmetic import add, maximum, multiply
 from odin.graph.ops.arranging import concatenate
-from odin.graph.ops.gathering import gather
-from odin.graph.ops.logic import where
 from odin.graph.primitives import elementwise as e, reductions as r
 from odin.graph.primitives.convolution import CONV
 from odin.graph.primitives.custom import CUSTOM
-from odin.graph.primitives.definition import resized
-from odin.graph.primitives.leaves import IOTA, NOISE, PLACEHOLDER, SIZE, size_tensor
-from odin.graph.primitives.movement import CONCAT, PAD, SLICE, filled, narrow, reshape, unbroadcast
+from odin.graph.primitives.leaves import IOTA, NOISE, PLACEHOLDER, SIZE
+from odin.graph.primitives.movement import CONCAT, PAD, SLICE, filled
 from odin.graph.primitives.scan import RESULT, SCAN
-from odin.graph.sizes import Dim
 from odin.graph.streaming.axes import recurrent
+from odin.graph.streaming.marks import Marks, steps_mark
 from odin.graph.streaming.respelling import respelled
 from odin.graph.streaming.timing import (
     AHEAD,
@@ -36,7 +33,6 @@ from odin.graph.streaming.timing import (
     UnstreamableError,
 )
 from odin.graph.streaming.user_states import ByHand
-from odin.graph.substitution import substitute
 from odin.graph.tensor import Tensor
 
 _BACKWARDS = "runs backwards, so it looks ahead in time"
@@ -55,28 +51,12 @@ def neutral(op: Any, dtype: str) -> float:
     return total if dtype in FLOATS else max(total, np.iinfo(dtype).min)
 
 
-class Recalled(NamedTuple):
-    """The value that the next chunk puts for a mark, and the user's node that needs it."""
-
-    next: Tensor
-    source: Tensor
-
-
-def steps_mark() -> Tensor:
-    """A new mark for the number of steps in all the earlier chunks."""
-    return e.IDENTITY(size_tensor(0))
-
-
-class Chunked:
+class Chunked(Marks):
     """`outputs` for one chunk of the inputs in `timings`, which gains the stride.
 
     A node has a timing; or is among the `summaries` of the sequence so far (a last state, a sum);
     or is `untracked`, since the user's own states account for its time; or else is the same for
     every step of a chunk.
-
-    Attributes:
-        recalled: the marks. Those of one loop are in the order of its carries.
-        steps: a `steps_mark`, which `outputs` may read already.
     """
 
     def __init__(
@@ -86,9 +66,8 @@ class Chunked:
         by_hand: ByHand,
         steps: Tensor | None = None,
     ) -> None:
-        self.timings, self.by_hand, self.sources = timings, by_hand, outputs
-        self.recalled: dict[Tensor, Recalled] = {}
-        self.steps = steps_mark() if steps is None else steps
+        super().__init__(timings, steps_mark() if steps is None else steps, outputs[0])
+        self.by_hand, self.sources = by_hand, outputs
         self.summaries: set[Tensor] = set()
         self.untracked: set[Tensor] = set()
         self.extended: set[Tensor] = set()  # sequences that still have the user's context ahead
@@ -99,7 +78,6 @@ class Chunked:
         self.from_sequences = walk.dependents(order, timings)
         self.values = _without_conditions(order, outputs)
         self.reaching_steps = self._reaching_steps(order)
-        self.source = outputs[0]  # the node of the user's that is being rewritten
         try:
             self.outputs = walk.transform(outputs, self._visit, {x: x for x in timings})
         except UnstreamableError as error:
@@ -264,25 +242,9 @@ class Chunked:
             return self._joined(parts, attrs["axis"])
         return self._joined(list(node.inputs), attrs["axis"]) if op is CONCAT else None
 
-    def _zeros(self, x: Tensor, count: Dim) -> Tensor:
-        """So many elements of zeros, to join to the sequence `x`."""
-        return filled(0, resized(x.dims, self.timings[x].axis, count), x.dtype)
-
-    def _timed(self, node: Tensor, timing: Timing) -> Tensor:
-        self.timings[node] = timing
-        return node
-
     def _summary(self, node: Tensor) -> Tensor:
         self.summaries.add(node)
         return node
-
-    def _recall(self, mark: Tensor, new: Tensor) -> Tensor:
-        self.recalled[mark] = Recalled(new, self.source)
-        return new
-
-    def _held(self, first: Tensor) -> Tensor:
-        mark = e.IDENTITY(first)
-        return self._recall(mark, mark)
 
     def _goes_on(self, scan: Tensor) -> bool:
         """Whether the next chunk continues `scan`.
@@ -332,13 +294,6 @@ class Chunked:
         if scan.attrs["loop"].reverse:
             raise UnstreamableError(_BACKWARDS, self.source.inputs[0])
         return self._summary(node)
-
-    def _elapsed(self, size: Dim) -> Tensor:
-        """How far an axis of `size` has moved on in the earlier chunks."""
-        time, stride = self.timings.time, self.timings.stride
-        start = stride * (self.timings.least + 1)
-        a, b = (sizes.substitute(size, {time: steps}) for steps in (start, start + stride))
-        return self.steps // stride * size_tensor(b - a)
 
     def _counted(self, node: Tensor) -> Tensor:
         size = node.attrs["size"]
@@ -402,48 +357,6 @@ class Chunked:
             x, heads = self._after(concatenate(heads, axis), x), []
         parts = [part for part in (*heads, x, *tails) if part is x or part.dims[axis] != 0]
         return self._timed(concatenate(parts, axis), self.timings.plain(x)[0])
-
-    def _after(self, head: Tensor, x: Tensor) -> Tensor:
-        """The sequence `x` with `head` ahead of it. Later chunks have their past there."""
-        timing, length = self.timings.plain(x)
-        axis, count = timing.axis, self.timings.length(head.dims[timing.axis]).extra
-        if timing.ready + count < 0:
-            raise UnstreamableError(AHEAD, timing.cause)
-        if timing.ready >= 0:
-            past = e.IDENTITY(head)
-            joined = CONCAT(past, x, axis=axis)
-            advance = sizes.maximum(x.dims[axis] - length.extra, 0)
-            self._recall(past, narrow(joined, axis, advance, count))
-        else:
-            size = x.dims[axis] + count
-            places = IOTA(size=size) + self._elapsed(size)
-            at_head = reshape(places < count, resized((1,) * x.ndim, axis, size))
-            if count == 1 or not unbroadcast(head).ndim:
-                heads = narrow(head, axis, 0, 1)
-            else:
-                heads = gather(head, minimum(places, count - 1), axis)
-            joined = where(at_head, heads, self._from_earlier(x, count))
-        return self._timed(joined, timing._replace(ready=timing.ready + count))
-
-    def _from_earlier(self, x: Tensor, count: int) -> Tensor:
-        """`x` from `count` elements earlier, as in a delay that starts with `x[:, :-1]`.
-
-        The last chunk could not finish those, so they are made from the past of what it could.
-        """
-        timings, (timing, length) = self.timings, self.timings.plain(x)
-        margin = math.ceil(count / length.rate / timings.stride) * timings.stride
-        order = [y for y in walk.toposort([x]) if y.op not in (SCAN, CUSTOM)]
-        done = {y for y in order if y not in timings or 0 <= timings[y].ready < math.inf}
-        first: Tensor = timings.time.source
-        steps = sizes.of_atom(timings.time) + margin
-        longer = {first: self._zeros(first, steps)}  # it gives all sizes the margin
-        for y in (y for y in walk.toposort([x], done) if y in done):
-            longer[y] = y
-            if y in timings:
-                longer[y] = self._after(self._zeros(y, int(margin * timings.plain(y)[1].rate)), y)
-        (early,), axis = substitute([x], longer), timing.axis
-        early = PAD(early, axis=axis, start=0, step=1, size=early.dims[axis] + count)
-        return narrow(early, axis, int(margin * length.rate) - count, x.dims[axis] + count)
 
 
 def _operands(node: Tensor) -> Sequence[Tensor]:

@@ -151,7 +151,8 @@ class _Delaying:
         if op is SIZE and timings.vary([attrs["size"]]):
             rate, extra = timings.length(attrs["size"])
             so_far = size_tensor(self._size(rate, 0)) + int(extra - self.filler * rate)
-            return maximum(so_far, 1)  # type: ignore[no-any-return]
+            is_length = any(x.dims[t.axis] == attrs["size"] for x, t in timings.items())
+            return maximum(so_far, 1) if is_length else so_far  # an early mean has no terms yet
         if op in (IOTA, NOISE) and (axes := timings.axes(node)):
             timings[node] = Timing(axes[0], timings.length(node.dims[axes[0]]).extra)
             return self._stepwise(node, min(ready := self._ready(node), 0), ready)

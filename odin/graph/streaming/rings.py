@@ -7,7 +7,7 @@ Whoever runs the graph writes those once all of its checks have passed.
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,7 +59,8 @@ def _compute_recall(
 
 def next_slots(ring: np.ndarray) -> np.ndarray:
     """A view of the number of each row's next slot."""
-    return ring[(slice(None), -1, *[0] * (ring.ndim - 2))]
+    first: Any = (slice(None), -1, *[0] * (ring.ndim - 2))
+    return np.asarray(ring[first])
 
 
 # The elements at `positions` of axis 1, if `new` follows the last `count` elements of `ring`.
@@ -67,11 +68,11 @@ RECALL = Primitive("recall", _infer_recall, _compute_recall, over_time=None, lis
 
 
 class Past(NamedTuple):
-    """A state that holds the last `count` elements of a sequence on `axis`, and its `ring`."""
+    """A state that holds the last `length` elements of a sequence on `axis`, and its `ring`."""
 
     ring: Tensor
     axis: int
-    count: int
+    length: int
 
 
 def with_rings(
@@ -98,7 +99,7 @@ def _gains(past: Past, nodes: Sequence[Tensor], stride: int) -> bool:
     reads = sum(x.dims[1] for x in nodes if x.op is RECALL and x.inputs[0] is past.ring)
     lookups = sizes.evaluate(reads, dict.fromkeys(sizes.symbols(reads), stride))
     vectors = sizes.estimate(past.ring.dims[2:]) / _VECTOR
-    return lookups * (math.ceil(vectors) + _LOOKUP) < 3 * past.count * vectors
+    return lookups * (math.ceil(vectors) + _LOOKUP) < 3 * past.length * vectors
 
 
 def _rewritten(

@@ -25,8 +25,9 @@ from odin.graph.primitives.movement import (
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim, Dims
 from odin.graph.streaming.axes import Linked, equations, linked, on_one_time
-from odin.graph.streaming.chunking import Chunked, Recalled, steps_mark
+from odin.graph.streaming.chunking import Chunked
 from odin.graph.streaming.delaying import Clock, Delay, delayed
+from odin.graph.streaming.marks import Recalled, steps_mark
 from odin.graph.streaming.user_states import by_hand, require_loop_state
 from odin.graph.substitution import substitute
 from odin.graph.tensor import Tensor

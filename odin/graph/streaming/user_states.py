@@ -41,15 +41,20 @@ def by_hand(outputs: Sequence[Tensor], states: Mapping[Tensor, Tensor], timings:
 
 def require_loop_state(state: Tensor, new: Tensor) -> None:
     """Raise unless `state` starts a loop that ends in `new`. No other can be made to run late."""
-    ends = _back_from([new], lambda x: not (x.op.view or x.op in (e.IDENTITY, CONCAT)))
-    for end in (x for x in ends if not (x.op.view or x.op in (e.IDENTITY, CONCAT))):
-        scan = end.inputs[0] if end.op is RESULT else None
-        if scan is None or state not in walk.toposort(
-            scan.attrs["loop"].named_inputs(scan.inputs).states
-        ):
+
+    def computes(node: Tensor) -> bool:
+        return not (node.op.view or node.op in (e.IDENTITY, CONCAT))
+
+    for end in filter(computes, _back_from([new], computes)):
+        firsts = []
+        if end.op is RESULT:
+            (scan,) = end.inputs
+            firsts = scan.attrs["loop"].named_inputs(scan.inputs).states
+        index = end.attrs.get("index", 0)
+        if state not in walk.toposort(firsts[index : index + 1]):
             raise UnstreamableError(
                 f"feeds the state {state.name!r} by hand, in a model that looks ahead. "
-                "Leave that state out, since a stream carries all that it needs",
+                "Feed it from a loop's final state, or leave it to the stream",
                 new,
             )
 
