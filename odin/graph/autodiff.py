@@ -139,7 +139,7 @@ def _with_stand_ins(
         for node in written:
             inherit(node.origin or origins.UNKNOWN)
             is_composite = node.op is COMPOSITE
-            form = DEFINITIONS[COMPOSITE](node) if is_composite else stable_form(node, targets)
+            form = DEFINITIONS[COMPOSITE](node)[0] if is_composite else stable_form(node, targets)
             if form is not None:
                 stand_ins[node] = form
                 order |= dict.fromkeys(walk.toposort([form], order))

@@ -3,6 +3,10 @@
 The unit is a multiply-add of a large product, of which a core does about 100 in a nanosecond.
 """
 
+import math
+
+from odin.graph.sizes import Dim
+
 ELEMENT_WORK = 8  # an element-wise result
 
 # A loop kernel's threads.
@@ -29,3 +33,39 @@ SAVED_BYTE_WORK = 20  # writing a byte of a step's history to memory, and readin
 MOVED_BYTE_WORK = 30  # handing a byte of its inputs or outputs to a loop that recomputes
 RECOMPUTE_WORK = 20_000  # running the least step of a row a second time, in chunks
 PARTIAL_VECTOR = 1.75  # whole vectors that take as long as one with unused lanes
+
+# The forms of a step.
+SPARE_NODES = 600  # that a rewrite may add to a step: a hundred take about a second to build
+STRAIGHT_OPERATIONS = 160  # of a row's step, if its gradient is still to fit straight code
+PRODUCT_WORK = 600  # a row's share of starting a product with packed weights
+SEARCHED_NODES = 20_000  # that a proof may visit, in about a second
+SWEEPS_A_SCATTER = 3  # of a state that is not changed in place: to clear, to add and to copy
+FREE_SLOTS = 4096  # a guess at the length of such a state, if only a call knows it
+SHORT_CALL = 64  # rows times steps
+
+
+def takes_numbers(count: Dim) -> bool:
+    """Whether `count` elements that were just written are quicker one by one than as a vector."""
+    return isinstance(count, int) and (count - 1) * WAITING_WORK <= RELOAD_WORK
+
+
+def is_worth_joining(shape: tuple[int | None, ...]) -> bool:
+    """Whether a product fewer in each step pays for copying these weights once in each call."""
+    return all(shape) and ELEMENT_WORK * math.prod(filter(None, shape)) < SHORT_CALL * PRODUCT_WORK
+
+
+def gains_by_unrolling(length: int, scale: int = 1) -> bool:
+    """Whether entering a loop costs more than the overlap that its steps lose if written out."""
+    return length * WAITING_WORK <= scale * (STEP_WORK + RELOAD_WORK + WAITING_WORK)
+
+
+def gains_in_place(count: Dim, slots: Dim, width: int) -> bool:
+    """Whether to visit `count` positions beats a sweep of all `slots`, each of `width` elements.
+
+    Any two positions may be the same, so each is compared with each.
+    """
+    if not isinstance(count, int) or not count:
+        return False
+    others = (slots if isinstance(slots, int) else FREE_SLOTS) - count
+    each = width * ELEMENT_WORK
+    return count * (RELOAD_WORK + count * each) < SWEEPS_A_SCATTER * others * each

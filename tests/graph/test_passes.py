@@ -40,6 +40,7 @@ CASES = {
     "two_flips": (K.flip(K.flip(K.flip(X, 0), 1), 1), "flip"),
     "part_of_a_concatenation": (K.concatenate([X, Y])[2:], ""),
     "view_of_one_number": (K.ones((2, 3))[1:], "broadcast"),
+    "broadcast_of_one_number": (spread(K.reshape(K.ones(()), (1, 1))), "broadcast"),
     "check_that_cannot_fail": (e.CHECK(X, K.ones((2, 3), "bool"), message="", size=0), ""),
     "arithmetic_on_constants": (K.exp(K.ones(()) + 1), ""),
     "arithmetic_before_broadcast": (K.exp(spread(ROW)), "exp broadcast"),

@@ -19,6 +19,7 @@ COUNT = int(os.environ.get("ODIN_TEST_PROGRAMS", "3"))
 OPS = ["tanh", "sigmoid", "softplus", "sin", "softmax", "normalise", "prod", "cumsum", "flip"]
 OPS += ["stop", "add", "subtract", "multiply", "divide", "outer", "bias", "bias", "scalar"]
 OPS += ["choose", "custom", "vector", "singular", "fold", "relu", "max"]
+OPS += ["dot", "dot", "tied", "batched", "cholesky", "inverse", "solve", "substitute", "pick"]
 OPS += ["cholesky", "inverse", "slogdet", "solve", "substitute", "triangle", "argmax", "batched"]
 
 

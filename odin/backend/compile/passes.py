@@ -34,6 +34,7 @@ class Target:
         convolves: whether it runs a convolution whole.
         keeps: whether it runs a composite op by its name, and not by its definition.
         own_loops: gives the results of each loop, if it has a better form for some.
+        has_registers: whether its kernels can keep the states of a short step in registers.
         flags: one for each check on values. Their counts follow the graph's own outputs.
     """
 
@@ -42,6 +43,7 @@ class Target:
     keeps: Callable[[Tensor], bool] = lambda node: False
     gpu: "Mappings | None" = None
     own_loops: Callable[[Tensor, list[Tensor]], Results[Tensor]] | None = None
+    has_registers: bool = False
     flags: list[Flag] = field(default_factory=list)
 
     def refusal(self, loop: Loop) -> str | None:
@@ -54,6 +56,10 @@ class Target:
         """The `refusal` of a loop after `hoist`. That may be new, but an engine has no totals."""
         loops = (x.attrs["loop"] for x in walk.with_bodies([scan]) if x.op is SCAN)
         return None if any(x.totals for x in loops) else self.refusal(scan.attrs["loop"])
+
+
+def _heads(graph: list[Tensor], target: Target) -> list[Tensor]:
+    return graph if target.no_kernels else normal_form.PASSES["heads"](graph)
 
 
 def _decompose(graph: list[Tensor], target: Target) -> list[Tensor]:
@@ -105,6 +111,8 @@ PASSES: dict[str, Callable[[list[Tensor], Target], list[Tensor]]] = {
     "written": lambda graph, _: graph,
     **{name: _for_any_target(run) for name, run in normal_form.PASSES.items()},
     "expand": lambda graph, target: normal_form.expand(graph, target.keeps),  # keeps its place
+    "heads": _heads,
+    "tiny": lambda graph, target: normal_form.tiny_steps(graph) if target.has_registers else graph,
     "merge": lambda graph, _: merge_loops(graph),
     "decompose": _decompose,
     "simplify": lambda graph, _: prune(simplify(graph)),

@@ -109,7 +109,8 @@ def _lowered(
 ) -> Lowered:
     """The graph as it is to run, with the C that it cannot do without loaded into `resources`."""
     is_native = engine.on_host and no_kernels is None
-    target = Target(no_kernels, is_direct if is_native else engine.convolves)
+    convolves = is_direct if is_native else engine.convolves
+    target = Target(no_kernels, convolves, has_registers=no_kernels is None)
     lowered = lower(outputs, target, settings.dump)
     if settings.matmul_precision == "bfloat16":
         resources.bfloat16 = no_kernels is None and runtime.gains_from_bfloat16()

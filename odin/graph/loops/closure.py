@@ -67,8 +67,6 @@ def close(
 def without_invariant_work(scan: Tensor) -> Tensor:
     """`scan`, with what a rewrite of its step has left that no step changes computed before it."""
     loop: Loop = scan.attrs["loop"]
-    if loop.is_normal:
-        return scan
     states, sequences, invariants = loop.named_inputs(scan.inputs)
     given = dict(zip(loop.invariants, invariants, strict=True))
     closed, captured = close(replace(loop, invariants=()), [], scan.attrs["length"], given)

@@ -4,11 +4,11 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 
-from odin.graph import sizes, walk
+from odin.graph import costs, sizes, walk
 from odin.graph.primitives.custom import CUSTOM, CUSTOM_RESULT
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.movement import CONCAT, PAD
-from odin.graph.primitives.reductions import MAX
+from odin.graph.primitives.reductions import MAX, SUM
 from odin.graph.primitives.scan import SCAN, Loop
 from odin.graph.tensor import Tensor
 
@@ -18,6 +18,9 @@ Network = dict[Hashable, dict[Hashable, float]]
 def _is_cheap(node: Tensor) -> bool:
     # A maximum is compared with its operand, which an engine may round differently the second
     # time. So it is taken again with that operand, never saved beside it.
+    if node.op is SUM:
+        terms = sizes.product(node.inputs[0].dims[axis] for axis in node.attrs["axes"])
+        return costs.takes_numbers(terms)
     return (
         node.op.elementwise
         or node.op.view

@@ -16,7 +16,7 @@ from odin.utils import nest
 
 # A gradient keeps room for each step that a loop might take. So more steps than these are taken by
 # loops inside loops, each of which runs again for its gradient.
-_MOST_STEPS = 128
+_STEPS_A_LEVEL = 128
 
 
 def while_loop(
@@ -65,8 +65,8 @@ def while_loop(
         ).last
 
     lengths = [most]
-    if isinstance(most, int) and most > _MOST_STEPS:
-        depth = math.ceil(math.log(min(most, 2**40), _MOST_STEPS))
+    if isinstance(most, int) and most > _STEPS_A_LEVEL:
+        depth = math.ceil(math.log(min(most, 2**40), _STEPS_A_LEVEL))
         lengths = [int(min(most, 2**40) ** (1 / depth)) + 1] * depth
     start = [*nest.flatten(init), filled(0, running.dims, "int64"), running]
     return nest.unflatten(init, repeated(start, lengths))

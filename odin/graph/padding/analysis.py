@@ -39,7 +39,7 @@ class PaddingAnalysis(Findings):
         self, lengths: Lengths, facts: Mapping[Tensor, Facts], rows: Mapping[Tensor, AxisPlace]
     ) -> None:
         super().__init__(lengths, facts, rows)
-        self._normal: dict[Tensor, Tensor] = {}
+        self._normal: dict[Tensor, list[Tensor]] = {}
         self._loops: dict[Tensor, Callable[[int], Facts]] = {}
 
     def follow(self, outputs: Sequence[Tensor]) -> list[Facts]:
@@ -49,6 +49,8 @@ class PaddingAnalysis(Findings):
                 continue
             if node.op is LOOP_GRADIENT:  # only its results have values
                 self.facts[node] = plain(FINITE)
+            elif node.op is SCAN and not node.attrs["loop"].is_normal:
+                self._normal[node], self.facts[node] = DEFINITIONS[SCAN](node), plain(FINITE)
             elif (normal := self._normal_form(node)) is not node:
                 (self.facts[node],) = self.follow([normal])
                 if normal in self.rows:
@@ -59,12 +61,10 @@ class PaddingAnalysis(Findings):
         return [self.facts[node] for node in outputs]
 
     def _normal_form(self, node: Tensor) -> Tensor:
-        """What to follow in place of a composite op, a gradient, or a loop as it was written."""
-        if node.op is RESULT:
-            return walk.remake(node, [self._normal.get(scan, scan) for scan in node.inputs])
-        if node.op in DEFINITIONS and not (node.op is SCAN and node.attrs["loop"].is_normal):
-            self._normal[node] = DEFINITIONS[node.op](node)
-        return self._normal.get(node, node)
+        """What to follow for a composite op, a gradient, or a result of a loop as written."""
+        if node.op is RESULT and node.inputs[0] in self._normal:
+            return self._normal[node.inputs[0]][node.attrs["index"]]
+        return DEFINITIONS[node.op](node)[0] if node.op in DEFINITIONS.keys() - {SCAN} else node
 
     def _follow_rows(self, node: Tensor) -> None:
         """Where rows mix in a value that has time, a real step may meet another row's padding."""

@@ -99,6 +99,12 @@ def _view_of_one_number(node: Tensor) -> Tensor | None:
     return broadcast(reshape(unbroadcast(x), ()), node.dims)
 
 
+@rule(BROADCAST)
+def _broadcast_of_one_number(node: Tensor) -> Tensor | None:
+    (x,) = node.inputs
+    return broadcast(x.inputs[0], node.dims) if x.op is RESHAPE and not x.inputs[0].dims else None
+
+
 @rule(e.CHECK)
 def _check_that_cannot_fail(node: Tensor) -> Tensor | None:
     return node.inputs[0] if _holds(node.inputs[1], 1) else None
@@ -193,14 +199,19 @@ def _zeros_in_place_of_zeros(node: Tensor) -> Tensor | None:
     return x if is_test else None
 
 
-TRANSPOSES = _transpose_that_moves_nothing, _two_transposes, _transpose_before_broadcast
-RULES = (
-    *TRANSPOSES,
+VIEWS = (
+    _transpose_that_moves_nothing,
+    _two_transposes,
+    _transpose_before_broadcast,
     _to_the_same_shape,
     _two_of_a_kind,
     _two_flips,
     _part_of_a_concatenation,
     _view_of_one_number,
+    _broadcast_of_one_number,
+)
+RULES = (
+    *VIEWS,
     _check_that_cannot_fail,
     _arithmetic_on_constants,
     _arithmetic_before_broadcast,

@@ -10,7 +10,7 @@ from odin.graph.autodiff import backpropagate
 from odin.graph.primitives.deferred import GRADIENT_RESULT, LOOP_GRADIENT
 from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.movement import filled
-from odin.graph.primitives.scan import SCAN, results_of, with_loop
+from odin.graph.primitives.scan import RESULT, SCAN, Results, results_of, with_loop
 from odin.graph.tensor import Tensor
 
 
@@ -35,8 +35,10 @@ class _LoopGraph(NamedTuple):
     values: dict[Tensor, Tensor]
 
 
-def replace_loops(outputs: Sequence[Tensor], change: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    """Put `change(scan)`, which has the same results but any inputs, in place of each `scan`.
+def replace_loops(
+    outputs: Sequence[Tensor], change: Callable[[Tensor], Tensor | Results[Tensor]]
+) -> list[Tensor]:
+    """Put `change(scan)` in place of each `scan`: a loop with the same results, or those results.
 
     Where the gradient of a loop is asked for, it is taken again, through the new one.
     """
@@ -44,21 +46,20 @@ def replace_loops(outputs: Sequence[Tensor], change: Callable[[Tensor], Tensor])
     calls: dict[Tensor, _LoopGraph] = {}
 
     def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
-        if node.op is SCAN and node not in asked:
-            return change(walk.remake(node, inputs))
         if node.op is SCAN:
-            leaves = _leaves_for(inputs)
+            leaves = _leaves_for(inputs) if node in asked else inputs
             on_leaves = walk.remake(node, leaves)
-            if (scan := change(on_leaves)) is on_leaves and not node.attrs["loop"].is_normal:
-                return walk.remake(node, inputs)
-            results = dict(enumerate(results_of(scan).flat()))
+            new = change(on_leaves)
+            if new is on_leaves and not (node in asked and node.attrs["loop"].is_normal):
+                return walk.remake(node, inputs) if node in asked else on_leaves
+            results = dict(enumerate((results_of(new) if isinstance(new, Tensor) else new).flat()))
             calls[node] = _LoopGraph(leaves, results, dict(zip(leaves, inputs, strict=True)))
-            return walk.transform([scan], known=calls[node].values)[0]
+            return node
         if node.op is LOOP_GRADIENT and node.inputs[0] in calls:
             subject = calls[node.inputs[0]]
             calls[node] = _gradient(subject, node.attrs["given"], inputs[1:], asked[node])
             return node
-        if node.op is GRADIENT_RESULT and node.inputs[0] in calls:
+        if node.op in (RESULT, GRADIENT_RESULT) and node.inputs[0] in calls:
             _, results, values = calls[node.inputs[0]]
             return walk.transform([results[node.attrs["index"]]], known=values)[0]
         return walk.remake(node, inputs)

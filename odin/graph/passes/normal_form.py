@@ -11,8 +11,10 @@ from odin.graph.loops.closure import without_invariant_work
 from odin.graph.loops.gradient import request
 from odin.graph.passes.gradients import build_gradients, replace_loops
 from odin.graph.passes.guard import guard
-from odin.graph.passes.products import normal_products
+from odin.graph.passes.layout import batch_first, separate_states
+from odin.graph.passes.products import heads_for_kernels, normal_products
 from odin.graph.passes.stable import stabilise
+from odin.graph.passes.tiny_steps import without_tiny_products
 from odin.graph.passes.unroll import unroll
 from odin.graph.primitives.deferred import (
     COMPOSITE,
@@ -21,8 +23,9 @@ from odin.graph.primitives.deferred import (
     LOOP_GRADIENT,
     operands,
 )
+from odin.graph.primitives.elementwise import IDENTITY, require
 from odin.graph.primitives.leaves import argument
-from odin.graph.primitives.scan import SCAN, Loop, with_loop
+from odin.graph.primitives.scan import SCAN, Loop, Results, results_of, with_loop
 from odin.graph.tensor import Tensor
 
 Pass = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -81,12 +84,43 @@ def _stable(outputs: Sequence[Tensor]) -> list[Tensor]:
     return _in_steps(lambda loop: stabilise(loop.results))(stabilise(outputs))
 
 
+def _requirements_outside(scan: Tensor) -> Tensor:
+    """`scan`, with what its step requires of sizes on its first input, where no rule drops it."""
+    loop: Loop = scan.attrs["loop"]
+    stated = walk.requirements(walk.with_bodies(walk.body(loop)))
+    if not stated or not scan.inputs:
+        return scan
+
+    def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        is_label = node.op is IDENTITY and node.attrs.keys() == {"requirements"}
+        return inputs[0] if is_label else walk.remake(node, inputs)
+
+    first, *rest = scan.inputs
+    loop = loop.with_results(walk.transform(loop.results, visit))
+    return SCAN(require(first, *stated), *rest, **scan.attrs | {"loop": loop})
+
+
+tiny_steps = _in_steps(without_tiny_products)
+
+
+def _with_any_inputs(change: Callable[[Tensor], Tensor | Results[Tensor]]) -> Pass:
+    """The pass that puts `change(scan)` in place of each loop that is not yet normal."""
+    return lambda outputs: replace_loops(
+        outputs, lambda scan: scan if scan.attrs["loop"].is_normal else change(scan)
+    )
+
+
 PASSES: dict[str, Pass] = {
     "expand": expand,
     "unroll": _in_steps(unroll),
     "stable": _stable,
+    "requirements": lambda outputs: _each_loop(outputs, _requirements_outside),
+    "states": _with_any_inputs(separate_states),
     "products": _in_steps(normal_products),
-    "invariants": lambda outputs: replace_loops(outputs, without_invariant_work),
+    "batch": _with_any_inputs(batch_first),
+    "heads": _in_steps(heads_for_kernels),
+    "tiny": list,  # only for a target that asks for `tiny_steps`
+    "invariants": _with_any_inputs(without_invariant_work),
     "guard": lambda outputs: _each_loop(outputs, guard),
     "gradients": build_gradients,
 }
@@ -117,23 +151,27 @@ def only_primitives(
     return results
 
 
-def _normal_on_leaves(nodes: Sequence[Tensor]) -> tuple[list[Tensor], dict[Tensor, Tensor]]:
-    """The normal form of `nodes`, and the leaf that stands in it for each of their operands."""
-    leaves = {x: argument(x.dims, x.dtype) for x in operands(nodes[0])}
-    return normal_form(walk.transform(nodes, known=dict(leaves))), leaves
+def _normal_on_leaves(
+    subject: Tensor, values: Sequence[Tensor]
+) -> tuple[list[Tensor], dict[Tensor, Tensor]]:
+    """The normal form of the `values` of `subject`, and the leaf in it for each operand of that."""
+    leaves = {x: argument(x.dims, x.dtype) for x in operands(subject)}
+    return normal_form(walk.transform(values, known=dict(leaves))), leaves
 
 
-def _definition(node: Tensor) -> Tensor:
-    """The normal form of `node`, whose operands stay as they are."""
-    normal, leaves = _normal_on_leaves([node])
-    return walk.transform(normal, known={leaf: x for x, leaf in leaves.items()})[0]
+def _definition(node: Tensor) -> list[Tensor]:
+    """The normal form of `node`, or of each result of a loop. Its operands stay as they are."""
+    values = results_of(node).flat() if node.op is SCAN else [node]
+    normal, leaves = _normal_on_leaves(node, values)
+    return walk.transform(normal, known={leaf: x for x, leaf in leaves.items()})
 
 
 def _second_derivative(
     gradient: Tensor, cotangents: Mapping[int, Tensor], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """Ask for the gradient of a `LOOP_GRADIENT`. A trial shows where there is one, or raises."""
-    trial, leaves = _normal_on_leaves([GRADIENT_RESULT(gradient, index=i) for i in cotangents])
+    values = [GRADIENT_RESULT(gradient, index=i) for i in cotangents]
+    trial, leaves = _normal_on_leaves(gradient, values)
     pairs = list(zip(operands(gradient), wanted, strict=True))
     targets = [leaves[x] for x, want in pairs if want]
     found = backpropagate(zip(trial, cotangents.values(), strict=True), targets)

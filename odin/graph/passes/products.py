@@ -1,48 +1,69 @@
-"""One form for each product of a step with its weights: `DOT(data, weights)`.
+"""One form for each product of a step: an `einsum`, `(W @ x.T).T`, `sum(W * x[:, None], -1)`.
 
-A kernel packs such weights, and computes the product for many steps at once if it can. Users also
-write `(W @ x.T).T`, an `einsum`, `sum(W * x[:, None], -1)`, or one product for many heads.
+With weights it is `DOT(data, weights)`: a kernel packs those, and computes the product for many
+steps at once if it can. With a row's own matrix it is a `MATMUL` of that matrix as it lies in
+memory. An outer product is a `MULTIPLY` of broadcasts.
 """
 
 import itertools
 import string
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
-from odin.graph import sizes, walk
+from odin.graph import costs, sizes, walk
 from odin.graph.dtypes import FLOATS
-from odin.graph.loops.tracing import mask_applied_by
-from odin.graph.passes import algebra
+from odin.graph.ops.coerce import broadcast_dims
+from odin.graph.passes.prune import needed_part
 from odin.graph.passes.rewrite import Rule, rewrite, rule
+from odin.graph.passes.transposes import transposes_last, with_others_in_place
 from odin.graph.primitives.convolution import CONV
-from odin.graph.primitives.elementwise import ADD, CHECK, IDENTITY, MULTIPLY, require
+from odin.graph.primitives.elementwise import ADD, DIVIDE, MULTIPLY
 from odin.graph.primitives.movement import (
     BROADCAST,
     CONCAT,
     RESHAPE,
-    SLICE,
     TRANSPOSE,
+    broadcast,
     narrow,
+    offsets,
     reshape,
     transpose,
+    unbroadcast,
 )
 from odin.graph.primitives.products import DOT, MATMUL, product_of
-from odin.graph.primitives.reductions import MAX, SUM
+from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import Loop
-from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
 
-# With more heads, or smaller matrices, one batch of products is quicker than one for each head.
-_MOST_HEADS, _LEAST_SIDE = 16, 8
+
+class _Heads(Enum):
+    """The forms of a product in which each head has its own weights."""
+
+    TOGETHER = auto()  # a `MATMUL` with the heads for its batch, which an engine runs as one op
+    PACKED = auto()  # a `DOT` for each head
+    BY_ROWS = auto()  # a `MATMUL` for which the weights repeat along the rows
 
 
-def normal_products(loop: Loop) -> list[Tensor]:
+def normal_products(loop: Loop, heads: _Heads = _Heads.TOGETHER) -> list[Tensor]:
     """The results of `loop`, with its products in their one form."""
     varying = walk.Dependents(loop.carries + loop.sequences)
-    rules = [_weights_on_the_right(varying), _transpose_last(varying)]
-    rules += [*algebra.TRANSPOSES, _transpose_of_ones]
-    return split_products(loop.with_results(rewrite(loop.results, rules)))
+    rules = [_one_form(varying, heads), *transposes_last(varying), _small_factors_first]
+    loop = loop.with_results(rewrite(loop.results, rules))
+    return _joined_products(loop.with_results(split_products(loop)), varying)
+
+
+def heads_for_kernels(loop: Loop) -> list[Tensor]:
+    """The results of `loop`, with a product for each head if the step can have that many."""
+    order, varying = walk.body(loop), walk.Dependents(loop.carries + loop.sequences)
+    if all(x in varying for node in order if node.op is MATMUL for x in node.inputs):
+        return list(loop.results)
+    packed = normal_products(loop, _Heads.PACKED)
+    if len(walk.toposort(packed)) - len(order) <= costs.SPARE_NODES:
+        return packed
+    return normal_products(loop, _Heads.BY_ROWS)
 
 
 class _Operand(NamedTuple):
@@ -50,29 +71,26 @@ class _Operand(NamedTuple):
 
     x: Tensor
     axes: dict[str, int]
-    requirements: tuple[Requirement, ...] = ()
 
     def size(self, letter: str) -> Dim:
-        return self.x.dims[self.axes[letter]]
+        return self.x.dims[self.axes[letter]] if letter in self.axes else 1
 
     def grouped(self, *groups: Sequence[str]) -> Tensor:
-        """The tensor with one axis for each group of letters."""
-        order = [self.axes[letter] for group in groups for letter in group]
-        x = transpose(self.x, _with_others_in_place(order, self.x.ndim))
+        """The tensor with one axis for each group of letters. Those that it lacks have size 1."""
+        order = [self.axes[letter] for group in groups for letter in group if letter in self.axes]
+        x = transpose(self.x, with_others_in_place(order, self.x.ndim))
         return reshape(x, tuple(sizes.product(map(self.size, group)) for group in groups))
 
-
-def _with_others_in_place(order: Sequence[int], ndim: int) -> list[int]:
-    """An order of `ndim` axes that has some of them in `order`, and moves none of the others."""
-    moved = iter(order)
-    return [next(moved) if axis in order else axis for axis in range(ndim)]
+    def spread(self, letters: Sequence[str], size: Mapping[str, Dim]) -> Tensor:
+        """The tensor with an axis for each of `letters`, along which it repeats if it lacks it."""
+        dims = tuple(self.size(c) if c in self.axes else size.get(c, 1) for c in letters)
+        return broadcast(self.grouped(*letters), dims)
 
 
 def _operand(x: Tensor, letters: str) -> _Operand:
-    """`x`, whose axes have `letters`, from before it was transposed, broadcast or labelled."""
+    """`x`, whose axes have `letters`, from before it was transposed or broadcast."""
     axes = {letter: axis for axis, letter in enumerate(letters) if x.dims[axis] != 1}
-    requirements: tuple[Requirement, ...] = ()
-    while x.op in (TRANSPOSE, BROADCAST, RESHAPE) or _only_labels(x):
+    while x.op in (TRANSPOSE, BROADCAST, RESHAPE):
         (source,) = x.inputs
         assert x.op.ties is not None
         (ties,) = x.op.ties(x)
@@ -81,115 +99,181 @@ def _operand(x: Tensor, letters: str) -> _Operand:
         if any(ties[axis] not in named for axis in real):
             break
         axes = {named[ties[axis] or 0]: axis for axis in real}
-        x, requirements = source, requirements + x.requirements
-    return _Operand(x, axes, requirements)
+        x = source
+    return _Operand(x, axes)
 
 
-def _only_labels(x: Tensor) -> bool:
-    return x.op is IDENTITY and x.attrs.keys() <= {"requirements"}
+def _as_einsum(node: Tensor) -> tuple[_Operand, _Operand, list[str]] | None:
+    """The two operands of a sum of products, and the letter of each axis of its result.
 
-
-def _as_einsum(node: Tensor) -> tuple[_Operand, _Operand, list[str | None]] | None:
-    """The two operands of a sum of products, and the letter of each axis of its result."""
+    That is "" for an axis of size 1. Each other letter is in two of the three, or in all.
+    """
     if node.op.product:
-        left, right, result = product_of(node)
-        return _operand(node.inputs[0], left), _operand(node.inputs[1], right), list(result)
-    (terms,), letters = node.inputs, string.ascii_letters[: node.ndim]
-    if terms.op is not MULTIPLY or node.dtype not in FLOATS:
+        left, right, letters = product_of(node)
+        a, b = _operand(node.inputs[0], left), _operand(node.inputs[1], right)
+        terms = {
+            c
+            for x, own in zip(node.inputs, (left, right), strict=True)
+            for c, n in zip(own, x.dims, strict=True)
+            if n != 1
+        }
+    elif node.inputs[0].op is MULTIPLY and node.dtype in FLOATS:
+        letters = string.ascii_letters[: node.ndim]
+        a, b = (_operand(x, letters) for x in node.inputs[0].inputs)
+        terms = {c for c, n in zip(letters, node.inputs[0].dims, strict=True) if n != 1}
+    else:
         return None
-    a, b = (_operand(x, letters) for x in terms.inputs)
-    kept = [None if axis in node.attrs["axes"] else c for axis, c in enumerate(letters)]
-    return a._replace(requirements=a.requirements + terms.requirements), b, kept
+    result = ["" if size == 1 else c for c, size in zip(letters, node.dims, strict=True)]
+    is_plain = terms == {*a.axes, *b.axes} and a.axes.keys() ^ b.axes.keys() <= set(result)
+    return (a, b, result) if is_plain else None
 
 
-def _weights_on_the_right(varying: walk.Dependents) -> Rule:
+def _one_form(varying: walk.Dependents, heads: _Heads) -> Rule:
     @rule(DOT, MATMUL, SUM)
     def replacement(node: Tensor) -> Tensor | None:
         if node.op is DOT and node.inputs[1] not in varying:
             return None
-        if (found := _as_einsum(node)) is None:
+        if node not in varying or (found := _as_einsum(node)) is None:
             return None
-        data, weights, result = found
-        if weights.x in varying:
-            data, weights = weights, data
-        if weights.x in varying or data.x not in varying or None in weights.x.shape:
-            return None
-        last_letter = next(reversed(data.axes), None)
-        if node.op is MATMUL and last_letter in result:
-            return None  # to transpose each matrix of the data would cost more than is gained
-        if (product := _against(data, weights, result, node.op is DOT)) is None:
-            return None
-        letters = [c for c in result if c in product.axes]
-        if sizes.product(map(product.size, letters)) != sizes.product(node.dims):
-            return None  # the result repeats along an axis, or has other names for its sizes
-        stated = (*data.requirements, *weights.requirements, *node.requirements)
-        return require(reshape(product.grouped(*letters), node.dims), *stated)
+        a, b, result = found
+        data, weights = (a, b) if a.x in varying else (b, a)
+        product = None
+        if weights.x not in varying and None not in weights.x.shape:
+            if node.op is SUM and weights.axes.keys() <= data.axes.keys():
+                return None  # weights that scale the terms of a sum are no matrix
+            product = _against(data, weights, result, node, heads)
+        if product is None and node.op is not DOT:
+            product = _between(a, b, result, node)
+        y = node if product is None else product.grouped(*result)
+        return y if y is not node and y.shape == node.shape else None
 
     return replacement
 
 
 def _against(
-    data: _Operand, weights: _Operand, result: Sequence[str | None], at_any_size: bool
+    data: _Operand, weights: _Operand, result: Sequence[str], node: Tensor, form: _Heads
 ) -> _Operand | None:
-    """The product of `data` with `weights`, as one `DOT` for each head, if that is quicker."""
+    """The product of `data` with `weights`, as a `DOT` or in the `form` for heads."""
     inner = [c for c in data.axes if c not in result]
     heads = [c for c in data.axes if c in result and c in weights.axes]
-    columns = [c for c in weights.axes if c not in data.axes]
-    if not set(inner) <= set(weights.axes) or not set(columns) <= set(result) or len(heads) > 1:
-        return None
-    if any(data.size(c) != weights.size(c) for c in inner + heads):
-        return None
-    matrices = weights.grouped(heads, inner, columns)
-    count, *sides = (size or 0 for size in matrices.shape)  # all are fixed
-    if count > _MOST_HEADS or not (at_any_size or min(sides) >= _LEAST_SIDE):
-        return None
-    if heads and data.axes[heads[0]] == 0:
-        return None  # these may be a matrix for each row of the batch
     rows = [c for c in data.axes if c in result]
+    columns = [c for c in weights.axes if c not in data.axes]
+    if len(heads) > 1 or any(data.size(c) != weights.size(c) for c in inner + heads):
+        return None
+    if node.op is not DOT and not (inner and columns):
+        return None
+    if node.op is not DOT and len(rows) > 1 and [*data.axes][-1] in rows:
+        return None  # to transpose each matrix of the data would cost more than is gained
+    if heads and (form is _Heads.TOGETHER or data.axes[heads[0]] == 0):
+        return None  # on the first axis, they may be the rows of the batch
     # The first axis stays, even if its size is 1: it may be the batch, which loops follow.
-    first: list[list[str]] = [[]] if 0 not in data.axes.values() else []
-    x = data.grouped(*first, *rows, inner)
-    axis = len(first) + rows.index(heads[0]) if heads else None
-    parts = [
-        DOT(
-            x if axis is None else narrow(x, axis, head, 1),
-            reshape(narrow(matrices, 0, head, 1), tuple(sides)),
-        )
-        for head in range(count)
-    ]
-    joined = parts[0] if axis is None else CONCAT(*parts, axis=axis)
-    y = reshape(joined, (*joined.dims[:-1], *map(weights.size, columns)))
+    first = [""] if 0 not in data.axes.values() else []
+    x, matrices = data.grouped(*first, *rows, inner), weights.grouped(heads, inner, columns)
+    count, *sides = (size or 0 for size in matrices.shape)  # all are fixed
+    axis = len(first) + rows.index(heads[0]) if heads else 0
+    if not heads:
+        y = DOT(x, reshape(matrices, tuple(sides)))
+    elif form is _Heads.PACKED and 0 < count <= costs.SPARE_NODES:
+        each = (reshape(narrow(matrices, 0, head, 1), tuple(sides)) for head in range(count))
+        y = CONCAT(*(DOT(narrow(x, axis, i, 1), own) for i, own in enumerate(each)), axis=axis)
+    elif node.op is MATMUL and node.dims[-2] == 1:  # it has the form below
+        return _Operand(node, {c: axis for axis, c in enumerate(result) if c})
+    else:
+        matrices = weights.grouped(*(c if c in heads else "" for c in rows), inner, columns)
+        vectors = data.grouped(*first, *rows, "", inner)
+        y = MATMUL(vectors, broadcast(matrices, (*x.dims[:-1], *sides)))
+    y = reshape(y, (*x.dims[:-1], *map(weights.size, columns)))
     return _Operand(y, {c: axis for axis, c in enumerate(rows + columns, len(first))})
 
 
-def _transpose_last(varying: walk.Dependents) -> Rule:
-    """Move each transpose past the work that reads it, so that transposes meet and cancel."""
+def _between(a: _Operand, b: _Operand, result: Sequence[str], node: Tensor) -> _Operand | None:
+    """A batch of products of matrices or vectors. None if `node` has that form already."""
+    larger, smaller = sorted((a, b), key=lambda x: -len(x.axes))
+    size = {c: x.size(c) for x in (smaller, larger) for c in x.axes}
+    first = [""] if 0 not in larger.axes.values() else []
+    inner = [c for c in larger.axes if c not in result]
+    if not inner or a.axes.keys() == b.axes.keys():  # an outer product, or one of two vectors
+        letters = [*first, *larger.axes] if inner else result
+        terms = MULTIPLY(a.spread(letters, size), b.spread(letters, size))
+        y = SUM(terms, axes=tuple(map(letters.index, inner))) if inner else terms
+        kept = {c: axis for axis, c in enumerate(letters) if c and c in result}
+        return _Operand(y, kept) if node.op is MATMUL else None
 
-    @rule(SLICE, CONCAT, SUM, MAX, where=lambda op: op.elementwise and op is not CHECK)
-    def replacement(node: Tensor) -> Tensor | None:
-        full = [x for x in node.inputs if x in varying and x.op is not BROADCAST]
-        orders = {x.attrs["order"] for x in full if x.op is TRANSPOSE}
-        if len(orders) != 1 or any(x.op is not TRANSPOSE for x in full):
-            return None
-        if mask_applied_by(node) is not None or (node.op is IDENTITY and not _only_labels(node)):
-            return None  # the pass `guard` looks for these
-        (order,), attrs = orders, dict(node.attrs)
-        if "axis" in attrs:
-            attrs["axis"] = order[attrs["axis"]]
-        if "axes" in attrs:
-            attrs["axes"] = tuple(sorted(order[axis] for axis in attrs["axes"]))
-        back = [order.index(axis) for axis in range(node.ndim)]
-        inputs = [x.inputs[0] if x in full else transpose(x, back) for x in node.inputs]
-        return TRANSPOSE(node.op(*inputs, **attrs), order=order)
+    def side(x: _Operand, other: _Operand) -> tuple[int, str]:
+        """1 if `x` lies in memory as a right operand does, -1 as a left one; and its own letter."""
+        own = [c for c in x.axes if c not in other.axes]
+        return (0, "") if not own else (1 if x.axes[own[-1]] > x.axes[inner[-1]] else -1, own[-1])
 
-    return replacement
+    left, right = (b, a) if side(a, b)[0] > side(b, a)[0] else (a, b)
+    (_, row), (_, column) = side(left, right), side(right, left)
+    leading = [
+        *first,
+        *(c for c in {**larger.axes, **smaller.axes} if c not in (*inner, row, column)),
+    ]
+    letters = [*leading, row, column]
+    is_done = (
+        node.op is MATMUL
+        and left is a
+        and [*filter(None, result[:-2])] == leading[len(first) :]
+        and result[-2:] == [row, column]
+    )
+    if is_done or len(inner) > 1 or not leading:
+        return None
+    y = MATMUL(
+        left.spread([*leading, row, *inner], size), right.spread([*leading, *inner, column], size)
+    )
+    return _Operand(y, {c: axis for axis, c in enumerate(letters) if c})
 
 
-@rule(TRANSPOSE)
-def _transpose_of_ones(node: Tensor) -> Tensor | None:
-    """To move only axes of size 1 is to reshape."""
-    moved = [axis for axis, size in zip(node.attrs["order"], node.dims, strict=True) if size != 1]
-    return reshape(node.inputs[0], node.dims) if moved == sorted(moved) else None
+@rule(MULTIPLY, DIVIDE)
+def _small_factors_first(node: Tensor) -> Tensor | None:
+    """`c * outer(a, b)` is `outer(c * a, b)`, if `c * a` is the smaller."""
+    outer, scale = node.inputs
+    if node.op is MULTIPLY and outer.op is BROADCAST:
+        outer, scale = scale, outer
+    if outer.op is not MULTIPLY or any(x.op is not BROADCAST for x in (scale, *outer.inputs)):
+        return None
+    for a, b in outer.inputs, outer.inputs[::-1]:
+        sources = unbroadcast(a), unbroadcast(scale)
+        dims = broadcast_dims(node.op.name, *(x.dims for x in sources))
+        if sizes.estimate(dims) < sizes.estimate(node.dims) and node.dtype in FLOATS:
+            return MULTIPLY(broadcast(node.op(*(broadcast(x, dims) for x in sources)), a.dims), b)
+    return None
+
+
+def _joined_products(loop: Loop, varying: walk.Dependents) -> list[Tensor]:
+    """The results of `loop`, with one product for small weights that have the same data.
+
+    Only those that the same results need are joined, so that none runs earlier or more often.
+    """
+    alike: dict[Hashable, list[Tensor]] = defaultdict(list)
+    for x in walk.body(loop):
+        if x.op is DOT and x.inputs[1] not in varying and costs.is_worth_joining(x.inputs[1].shape):
+            alike[_view_key(x.inputs[0])].append(x)
+    if all(len(products) == 1 for products in alike.values()):
+        return list(loop.results)
+    needs = [set(walk.toposort(needed_part(loop, [i]).results)) for i in range(len(loop.results))]
+    groups: dict[Hashable, list[Tensor]] = defaultdict(list)
+    for key, products in alike.items():
+        for x in products:
+            groups[key, *(x in nodes for nodes in needs)].append(x)
+    group_of = {x: group for group in groups.values() if len(group) > 1 for x in group}
+    parts: dict[Tensor, Tensor] = {}
+
+    def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        if node in group_of and node not in parts:
+            weights = CONCAT(*(x.inputs[1] for x in group_of[node]), axis=1)
+            whole = DOT(inputs[0], weights)
+            for x, start in zip(group_of[node], offsets(weights), strict=True):
+                parts[x] = narrow(whole, x.ndim - 1, start, x.dims[-1])
+        return parts[node] if node in parts else walk.remake(node, inputs)
+
+    return walk.transform(loop.results, visit)
+
+
+def _view_key(x: Tensor) -> Hashable:
+    """What is equal for equal views of one tensor."""
+    return (x.op, *x.attrs.items(), _view_key(x.inputs[0])) if x.op.view else x
 
 
 def split_products(loop: Loop) -> list[Tensor]:
@@ -202,9 +286,7 @@ def split_products(loop: Loop) -> list[Tensor]:
 
     @rule(DOT, CONV)
     def replacement(node: Tensor) -> Tensor | None:
-        (joined, weights), stated = node.inputs, list[Requirement]()
-        while _only_labels(joined):
-            joined, stated = joined.inputs[0], [*joined.requirements, *stated]
+        joined, weights = node.inputs
         if joined.op is not CONCAT or joined.attrs["axis"] != joined.ndim - 1:
             return None
         groups = [list(xs) for _, xs in itertools.groupby(joined.inputs, stateful.__contains__)]
@@ -212,14 +294,12 @@ def split_products(loop: Loop) -> list[Tensor]:
             return None
         if joined.dims[-1] != weights.dims[-2]:  # the product must stay, to compare the sizes
             return None
-        if node.op is CONV:  # its result has the spatial sizes of its attributes, not of each part
-            stated = [*joined.requirements, *stated]
         total = None
         start: Dim = 0
         for group in groups:
             part = CONCAT(*group, **joined.attrs) if len(group) > 1 else group[0]
             own = narrow(weights, weights.ndim - 2, start, part.dims[-1])
-            product = node.op(require(part, *stated), own, **node.attrs)
+            product = node.op(part, own, **node.attrs)
             total = product if total is None else ADD(total, product)
             start = start + part.dims[-1]
         assert total is not None

@@ -62,7 +62,7 @@ def prune(outputs: Sequence[Tensor]) -> list[Tensor]:
     order = walk.toposort(outputs)
     for node in reversed(order):
         if node in live and node.op is SCAN:
-            loop = smaller[node] = _needed_part(node.attrs["loop"], used[node])
+            loop = smaller[node] = needed_part(node.attrs["loop"], used[node])
             given = dict(zip(node.attrs["loop"].arguments, node.inputs, strict=True))
             live.update(given[x] for x in loop.arguments)
         elif node in live:
@@ -84,7 +84,8 @@ def prune(outputs: Sequence[Tensor]) -> list[Tensor]:
     )
 
 
-def _needed_part(loop: Loop, used: Collection[int]) -> Loop:
+def needed_part(loop: Loop, used: Collection[int]) -> Loop:
+    """`loop`, with only what the results at the positions `used` need."""
     finals, stacks, sums = loop.named_results(range(len(loop.results)))
     outputs, totals = (
         {loop.results[i]: None for i in part if i in used} for part in (stacks, sums)

@@ -3,16 +3,15 @@
 import functools
 from collections.abc import Sequence
 
-from odin.graph import walk
+from odin.graph import costs, walk
 from odin.graph.ops.coerce import stacked
 from odin.graph.passes.rewrite import map_loops
+from odin.graph.passes.tiny_steps import is_tiny
 from odin.graph.primitives.elementwise import ADD
 from odin.graph.primitives.movement import narrow, reshape
 from odin.graph.primitives.printing import DEBUG_PRINT
 from odin.graph.primitives.scan import SCAN, Loop, Results, run_loop
 from odin.graph.tensor import Tensor
-
-_MOST_STEPS, _MOST_NODES = 8, 400
 
 
 def unroll(loop: Loop) -> list[Tensor]:
@@ -41,7 +40,7 @@ def _copy_at(moment: tuple[str, int], node: Tensor, inputs: list[Tensor]) -> Ten
 
 
 def is_short(scan: Tensor, scale: int = 1) -> bool:
-    """Whether a loop can be written out, within `scale` times the usual limits."""
+    """Whether a loop can be written out, within `scale` times the usual costs."""
     loop, length = scan.attrs["loop"], scan.attrs["length"]
     body = walk.body(loop)
     prints = any(x.op is DEBUG_PRINT for x in walk.with_bodies(body))
@@ -52,8 +51,9 @@ def is_short(scan: Tensor, scale: int = 1) -> bool:
         or not isinstance(length, int)
     ):
         return False
-    fits = 0 < length <= scale * _MOST_STEPS and length * len(body) <= scale * _MOST_NODES
-    return fits or length == 1
+    fits = length > 0 and length * len(body) <= scale * costs.SPARE_NODES
+    gains = costs.gains_by_unrolling(length, scale) or (fits and is_tiny(loop, length))
+    return length == 1 or (fits and gains)
 
 
 def written_out(scan: Tensor, inputs: list[Tensor], scale: int = 1) -> Results[Tensor]:

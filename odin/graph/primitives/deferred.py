@@ -8,8 +8,8 @@ from odin.graph.primitives.scan import SCAN, SEVERAL, Loop
 from odin.graph.requirements import ShapeRule
 from odin.graph.tensor import Tensor
 
-DEFINITIONS: dict[Primitive, Callable[[Tensor], Tensor]] = {}
-"""Gives the normal form of a node on the same `operands`. `passes/normal_form.py` fills it."""
+DEFINITIONS: dict[Primitive, Callable[[Tensor], list[Tensor]]] = {}
+"""Gives the normal form of each result of a node. `passes/normal_form.py` fills it."""
 
 
 def _infer_composite(rule: ShapeRule, *inputs: Tensor, loop: Loop) -> Type:

@@ -7,12 +7,13 @@ from odin.graph import costs, sizes, walk
 from odin.graph.long_sums import LANE_SUM, SHORT_SUM, accumulator
 from odin.graph.loops.analysis import AFTER, STEP, Analysis
 from odin.graph.loops.heads import Heads, heads_of
+from odin.graph.passes.tiny_steps import multiplied_out
 from odin.graph.primitives.definition import resized
-from odin.graph.primitives.elementwise import IDENTITY, MULTIPLY, cast
+from odin.graph.primitives.elementwise import IDENTITY
 from odin.graph.primitives.indexing import SCATTER_ADD
 from odin.graph.primitives.leaves import ARGUMENT, argument
-from odin.graph.primitives.movement import RESHAPE, TRANSPOSE, broadcast, reshape, transpose
-from odin.graph.primitives.products import letter_sizes, product_of
+from odin.graph.primitives.movement import RESHAPE
+from odin.graph.primitives.products import product_of
 from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import RESULT, SCAN, Loop
 from odin.graph.sizes import Dim, Dims
@@ -171,7 +172,7 @@ def _with_plain_products(
         return (
             walk.remake(node, inputs)
             if packs or adds or is_tiled(node)
-            else _multiplied_out(node, inputs)
+            else multiplied_out(node, inputs)
         )
 
     new = loop.with_results(walk.transform(loop.results, visit))
@@ -179,33 +180,6 @@ def _with_plain_products(
     pairs = zip(loop.totals, new.totals, strict=True)
     return replace(
         new, totals=tuple(y.inputs[0] if old in sums and y.op is RESHAPE else y for old, y in pairs)
-    )
-
-
-def _multiplied_out(node: Tensor, operands: list[Tensor]) -> Tensor:
-    product, size = product_of(node), letter_sizes(node)
-    letters = product.left + product.right
-    if not node.op.adds_steps(node) and any(size[c] != 1 for c in product.inner):
-        # The loops follow the memory of the larger operand, so that its lanes are adjacent.
-        x, own = max(
-            zip(operands, product, strict=False), key=lambda pair: sizes.estimate(pair[0].dims)
-        )
-        if x.op is TRANSPOSE:
-            letters = "".join(own[x.attrs["order"].index(axis)] for axis in range(x.ndim)) + letters
-    letters = "".join(dict.fromkeys(letters))
-
-    def spread(x: Tensor, own: str) -> Tensor:
-        x = transpose(cast(x, node.dtype), [own.index(c) for c in letters if c in own])
-        rest, first = iter(x.dims), min(map(letters.index, own))
-        x = reshape(x, tuple(next(rest) if c in own else 1 for c in letters[first:]))
-        return broadcast(x, tuple(size[c] for c in letters))
-
-    terms = MULTIPLY(*map(spread, operands, product))
-    if node.op.adds_steps(node) or any(size[c] != 1 for c in product.inner):
-        terms = SUM(terms, axes=tuple(sorted(map(letters.index, product.inner))))
-    kept = [c for c in letters if c in product.result]
-    return transpose(
-        reshape(terms, tuple(size[c] for c in kept)), [*map(kept.index, product.result)]
     )
 
 

@@ -7,7 +7,7 @@ is over. So a write costs what it writes, under a mask and in the gradient too.
 import itertools
 from typing import Any
 
-from odin.graph import sizes, walk
+from odin.graph import costs, sizes, walk
 from odin.graph.ops.gathering import gather_along
 from odin.graph.passes.simplify import simplify
 from odin.graph.primitives.definition import Primitive, Ties, along_other_axes, resized
@@ -27,8 +27,6 @@ from odin.graph.primitives.movement import (
 from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import Loop
 from odin.graph.tensor import Tensor
-
-_MOST_POSITIONS, _LEAST_SLOTS, _MOST_CONDITIONS = 16, 16, 4
 
 
 def _ties(node: Tensor) -> Ties:
@@ -76,14 +74,14 @@ def in_place(loop: Loop) -> Loop:
 
 
 def _is_few(node: Tensor) -> bool:
-    count = sizes.product(node.inputs[1].dims[node.attrs["batch"] :])
-    return isinstance(count, int) and 0 < count <= _MOST_POSITIONS
+    """Whether a gather or a scatter reaches so few positions that it should visit only those."""
+    batch, table = node.attrs["batch"], node.inputs[0] if node.op is GATHER else node
+    count = sizes.product(node.inputs[1].dims[batch:])
+    return costs.gains_in_place(count, table.dims[batch], sizes.estimate(table.dims[batch + 1 :]))
 
 
 def _is_sparse(node: Tensor) -> bool:
-    if node.op is not SCATTER_ADD or not _is_few(node):
-        return False
-    return not sizes.is_nonnegative(_LEAST_SLOTS - 1 - node.attrs["size"])
+    return node.op is SCATTER_ADD and _is_few(node)
 
 
 def _keeps_axes(node: Tensor) -> bool:
@@ -114,7 +112,7 @@ def _is_unchanged(old: Tensor, new: Tensor) -> bool:
         return simplify(walk.transform([new], known=known))[0] is old
 
     cases = itertools.product((False, True), repeat=len(conditions))
-    return len(conditions) <= _MOST_CONDITIONS and all(map(stays, cases))
+    return 2 ** len(conditions) * len(order) <= costs.SEARCHED_NODES and all(map(stays, cases))
 
 
 def _as_positions(indices: Tensor, batch: int, ndim: int) -> Tensor:

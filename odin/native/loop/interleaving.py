@@ -8,7 +8,6 @@ from odin.graph.primitives.elementwise import ADD
 from odin.graph.primitives.movement import PAD
 from odin.graph.tensor import Tensor
 
-_MOST_PARTS = 16
 # Along `axis`, an element of each input in turn.
 INTERLEAVE = Primitive(
     "interleave",
@@ -27,9 +26,11 @@ def interleaved(results: Sequence[Tensor]) -> list[Tensor]:
         node = walk.remake(node, inputs)
         if node.op is PAD:
             terms[node] = [node]
-        elif node.op is ADD and all(len(terms.get(x, ())) in range(1, _MOST_PARTS) for x in inputs):
-            pads = terms[node] = terms[inputs[0]] + terms[inputs[1]]
+        elif node.op is ADD and all(x in terms for x in inputs):
+            pads = terms[inputs[0]] + terms[inputs[1]]
             axis, count = pads[0].attrs["axis"], len(pads)
+            if count < pads[0].attrs["step"]:  # there are gaps left to fill
+                terms[node] = pads
             windows = {(x.attrs["axis"], x.attrs["start"], x.attrs["step"]): x for x in pads}
             if windows.keys() == {(axis, start, count) for start in range(count)}:
                 parts = [windows[axis, start, count].inputs[0] for start in range(count)]

@@ -7,13 +7,13 @@ runs across lanes.
 import math
 from collections.abc import Callable, Sequence
 
+from odin.graph import costs
 from odin.graph.sizes import Dim, Size
 from odin.graph.tensor import Tensor
 from odin.native import ir
 from odin.native.ir import Expression, Statement, Value, apply, variable
 from odin.native.lower.nests import Elements, Storage, along, cast, indices, loops
 
-_NARROW = 4  # rows up to this width are taken element by element
 # A row, another row, and the column of the first lane.
 THIS, OTHER, COLUMN = map(variable, ("current", "other", "column"))
 
@@ -33,8 +33,9 @@ class _Matrix:
         self.storage, self.place, self.dtype = storage, storage.places[node], node.dtype
         *self.leading, self.height, self.width = storage.dims(node)
         self.index = tuple(0 if n == 1 else variable(f"m{i}") for i, n in enumerate(self.leading))
-        # A part of a vector that was just stored is slow to load again, unlike a single number.
-        self.is_narrow = isinstance(self.width, int) and self.width <= _NARROW
+        self.by_numbers = costs.takes_numbers(self.width)
+        # Its code then has no branch, so that each row of the batch can take a lane.
+        self.is_straight = self.by_numbers and costs.takes_numbers(storage.dims(node.inputs[0])[-1])
 
     def for_each(self, source: Tensor, body: Sequence[Statement]) -> list[Statement]:
         """Run `body` on each matrix, which starts as a copy of that of `source`."""
@@ -42,7 +43,7 @@ class _Matrix:
         index = (*self.index, *indices(dims))
         work.write(self.place, index, work.value(source, index))
         own = index[-2:]
-        copy = loops(own, dims, work.once()) if self.is_narrow else work.over(own, dims)
+        copy = loops(own, dims, work.once()) if self.by_numbers else work.over(own, dims)
         return loops(self.index, self.leading, [*copy, *body])
 
     def number(self, value: float | Dim) -> Expression:
@@ -53,16 +54,20 @@ class _Matrix:
 
     def lanes(self, row: Dim, used: Dim) -> ir.Load:
         address = self.place.at((*self.index, row, COLUMN))
-        return ir.Load(address._replace(stride=0 if self.is_narrow else 1), used, self.dtype)
+        return ir.Load(address._replace(stride=0 if self.by_numbers else 1), used, self.dtype)
 
     def along(self, body: Callable[[Dim], list[Statement]]) -> list[Statement]:
         """`body(lanes in use)` for each vector of a row."""
-        if self.is_narrow:
+        if self.by_numbers:
             return [_each(COLUMN, 0, self.width, body(1))]
         return along(COLUMN, 0, self.width, body)
 
     def fail_unless(self, good: Expression) -> Statement:
         """Fill the matrix with NaN, unless `good` is true."""
+        if self.is_straight:
+            entry = self.entry(THIS, COLUMN)
+            choose = _set(entry, where(good, entry, self.number(math.nan)))
+            return _each(THIS, 0, self.height, self.along(lambda used: [choose]))
         fill = self.along(lambda used: [_set(self.lanes(THIS, used), self.number(math.nan))])
         test = ir.Position(variable("good"), cast(good, "int32"), 2)
         return ir.Scope("", [test, ir.If(test.variable, [], [_each(THIS, 0, self.height, fill)])])
@@ -112,7 +117,9 @@ def lower_lu(storage: Storage, node: Tensor) -> list[Statement]:
     n, is_larger = m.width, apply("less", largest, size)
 
     def exchange(a: ir.Load, b: ir.Load) -> list[Statement]:
-        return [ir.Scope("", [ir.Define(kept, a), _set(a, b), _set(b, kept)])]
+        is_best = apply("equal", found, m.number(best))
+        new = (where(is_best, b, a), where(is_best, kept, b)) if m.is_straight else (b, kept)
+        return [ir.Scope("", [ir.Define(kept, a), _set(a, new[0]), _set(b, new[1])])]
 
     def eliminated(used: Dim) -> list[Statement]:
         old = m.lanes(OTHER, used)
@@ -126,14 +133,15 @@ def lower_lu(storage: Storage, node: Tensor) -> list[Statement]:
         ir.Assign(largest, apply("maximum", largest, size)),
     ]
     swap = m.along(lambda used: exchange(m.lanes(THIS, used), m.lanes(best, used)))
+    swap += exchange(m.entry(n, THIS), m.entry(n, best))
+    branch = [ir.Position(best, cast(found, "int32"), n), ir.If(best - THIS, swap)]
     below = [ir.Define(factor, apply("divide", m.entry(OTHER, THIS), pivot)), *m.along(eliminated)]
     diagonal = m.entry(THIS, THIS)
     column = [
         ir.Define(largest, apply("abs", diagonal)),
         ir.Define(found, m.number(THIS)),
         _each(OTHER, THIS + 1, n, search),
-        ir.Position(best, cast(found, "int32"), n),
-        ir.If(best - THIS, [*swap, *exchange(m.entry(n, THIS), m.entry(n, best))]),
+        *([_each(best, THIS + 1, n, swap)] if m.is_straight else branch),
         ir.Define(pivot, where(apply("equal", diagonal, m.number(0)), m.number(1), diagonal)),
         _each(OTHER, THIS + 1, n, below),
     ]

@@ -1,5 +1,6 @@
 """Lower the primitives that are a stage of their own on each row."""
 
+from odin.graph import costs, sizes
 from odin.graph.primitives.indexing import GATHER, SCATTER_ADD
 from odin.graph.primitives.linalg import CHOLESKY, LU, SOLVE
 from odin.graph.primitives.reductions import ARGMAX, ARGSORT, CUMPROD, CUMSUM, SUM
@@ -37,8 +38,25 @@ def _indexed(storage: Storage, node: Tensor) -> list[Statement]:
     return [cleared(place), *moves] if node.op is SCATTER_ADD else moves
 
 
+def _gathered(storage: Storage, node: Tensor) -> list[Statement]:
+    """From a tiny table, each entry is read and the wanted one chosen, which needs no branch."""
+    (table, positions), batch, work = node.inputs, node.attrs["batch"], Elements(storage)
+    sides, dims = storage.dims(table)[batch:], storage.dims(node)
+    count, each = sides[0], sizes.product(sides[1:])
+    if not (isinstance(count, int) and count and all(map(costs.takes_numbers, (count, each)))):
+        return _indexed(storage, node)
+    index, split = indices(dims), positions.ndim
+    wanted = work.value(positions, index[:split])
+    chosen, *others = (work.value(table, (*index[:batch], i, *index[split:])) for i in range(count))
+    for i, entry in enumerate(others, 1):
+        is_wanted = work.define("is", ir.apply("equal", wanted, ir.Number(i, wanted.dtype)))
+        chosen = work.define("chosen", ir.apply("where", is_wanted, entry, chosen))
+    work.write(storage.places[node], index, chosen)
+    return work.over(index, dims)
+
+
 ROW_OPS = {
-    GATHER: _indexed,
+    GATHER: _gathered,
     SCATTER_ADD: _indexed,
     ARGMAX: lower_argmax,
     CUMSUM: lower_cumulative,

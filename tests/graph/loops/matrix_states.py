@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from benchmarks.respelling import arranged
 from odin import backend as K
-from tests.graph.loops.spellings import arranged
 
 SIDES = [2, 2, 3, 4, 5, 8, 15, 16, 17, 24, 32, 33, 48, 63, 64, 64]
 # The axes that a decay has: b(atch), h(eads), k(eys) and v(alues). Without b, it is a weight.
@@ -28,6 +28,8 @@ class Matrix:
     alone: bool  # whether it is the whole step, and each of its inputs is a sequence
     from_zeros: bool
     keeps_history: bool  # whether the loss may read the state of every step
+    shares_keys: bool  # whether all heads have the same query and key
+    cache: int | None  # the bytes that kernels are to take for a large state, if not the real ones
 
     def letters(self, letters):
         """Those axes of a value that exist, in their order."""
@@ -47,6 +49,7 @@ class Matrix:
     @property
     def input_shapes(self):
         named = {"q": "bhk", "k": "bhk", "v": "bhv", "rate": "bh", "a": "bhk"}
+        named |= dict.fromkeys("qk", "bk") if self.shares_keys else {}
         named |= {letters: letters for letters in self.decays if "b" in letters}
         return {name: self.shape(letters) for name, letters in named.items()}
 
@@ -62,11 +65,11 @@ class Matrix:
             found[name] = K.reshape(part, (*K.shape(x)[:-1], *shape))
         return found
 
-    def step(self, states, inputs, weight, speller):
+    def step(self, states, inputs, weight, einsum):
         """The new states, and what the query reads. `weight(key, *shape)` gives a variable."""
 
         def product(subscripts, a, b):
-            return speller.product(self.letters(subscripts), a, b)
+            return einsum(self.letters(subscripts), a, b)
 
         def spread(x, letters, over="bhkv"):
             return arranged(x, self.letters(letters), *self.letters(over))
@@ -83,6 +86,8 @@ class Matrix:
             decay = K.exp(-200 * K.relu(gate) ** 3) if self.underflows else K.sigmoid(gate + 2)
             S = spread(decay, letters) * S
         q, k, a = (K.tanh(inputs[name]) / math.sqrt(self.keys) for name in "qka")
+        if self.shares_keys:
+            q, k = (K.broadcast_to(spread(x, "bk", "bhk"), K.shape(a)) for x in (q, k))
         v, rate, others = inputs["v"], K.sigmoid(inputs["rate"]), []
         if self.rule == "delta":
             S = S + outer(k, spread(rate, "bh", "bhv") * (v - read(S, k)))
@@ -123,4 +128,6 @@ def any_matrix(rng):
         alone=rng.random() < 2 / 3,
         from_zeros=rng.random() < 1 / 3,
         keeps_history=rng.random() < 1 / 6,
+        shares_keys=rng.random() < 1 / 5,
+        cache=rng.choice([None, rng.choice([16, 64, 256, 1024, 4096])]),
     )

@@ -1,5 +1,7 @@
 """Random step functions, and their comparison with the same step unrolled in float64."""
 
+import contextlib
+import functools
 import math
 import random
 from dataclasses import dataclass, replace
@@ -7,11 +9,12 @@ from unittest import mock
 
 import numpy as np
 
+from benchmarks.respelling import product
 from odin import backend as K, config, nnet as N
+from odin.graph import costs
 from odin.native.cpu import work_split
 from tests.graph.loops import reference
 from tests.graph.loops.matrix_states import Matrix, any_matrix
-from tests.graph.loops.spellings import Speller
 
 
 def gram(a):
@@ -107,7 +110,7 @@ class Program:
     tape: bool = False
     diagonal: bool = False  # whether a state reads the one before element by element
     matrix: Matrix | None = None
-    spelling: int | str = "einsum"  # of the loop's products, for a `Speller`
+    spelling: int | str = "einsum"  # of the loop's products, as `product` takes it
 
     @property
     def mixes_rows(self):
@@ -177,7 +180,7 @@ class Model:
     def __init__(self, program, dtype, plain):
         self.plain = plain  # whether its inner loops are written out
         self.program, self.dtype, self.weights = program, dtype, {}
-        self.speller = Speller("einsum" if plain else program.spelling)
+        self.product = functools.partial(product, "einsum" if plain else program.spelling)
 
     def weight(self, key, *shape):
         if (key, shape) not in self.weights:
@@ -190,7 +193,7 @@ class Model:
         return a if a.shape[1] == width else self.linear(key, a, width)
 
     def linear(self, key, a, width):
-        return self.speller.product("bi,io->bo", a, self.weight(key, a.shape[1], width))
+        return self.product("bi,io->bo", a, self.weight(key, a.shape[1], width))
 
     def singular(self, key, x):
         """Not finite on a row of zeros, so a mask must guard it, which needs independent rows."""
@@ -253,14 +256,13 @@ class Model:
         def blocks(*shape):
             return K.reshape(K.tanh(self.fit(key, a, math.prod(shape))), (-1, *shape))
 
-        product = self.speller.product
         rules = {
             "while": lambda: self.repeated(key, a, ids % 4),
             "inner": lambda: self.inner(key, a, self.fit(key, b, n)),
             "custom": lambda: steered(a, self.weight(key, n), linear=self.program.second_order),
             "set": lambda: K.scatter(a, K.stack([ids, 2 * ids], 1) % n, b[:, :1] * [1, 2], axis=1),
             "heads": lambda: K.reshape(
-                product("bhd,hde->bhe", blocks(3, 8), self.weight(key, 3, 8, 9)), (-1, 27)
+                self.product("bhd,hde->bhe", blocks(3, 8), self.weight(key, 3, 8, 9)), (-1, 27)
             ),
             "tiled": lambda: K.reshape(blocks(9, 4) @ K.sin(blocks(9, 4)).mT, (-1, 81)) / 4,
             "merged": lambda: K.reshape(
@@ -292,7 +294,7 @@ class Model:
             "scatter": lambda: a * self.fit(key, K.one_hot(ids, 5, dtype=a.dtype), n),
             "vector": lambda: (a @ self.weight(key, n))[:, None] + b,
             "matrix": lambda: K.mean((memory * K.tanh(b[:, :1, None])) @ self.weight(key, 3, n), 1),
-            "attend": lambda: product(
+            "attend": lambda: self.product(
                 "bs,bsd->bd", K.softmax(K.sum(memory * self.fit(key, a, 3)[:, None], -1)), memory
             ),
         }
@@ -314,11 +316,11 @@ class Model:
         if matrix is None:
             return self.vector_step(x, ids, states, memory)
         if matrix.alone:
-            return matrix.step(states, x, self.weight, self.speller)
+            return matrix.step(states, x, self.weight, self.product)
         count = len(matrix.state_shapes)
         others, y = self.vector_step(x, ids, states[count:], memory)
         inputs = matrix.inputs(self.linear("matrix", K.tanh(y), matrix.features))
-        own, y = matrix.step(states[:count], inputs, self.weight, self.speller)
+        own, y = matrix.step(states[:count], inputs, self.weight, self.product)
         y = K.reshape(y, (-1, math.prod(y.shape[1:])))
         if self.program.seed % 3:
             others[0] = K.tanh(others[0] + self.fit("read", y, others[0].shape[1]))
@@ -447,6 +449,14 @@ def expectations(program):
 
 
 def check(program, *settings, expected=None):
+    """`compare`, under the costs that the program asks for."""
+    cache = program.matrix and program.matrix.cache
+    made_up = {"CACHED_STATE": cache, "RECOMPUTE_WORK": 0, "MOVED_BYTE_WORK": 0} if cache else {}
+    with mock.patch.multiple(costs, **made_up) if made_up else contextlib.nullcontext():
+        return compare(program, settings, expected)
+
+
+def compare(program, settings, expected):
     """Compare the loop, under each of `settings`, with the unrolled step; give the last account."""
     expected = expected or expectations(program)
     for setting in settings:
