@@ -32,7 +32,7 @@ _JAX_ENGINE = "odin.backend.engines.jax"
 
 
 def pytest_configure(config):
-    gc.set_threshold(50_000, 10, 10)
+    gc.set_threshold(2000, 20, 200)
     # xdist would hand out the files with the fewest tests last, and those are the slowest.
     config.option.loadscopereorder = False
 

@@ -34,6 +34,7 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 OPAQUE = (*_ARRAYS, *_GENERATORS, set, contextvars.ContextVar, Iterator)
 _VIEWS = (set, frozenset, types.MappingProxyType, *map(type, [{}.keys(), {}.values(), {}.items()]))
 _WRAPPERS = (types.GeneratorType, map, zip, filter, enumerate, itertools.chain)  # of iterators
+_CACHE = type(functools.cache(id))
 _WHOLE = (torch.nn.Module, enum.Enum)
 
 
@@ -87,15 +88,17 @@ def contents_of(holder: Any) -> Any:
 
 
 def referents(x: Any) -> list[Any] | None:
-    """What a reference, a set, a view or a generator leads to. None for other things."""
+    """What a reference, a set, a view, a cache or a generator leads to. None for other things."""
     kind = type(x)
     if issubclass(kind, weakref.ref):
         return [x()]
     if kind in weakref.ProxyTypes:
         return [x.__sizeof__.__self__]
+    if kind is np.ndarray and x.dtype == object:
+        return list(x.flat)
     if kind is contextvars.ContextVar:
         return [x.get(None)]
-    return gc.get_referents(x) if issubclass(kind, (*_VIEWS, *_WRAPPERS)) else None
+    return gc.get_referents(x) if issubclass(kind, (*_VIEWS, *_WRAPPERS, _CACHE)) else None
 
 
 @functools.lru_cache(1024)
@@ -105,7 +108,7 @@ def has_only_attributes(kind: Any) -> bool:
         return True
     is_fixed = kind is slice or kind.__module__.partition(".")[0] in ("torch", "numpy", "re")
     is_open = is_fixed or kind.__dictoffset__ != 0 or hasattr(kind, "__slots__")
-    return is_open and not issubclass(kind, (*OPAQUE, *_VIEWS, weakref.ref))
+    return is_open and not issubclass(kind, (*OPAQUE, *_VIEWS, _CACHE, weakref.ref))
 
 
 def is_ours(kind: type) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import types
 import weakref
@@ -380,6 +381,20 @@ def a_generator_that_is_not_advanced(x):
     for x_t in x:
         h = 0.5 * h + (next(spare) if x_t is None else x_t)
     return h, next(spare)
+
+
+@functools.cache
+def _only_neuron():
+    return Neuron(None)
+
+
+@case
+def an_object_from_a_cache(x):
+    _only_neuron().v, ys = x[0], []
+    for x_t in x:
+        _only_neuron().v = 0.5 * _only_neuron().v + x_t
+        ys.append((x_t * 2, _only_neuron()))
+    return _only_neuron().v, [neuron is _only_neuron() for _, neuron in ys]
 
 
 def _note(y):

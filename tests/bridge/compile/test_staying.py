@@ -543,6 +543,41 @@ def a_tensor_that_stands_for_a_gap(x):
     return h
 
 
+class Fading(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h, t):
+        ctx.t = t
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / (1 + ctx.t), None
+
+
+@because("uses the step's number")
+def the_time_in_a_backward(x):
+    ys = []
+    for t in range(len(x)):
+        ys.append(Fading.apply(x[t], t))
+    return ys
+
+
+@because("a library holds")
+def outputs_that_no_snapshot_finds(x):
+    np.odin_outputs = []
+    for x_t in x:
+        np.odin_outputs.append(x_t * 2)
+    return vars(np).pop("odin_outputs")
+
+
+@because("more than the last items")
+def the_length_of_a_longer_list(x):
+    prompt, ys = [x[0]], []
+    for x_t in x:
+        ys.append(x_t * 2 if len(prompt + ys) < 20 else -x_t)
+    return ys
+
+
 def _running_sum(x):
     h = x[0]
     for x_t in x:

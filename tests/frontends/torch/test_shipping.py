@@ -21,7 +21,7 @@ SEED = int(os.environ.get("ODIN_TEST_SEED", "0"))
 
 
 def test_a_model_that_was_trained_through_compile_goes_to_c():
-    module = odin.compile(net(first_step_apart))
+    module = odin.compile(net(first_step_apart), strict=True)
     x, optimizer = torch.randn(2, 30, 3), torch.optim.SGD(module.parameters(), 0.1)
     module(x)[0].square().mean().backward()
     optimizer.step()

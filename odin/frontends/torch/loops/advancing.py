@@ -65,7 +65,7 @@ class Advance:
     def _check_order(self, written: Part) -> None:
         """No step may read as a sequence what an earlier one has written."""
         stride = written.stride(self.steps + 1)
-        if abs(stride) < written.width:
+        if abs(stride) < written.width or not written.source.stride(written.axis):
             raise RefusalError(_ORDER)
         sequences = [self._elements[i] for i in self._wiring.sequences]
         for part in self._observed.elements.parts:

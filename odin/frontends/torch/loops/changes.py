@@ -49,6 +49,7 @@ class Changes:
 
     def __init__(self, snapshot: Snapshot, changes: list[Change], used: Set[int]) -> None:
         self._snapshot = snapshot
+        self._same: set[int] = set()  # the ids of what two steps in a row have appended
         self.pairs: list[Pair] = []
         self.appended: list[torch.Tensor] = []
         self.replaced: list[Change] = []
@@ -123,6 +124,7 @@ class Changes:
                 raise UnsteadyError(f"{name} is a tensor with attributes. Keep those beside it")
             pairs += [] if old is new else [Pair(old, new, name)]
         elif old is new or _is_same_function(old, new):
+            self._same.add(id(new))
             if any(self._snapshot.leads(new, x.holder) for x in self._dropped):
                 raise UnsteadyError(_FORM.format(name))
         elif type(old) in PLAIN or type(old) is slice:
@@ -161,7 +163,7 @@ class Changes:
 
     def rebuilt(self, value: Any, leaf: Callable[[Any], Any], memo: dict[int, Any]) -> Any:
         """`value` with `leaf` applied to each of those, in containers of its own."""
-        return rebuilt(value, leaf, self._lasts, memo, copies=True)
+        return rebuilt(value, leaf, lambda x: id(x) in self._same or self._lasts(x), memo, True)
 
     def repeat(self, leaf: Callable[[Any], Any]) -> None:
         """Replace again what the step has replaced, with `leaf` applied to its parts."""

@@ -45,6 +45,7 @@ _OPERATORS = {*_ARITHMETIC.split(), "rdiv", "rpow", "floordiv", "rfloordiv", "rm
 _FILLS = {"fill", "masked_fill", "setitem"}
 _MAKERS = {"full": 1, "full_like": 1, "new_full": 2, "new_tensor": 1, "tensor": 0, "as_tensor": 0}
 _ESCAPES = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_"}
+_WHOLE = frozenset({int, np.int32, np.int64, type(None)})
 _MOST_CALLS = 4000
 MOST_VALUES = 50_000
 
@@ -72,6 +73,7 @@ class Observation(MatchedStep):
         self.checks: list[tuple[torch.Tensor, bool]] = []  # what Python has branched on, and how
         self.counters: list[tuple[types.CellType, Varying]] = []  # with their new values
         self.calls = 0
+        self.extended: dict[int, list[Any]] = {}  # the lists that it appends to, by their ids
         self.figures: list[float] = []
         self.python = PythonWatcher(weakref.proxy(self))  # a cycle would keep tensors alive
         self._earlier = earlier
@@ -126,6 +128,10 @@ class Observation(MatchedStep):
     def refuse(self, what: str, where: str | None = None) -> None:
         """Note why the loop cannot be a kernel. The step goes on."""
         self._refusal = self._refusal or (what, where or place())
+
+    def appends_to(self, items: list[Any]) -> None:
+        """The step is about to."""
+        self.extended[id(items)] = items
 
     # The header and the counters
 
@@ -238,8 +244,8 @@ class Observation(MatchedStep):
         if kind is int or (kind is float and x and math.isfinite(x)):
             self.figures.append(x)
             return kind
-        if x is None or (kind is slice and x.start is x.stop is x.step is None):
-            return kind  # as `argument_key` would tell them apart, but at once
+        if kind is slice and _WHOLE.issuperset(map(type, bounds := (x.start, x.stop, x.step))):
+            return kind, *bounds  # no figures, as a bound past the end leaves no trace in the ops
         if isinstance(x, torch.Tensor):
             if not is_plain(x):
                 self.refuse(NOT_PLAIN)
@@ -335,11 +341,12 @@ class Observation(MatchedStep):
         del self.figures[figures:]
         while len(self.tensors) > count:  # those of an earlier attempt
             self._outside.discard(self.numbers.pop(id(self.tensors.pop())))
+        before = self.horizon.steps, len(self.elements.all)
         try:
             self._run_backwards()
         except (MismatchError, Exception):
             return False
-        return True
+        return before == (self.horizon.steps, len(self.elements.all))  # or it has used `t`
 
 
 def numbers_of(loop: Loop) -> dict[str, Any]:

@@ -78,10 +78,15 @@ def described(trial: Trial, real: Observation) -> tuple[LoopStep, Wiring]:
     outputs = list({id(x): x for x in [*appended, *(part.tensor for part in parts)]}.values())
     _refuse_aliases(recorder, [*(x.new for x in pairs), *appended], states)
 
+    horizon = trial.horizon.steps
     with recorder.recording():
         program = recorder.finish([[new for _, new in states], outputs, [x for x, _ in branches]])
     if len(trial.snapshot.changes()) != len(trial.differences):
         raise RefusalError("the backward of an autograd.Function changes Python's objects")
+    if trial.horizon.steps < horizon:
+        raise RefusalError(
+            "the backward of an autograd.Function uses the step's number. Pass a tensor"
+        )
     trial._matcher.cotangents |= recorder.cotangents
     if not trial.follow_backwards(learns=True):
         raise RefusalError("the backward of an autograd.Function cannot run twice")

@@ -175,6 +175,7 @@ class Trial(Observation):
         super().__init__(real.loop, real._matcher, real.names, items, earlier, real.roots)
         self.recorder = StepRecorder(real.names)
         self._outcomes = iter([outcome for _, outcome in real.checks])
+        self._extended_before = real.extended
         self._made_before = {id(x) for x in real.tensors if real.made_at(x) is not None}
 
     @contextlib.contextmanager
@@ -207,6 +208,12 @@ class Trial(Observation):
         for holder, _ in self.changes.grown:
             if not self.recorder.measured.isdisjoint({id(holder), *self.snapshot.keys_to(holder)}):
                 raise RefusalError(READS_LIST)
+
+    def appends_to(self, items: list[Any]) -> None:
+        if id(items) in self._extended_before and items not in self.snapshot:
+            self.recorder.refuse(
+                "it appends to a list that a library holds. Keep that in the model"
+            )
 
     def _key_of_new(self, x: Any) -> Any:
         # Where no snapshot sees a state, its next value could not be taken back.

@@ -36,6 +36,7 @@ class PythonWatcher:
         self._step = step
         self._horizon: Horizon = step.horizon
         self._list_reads: list[tuple[Any, Any, int]] = []  # a list, an index or None, its length
+        self._measured: list[set[int]] = []  # the ids in each new list whose length it has taken
         self.picks_modules = False  # as a loop over layers does
 
     def builtin(self, function: Any) -> Any:
@@ -51,6 +52,14 @@ class PythonWatcher:
         is_append = type(owner) is list and function.__name__ in ("append", "extend")
         lists = [] if is_append else [x for x in (owner, *args) if type(x) is list]
         self._list_reads += [(x, None, len(x)) for x in lists]
+        if is_append:
+            self._step.appends_to(owner)
+        if (
+            function is len
+            and type(args[0]) in (list, tuple)
+            and args[0] not in self._step.snapshot
+        ):
+            self._measured.append(set(map(id, args[0])))
         if function is type and len(args) == 1 and type(args[0]) is Varying:
             return args[0].__class__
         if function.__name__ in WRITERS:
@@ -106,6 +115,10 @@ class PythonWatcher:
         """Of a list that grows, the step may read only what the step before has appended."""
         gains = {id(x.holder): len(x.items) for x in growths}
         changed = {id(x.holder) for x in changes}
+        for holder, items in growths:
+            earlier = set(map(id, holder[: -len(items)]))
+            if len(earlier) > len(items) and any(earlier <= ids for ids in self._measured):
+                raise RefusalError(READS_LIST)  # as in `len(prompt + outputs)`
         for holder, index, length in self._list_reads:
             gain = gains.get(id(holder), 0)
             if type(index) is Varying:
