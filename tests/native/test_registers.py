@@ -47,10 +47,8 @@ def tiny_program(rng):
         states=[width] * rng.randint(1, 2),
         ops=ops[: 1 if width > 5 else 3],
         diagonal=True,
-        second_order=False,
         recompute=False,
         tape=False,
-        until=False,
         threads=rng.choice([1, 2, 3]),
     )
 
