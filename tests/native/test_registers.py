@@ -43,12 +43,14 @@ def tiny_program(rng):
         programs.vector_program(rng),
         batch=rng.choice([1, 2, 15, 16, 17, 40]),
         time=rng.choice([1, 33, 70, 300]),
-        features=rng.choice([width, width, 4]),
+        features=rng.choice([width] * 5 + [4]),
         states=[width] * rng.randint(1, 2),
         ops=ops[: 1 if width > 5 else 3],
         diagonal=True,
         recompute=False,
         tape=False,
+        until=rng.random() < 1 / 10,
+        second_order=rng.random() < 1 / 20,
         threads=rng.choice([1, 2, 3]),
     )
 

@@ -70,8 +70,12 @@ class RegisterKernels:
         work: dict[RegisterKernel | None, int] = {None: plain * rows // together}
         if step.is_valid:
             work[by_rows] = rows * by_rows.work(self._lanes)
-        if elements <= MOST_STATEMENTS and (in_lanes := self.in_lanes):
-            work[in_lanes] = -(-rows // in_lanes.rows) * in_lanes.work(self._most_lanes)
+        # A rough figure comes first, since a wide step takes long to write out.
+        moved = sum(x.used for x in ir.find(step.statements, (ir.Load, ir.Store)))
+        blocks = -(-rows // self._most_lanes)
+        roughly = blocks * moved * costs.TRANSPOSE_WORK
+        if roughly < work[None] and elements <= MOST_STATEMENTS and (in_lanes := self.in_lanes):
+            work[in_lanes] = blocks * in_lanes.work(self._most_lanes)
         build = costs.BUILD_WORK // length + costs.LEAST_GAIN * (work[None] + rows * products)
         return min(work, key=lambda x: work[x] + (build if x else 0))
 
