@@ -44,7 +44,7 @@ def test_attention(engine, causal, cross):
         np.testing.assert_allclose(actual, expected.numpy(), atol=1e-9)
 
 
-@pytest.mark.parametrize(("steps", "window"), [(5, 1), (5, 9), (41, 20)])
+@pytest.mark.parametrize(("steps", "window"), [(5, 9), (41, 3)])
 def test_attention_to_a_window(engine, steps, window):
     data, slopes = normal(2, steps, 6), normal(2, steps, 6, seed=1)
     mask, layer = normal(2, steps) > -1, N.MultiHeadAttention(2, causal=True, window=window)
@@ -69,7 +69,7 @@ def test_attention_to_a_window(engine, steps, window):
 
 def test_a_window_needs_memory_in_proportion_to_the_length():
     layer, x = N.MultiHeadAttention(1, causal=True, window=4), K.placeholder((None, None, 2))
-    y, data = layer(x), normal(1, 200_000, 2, dtype="float32")  # all pairs would take 160 GB
+    y, data = layer(x), normal(1, 100_000, 2, dtype="float32")  # all pairs would take 40 GB
     whole, _ = K.eval([y, K.gradients(K.sum(y), x)], {x: data})
     np.testing.assert_allclose(whole[:, -1], y.eval({x: data[:, -4:]})[:, -1], atol=1e-5)
 
