@@ -10,7 +10,7 @@ from odin.graph import sizes, walk
 from odin.graph.streaming.axes import equations, linked, named_axes
 from odin.graph.streaming.delaying import Delay, LateOutput
 from odin.graph.streaming.rings import Past, with_rings
-from odin.graph.streaming.timing import UnstreamableError
+from odin.graph.streaming.timing import AHEAD, UnstreamableError
 
 _FREE_TIME = "For delay=True, export it with None for the size of time"
 
@@ -49,7 +49,8 @@ def delayed_cut(program: ModelProgram) -> DelayedCut:
         try:
             chunk, delay = whole.chunk_program(time, delays=True)
         except UnstreamableError as error:
-            if whole.streaming is None:  # else the file has better words, which name the layer
+            # A file's own words name the layer, unless they only blame a look ahead.
+            if whole.streaming is None or AHEAD in cut.streaming.problem:
                 cut = cut._replace(streaming=cut.streaming._replace(problem=error.problem))
             return DelayedCut(cut)
         assert chunk.streaming is not None

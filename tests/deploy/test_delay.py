@@ -189,6 +189,10 @@ def test_what_no_delay_can_serve_says_what_to_do():
     layer(normal(1, 4, 4))
     with pytest.raises(ValueError, match="None for the size of time"):
         layer_model(layer, (1, 4, 4)).stream(delay=True)
+    both = N.Sequence([layer, N.GRU(4), N.GRU(4, backwards=True)])
+    both(normal(1, 4, 4))
+    with pytest.raises(ValueError, match="runs backwards"):
+        layer_model(both, FREE).stream(delay=True)
     x, total = K.placeholder(FREE), K.placeholder((None, 4))
     y = same()(N.GRU(4)(layer(x), state=total))
     for new in total + K.sum(x, 1), y[:, -1]:

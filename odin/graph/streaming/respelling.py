@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from odin.graph import sizes, walk
+from odin.graph.dtypes import INTEGERS
 from odin.graph.following import window
 from odin.graph.ops.arranging import concatenate, expand_dims
 from odin.graph.ops.coerce import stacked
@@ -77,6 +78,15 @@ class _Progression(NamedTuple):
 
 def _progression(x: Tensor, timings: Timings) -> _Progression | None:
     """`x` as such, if it is made from `arange` by sums and by products with numbers."""
+    known: dict[Tensor, _Progression] = {}
+    for node in walk.toposort([x]):
+        if (found := _combined(node, [known[y] for y in node.inputs], timings)) is None:
+            return None
+        known[node] = found
+    return known[x]
+
+
+def _combined(x: Tensor, parts: list[_Progression], timings: Timings) -> _Progression | None:
     shape: list[Any] = [1 if timings.vary([size]) else size for size in x.dims]
     if not all(isinstance(size, int) for size in shape) or len(timings.axes(x)) > 1:
         return None
@@ -84,10 +94,7 @@ def _progression(x: Tensor, timings: Timings) -> _Progression | None:
         return _Progression(len(timings.axes(x)), np.arange(shape[0]))
     if x.op is CONSTANT:
         return _Progression(0, x.attrs["value"])
-    if x.dtype not in ("int32", "int64"):
-        return None
-    parts = [found for y in x.inputs if (found := _progression(y, timings)) is not None]
-    if not parts or len(parts) < len(x.inputs):
+    if x.dtype not in INTEGERS or not parts:
         return None
     a, b = parts[0], parts[-1]
     if x.op in (e.IDENTITY, e.STOP_GRADIENT, e.CAST) and a.offsets.dtype.kind == "i":
