@@ -75,15 +75,18 @@ class Suppressor(N.Layer):
 def read_speech(folder, skipped):
     """The files that are not silent, in one channel and at one rate; and that rate.
 
-    It leaves out those in the folder `skipped`, where an earlier run has put noisy ones.
+    It leaves out those in the folder `skipped`, where an earlier run has put noisy ones. Of a long
+    file it takes the start, so that no file is more than a tenth of `MOST_SECONDS`.
     """
-    paths = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() == ".wav")
+    paths = sorted(path for path in folder.rglob("[!.]*.[wW][aA][vV]") if not path.is_dir())
     paths = [path for path in paths if path.parent.resolve() != skipped.resolve()]
     np.random.default_rng(0).shuffle(paths)
-    found, seconds = [], 0
+    found, silent, seconds = [], [], 0
     for path in paths:
         try:
-            samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
+            with path.open("rb") as file, soundfile.SoundFile(file) as sound:
+                rate = sound.samplerate
+                samples = sound.read(rate * MOST_SECONDS // 10, "float32", always_2d=True)
         except soundfile.LibsndfileError as error:
             raise ValueError(f"cannot read {path}: {error.error_string}") from None
         if not np.isfinite(samples).all():
@@ -92,6 +95,8 @@ def read_speech(folder, skipped):
         if samples.size and samples.std() > SILENCE:
             found.append(((samples - samples.mean()) * (LOUDNESS / samples.std()), rate))
             seconds += len(samples) / rate
+        else:
+            silent.append(path)
         if seconds > MOST_SECONDS:
             print(f"using the first {len(found)} of {len(paths)} files, in a random order")
             break
@@ -100,6 +105,8 @@ def read_speech(folder, skipped):
             f"{folder} has {len(paths)} WAV files, of which {len(found)} are not empty or silent. "
             "It needs at least two, so that one can be held out."
         )
+    if silent:
+        print(f"empty or silent files are left out: {len(silent)}, such as {silent[0]}")
     common = 16000 if np.median([rate for _, rate in found]) >= 16000 else 8000
     return [signal.resample_poly(samples, common, rate) for samples, rate in found], common
 

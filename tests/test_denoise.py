@@ -1,5 +1,6 @@
 """The noise suppressor of examples/, on made-up voices, and the files that it reads."""
 
+import os
 import re
 
 import numpy as np
@@ -50,6 +51,17 @@ def test_every_kind_of_wav_file_gives_the_same_speech(tmp_path):
     wanted = voice(0.5, 16000)
     for samples in files:
         np.testing.assert_allclose(samples, wanted * denoise.LOUDNESS / wanted.std(), atol=0.005)
+
+
+def test_long_recordings_with_awkward_names(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(denoise, "MOST_SECONDS", 2)
+    (tmp_path / "takes.wav").mkdir()
+    for name in "takes.wav/1.wav", os.fsdecode(b"caf\xe9.wav"):
+        with (tmp_path / name).open("wb") as file:
+            soundfile.write(file, voice(3, 8000), 8000, format="WAV")
+    soundfile.write(tmp_path / "pause.wav", np.zeros(9), 8000)
+    assert [len(x) for x in denoise.read_speech(tmp_path, tmp_path / "out")[0]] == [1600, 1600]
+    assert re.search("left out: 1, such as .*pause.wav", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
