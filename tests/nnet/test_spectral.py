@@ -96,6 +96,14 @@ class Unmasked(N.Layer):
         return self.model(x)
 
 
+def test_rows_of_unequal_lengths_have_the_loss_that_they_have_alone():
+    model, rows = suppressor(), [normal(n, dtype="float32") for n in (21, 8, 14)]
+    targets = [row[: len(row) // 4 * 4] for row in rows]
+    alone = np.concatenate([model(K.constant(row[None])).eval()[0] for row in rows])
+    loss = T.Trainer(model, N.losses.squared_error, T.SGD()).evaluate(rows, targets)["loss"]
+    assert_allclose(loss, np.mean((alone - np.concatenate(targets)) ** 2), rtol=1e-5)
+
+
 @pytest.mark.parametrize("wrap", [lambda model: model, Unmasked])
 def test_a_trainer_pads_signals_of_unequal_lengths(wrap):
     model, rows = suppressor(), [normal(n, dtype="float32") for n in (21, 8, 14)]
@@ -109,6 +117,11 @@ def test_a_window_is_kept(window):
     layer, x = N.STFT(6, 2, window), K.constant(normal(1, 8))
     for copy in pickle.loads(pickle.dumps(layer)), N.STFT.from_config(layer.get_config()):
         assert_allclose(copy(x).eval(), layer(x).eval())
+
+
+def test_a_complex_window_is_refused():
+    with pytest.raises(TypeError, match="STFT: window must hold real numbers"):
+        N.STFT(2, 1, [1, 1j])
 
 
 @pytest.mark.parametrize(

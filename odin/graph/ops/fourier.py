@@ -5,7 +5,7 @@ from typing import Any
 
 from odin.graph import sizes
 from odin.graph.ops.arranging import concatenate, stack
-from odin.graph.ops.coerce import as_float, as_size, broadcast_together, op, promote
+from odin.graph.ops.coerce import as_float, as_size, as_tensor, broadcast_together, op, promote
 from odin.graph.ops.logic import where
 from odin.graph.ops.tiling import extend
 from odin.graph.primitives.elementwise import require
@@ -51,6 +51,8 @@ def irfft(real: Any, imag: Any, n: Any = None) -> Tensor:
     The bins are first cut to `n // 2 + 1`, or filled up with zeros. `imag` is not read for the
     first bin, nor for the last if `n` is even.
     """
+    if not as_tensor(imag).ndim and not (isinstance(imag, int | float) and imag == 0):
+        raise TypeError("irfft: imag is a single number. Give both parts: irfft(*rfft(x), n)")
     real, imag = broadcast_together("irfft", *promote(real, imag, at_least="float"))
     real, n = _checked("irfft", real, n, lambda length: 2 * (length - 1))
     imag = where(is_mirrored(n), with_length(imag, bins(n)), 0)

@@ -30,14 +30,13 @@ def with_butterflies(
 
     def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
         copy = walk.remake(node, inputs)
-        signal = {RFFT: inputs, IRFFT: [node]}.get(node.op)
-        if (signal is None and node.op is not SCAN) or keeps(node):
+        if node.op not in (SCAN, RFFT, IRFFT) or keeps(node):
             return copy
-        if signal is None:
-            return loop_with_butterflies(copy)
-        if (n := signal[0].shape[-1]) is None:
-            return copy
-        return _rfft(inputs[0], n) if node.op is RFFT else _irfft(parts(inputs[0]), n)
+        if node.op is RFFT and (n := inputs[0].shape[-1]):
+            return _rfft(inputs[0], n)
+        if node.op is IRFFT and (n := node.shape[-1]):
+            return _irfft(parts(inputs[0]), n)
+        return loop_with_butterflies(copy) if node.op is SCAN else copy
 
     return walk.transform(outputs, visit)
 

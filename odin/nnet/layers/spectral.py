@@ -6,6 +6,7 @@ import numpy as np
 
 from odin import backend as K
 from odin.graph import sizes
+from odin.graph.arrays import as_array
 from odin.graph.ops.coerce import as_float, as_tensor, op
 from odin.graph.ops.fourier import ZEROS, frames_of, hops_in, overlap_added
 from odin.graph.ops.tiling import extend
@@ -37,15 +38,17 @@ class _Framed(Layer):
         from scipy.signal import get_window
 
         kind, window = type(self).__name__, self.window
-        first = window[0] if isinstance(window, tuple | list) and window else window
-        if isinstance(first, str):
-            window = get_window(window if first is window else tuple(window), self.size)
+        match window:
+            case str():
+                window = get_window(window, self.size)
+            case [str(), *_]:  # a name with parameters; a config holds them as a list
+                window = get_window(tuple(window), self.size)
         if np.shape(window) != (self.size,) or not np.isfinite(window).all():
             raise ValueError(
                 f'{kind}: window must be a name such as "hann", or {self.size} finite numbers; '
                 f"got {self.window!r}"
             )
-        return np.asarray(window, "float64")
+        return as_array(window, "float64", f"{kind}: window")
 
 
 class STFT(_Framed):

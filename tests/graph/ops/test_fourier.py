@@ -71,6 +71,13 @@ def test_mistakes(call, words):
         call()
 
 
+@pytest.mark.parametrize("n", [4, K.shape(K.placeholder((None,)))[0]])
+def test_the_n_of_numpys_call_is_not_taken_for_imag(n):
+    with pytest.raises(TypeError, match=r"irfft\(\*rfft\(x\), n\)"):
+        K.fft.irfft(K.fft.rfft(np.ones(4)), n)
+    assert K.fft.irfft([4, 0, 0], 0).tolist() == [1, 1, 1, 1]
+
+
 def filtering(rfft, irfft, tanh, response, h, x):
     """A step whose state passes through a transform and back."""
     real, imag = rfft(h + x, 12)
