@@ -93,6 +93,7 @@ def samples(op, dtype):
             )
             return op.op(x, *args, **kwargs)
 
+        function.options = sample.kwargs
         if all(x.layout is torch.strided and x.dtype in DTYPE_NAMES for x in tensors):
             yield function, tensors
 

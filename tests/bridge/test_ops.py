@@ -280,6 +280,16 @@ CASES = {
         x.erfc(),
     ],
     "complex parts": lambda x, y: [x.angle(), torch.complex(x, y).conj().imag],
+    "windows": lambda x, y: [
+        x * torch.hann_window(12, dtype=x.dtype),
+        x * torch.hamming_window(12, False, 0.6, 0.4, dtype=x.dtype),
+        x * torch.blackman_window(12, dtype=x.dtype),
+        x * torch.bartlett_window(12, False, dtype=x.dtype),
+        x * torch.kaiser_window(12, True, 3, dtype=x.dtype),
+        x * torch.fft.fftfreq(12, 0.3, dtype=x.dtype),
+        x * torch.fft.rfftfreq(23, dtype=x.dtype),
+        torch.ops.aten.unfold_backward(y.view(-1, 3, 4), (len(y), 11), 1, 4, 3),
+    ],
     "whole images": lambda x, y: [
         F.conv_transpose2d(z := image(x), torch.ones(2, 3, 2, 3).double().cumsum(1), None, 2, 1, 1),
         F.max_pool3d(z, (1, 2, 2), dilation=(1, 1, 2), ceil_mode=True),
@@ -289,6 +299,8 @@ CASES = {
         *[F.pad(z, (1,) * 6, mode) for mode in ("reflect", "replicate")],
         F.pixel_shuffle(z.transpose(1, 2), 2),
         z.unfold(3, 3, 2),
+        F.fold(torch.cat([x, y, x * y], 1).view(-1, 12, 3), (3, 5), (2, 3), (2, 1), (0, 1), 2),
+        F.fold(x.view(-1, 2, 6), (5, 4), (1, 2), 1, 0, (3, 1)),
     ],
     "interpolation": lambda x, y: [
         F.interpolate(z, scale_factor=1.5, mode=mode)

@@ -20,7 +20,7 @@ WITHOUT_SAMPLES = """rand rand_like randn randn_like uniform normal normal_ expo
     bernoulli_ multinomial native_dropout empty_like new_empty _weight_norm_interface _is_all_true
     _thnn_fused_lstm_cell _thnn_fused_gru_cell _fused_rms_norm alias _neg_view
     lstm gru rnn_tanh rnn_relu hann_window hamming_window blackman_window bartlett_window
-    kaiser_window fft_fftfreq fft_rfftfreq unfold_backward"""
+    kaiser_window fft_fftfreq fft_rfftfreq unfold_backward col2im"""
 FROM_REAL = (
     "complex",
     "polar",
@@ -29,7 +29,6 @@ FROM_REAL = (
 )  # samples in real dtypes reach these
 SEVERAL_RULES = ("__getitem__", "nn.functional.pad")  # which only some of their samples reach
 WIDEST = torch.float64, torch.complex128
-TRANSFORMS = ("fft.", "stft", "istft")
 OPEN_TIES = ("topk", "sort", "msort", "argsort")  # PyTorch does not say in which order they come
 
 
@@ -70,6 +69,16 @@ def assert_agree(ours, theirs, where=True, by_element=False, exact_kind=True):
     assert not wrong.any(), f"{ours[wrong][:4].tolist()} for {theirs[wrong][:4].tolist()}"
 
 
+def spoilt_lines(name, options, y):
+    """Whether each line of a Fourier transform, or each plane, holds an infinity or a NaN."""
+    if name == "stft":
+        axes = -2 if y.is_complex() else (-3, -1)
+    else:
+        rank = {"2": 2, "n": len(options.get("s") or y.shape)}.get(name[-1], 1)
+        axes = options.get("dim", tuple(range(-rank, 0)))
+    return (~y.isfinite()).any(axes, keepdim=True)
+
+
 def compare(name, function, run, tensors, at_edges):
     """`run` gives what `function` gives, or raises its LinAlgError."""
     try:
@@ -88,10 +97,12 @@ def compare(name, function, run, tensors, at_edges):
         values, gradients = values[: name != "argsort"], []
     if name == "linalg.slogdet":  # with an infinity, the order of elimination decides on a NaN
         our_values[0] = our_values[0].where(~values[1].isnan(), values[0])
-    if name.startswith(TRANSFORMS) and not all(x.isfinite().all() for x in tensors):
-        # The order of the butterflies decides which results an infinity spares.
+    if name.endswith(("fft", "fft2", "fftn")) or name == "stft":
+        # In a line with an infinity, the order of the butterflies decides which results it spares.
+        spoilt = spoilt_lines(name, function.options, values[0])
+        assert torch.equal(spoilt_lines(name, function.options, our_values[0]), spoilt)
         finite = our_values[0].isfinite() & values[0].isfinite()
-        our_values[0] = our_values[0].where(finite, values[0])
+        our_values[0] = our_values[0].where(finite | ~spoilt, values[0])
     for ours, theirs in zip(our_values, values, strict=False):
         assert_agree(ours, theirs, exact_kind=not at_edges)
     if not at_edges or all(x.isfinite().all() for x in (*tensors, *values)):

@@ -8,7 +8,7 @@ from odin import backend as K
 from odin.frontends import pairs
 from odin.frontends.pairs import Complex
 from odin.graph import sizes
-from odin.graph.ops.fourier import ZEROS, frames_of, hops_in, with_length
+from odin.graph.ops.fourier import ZEROS, frames_of, hops_in, overlap_added, with_length
 from odin.graph.ops.tiling import extend
 from odin.graph.primitives.elementwise import require
 from odin.graph.primitives.leaves import size_tensor
@@ -85,3 +85,12 @@ def frames(x: Tensor, size: int, hop: int) -> Tensor:
     count = sizes.floordiv(length + lead, hop)
     x = narrow(extend(x, x.ndim - 1, lead, 0, ZEROS), x.ndim - 1, 0, count * hop)
     return frames_of(K.reshape(x, (*leading, count, hop)), size, hop)
+
+
+def added(parts: Tensor, axis: int, hop: int, length: Dim) -> Any:
+    """The sum of frames that follow along `axis`, `hop` apart. The last axis has their samples."""
+    if not (size := parts.shape[-1]):
+        raise NotImplementedError("the length of a frame must be fixed, and not 0")
+    last = parts.ndim - 2
+    parts = extend(swap(parts, axis, last), last, 0, hops_in(size, hop) - 1, ZEROS)
+    return swap(with_length(overlap_added(parts, hop), length), axis, last)

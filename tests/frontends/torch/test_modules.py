@@ -198,7 +198,8 @@ def transforms(self, x):
     again = torch.fft.irfft(torch.fft.rfft(x, 2 * x.shape[1], 1) ** 2, dim=1)
     windows = torch.kaiser_window(3, False, 2) + torch.hamming_window(3) + torch.blackman_window(3)
     windows = windows + torch.bartlett_window(3) + torch.fft.fftfreq(3) + torch.fft.rfftfreq(4, 2)
-    return mixed, torch.fft.ifft(mixed, 5).real[..., 2:] * windows, again
+    cepstrum = torch.fft.ifft(x, dim=1).real  # the inverse of a real signal is a conjugate view
+    return mixed, torch.fft.ifft(mixed, 5).real[..., 2:] * windows, again, cepstrum
 
 
 @pytest.mark.parametrize(
@@ -206,3 +207,14 @@ def transforms(self, x):
 )
 def test_fourier_transforms_keep_sizes_free(function, sizes):
     check(Net(function), sizes)
+
+
+def overlap_add(self, x):
+    frames = F.pad(x.flatten(1), (4, 0)).unfold(1, 7, 3).tanh()
+    length = 3 * frames.shape[1] + 4
+    return F.fold(frames.mT, (1, length), (1, 7), stride=(1, 3))[:, 0, 0, :-4]
+
+
+def test_fold_adds_frames_and_streams():
+    module = Net(overlap_add)
+    check_stream(module, check(module))

@@ -1,28 +1,16 @@
 """Fourier transforms over the last one, two or three axes."""
 
-from numpy import fft, ndarray as Array
+from numpy import fft
 
 from odin.frontends.tensorflow.registry import op
 
 
 def _enter(suffix: str, rank: int) -> None:
     axes = range(-rank, 0)
-
-    @op(f"FFT{suffix}")
-    def forward(x: Array) -> Array:
-        return fft.fftn(x, axes=axes)
-
-    @op(f"IFFT{suffix}")
-    def inverse(x: Array) -> Array:
-        return fft.ifftn(x, axes=axes)
-
-    @op(f"RFFT{suffix}")
-    def from_real(x: Array, lengths: Array) -> Array:
-        return fft.rfftn(x, lengths.tolist(), axes)
-
-    @op(f"IRFFT{suffix}")
-    def to_real(x: Array, lengths: Array) -> Array:
-        return fft.irfftn(x, lengths.tolist(), axes)
+    op(f"FFT{suffix}")(lambda x: fft.fftn(x, axes=axes))
+    op(f"IFFT{suffix}")(lambda x: fft.ifftn(x, axes=axes))
+    op(f"RFFT{suffix}")(lambda x, lengths: fft.rfftn(x, lengths.tolist(), axes))
+    op(f"IRFFT{suffix}")(lambda x, lengths: fft.irfftn(x, lengths.tolist(), axes))
 
 
 _enter("", 1)

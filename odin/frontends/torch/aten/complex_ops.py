@@ -11,7 +11,6 @@ from odin.frontends.pairs import Complex
 from odin.frontends.torch.aten import (
     creation,
     elementwise,
-    fourier,
     layout,
     products,
     reductions,
@@ -22,7 +21,7 @@ from odin.graph.tensor import Tensor
 from odin.utils import nest
 
 _REAL = elementwise.RULES | layout.RULES | products.RULES | reductions.RULES | creation.RULES
-_REAL |= spatial.RULES | fourier.RULES
+_REAL |= spatial.RULES
 _MADE_REAL = "zeros ones eye new_zeros new_ones empty empty_like new_empty"  # and then cast
 _MOST_PRODUCTS = 64  # the largest exponent that is multiplied out
 

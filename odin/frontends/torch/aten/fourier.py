@@ -1,4 +1,4 @@
-"""Rules for Fourier transforms, for the frames of a signal, and for their windows."""
+"""Rules for Fourier transforms, and for their windows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +11,6 @@ from odin.frontends.core import fourier
 from odin.frontends.pairs import Complex
 from odin.frontends.torch.aten.rules import Rule, require
 from odin.graph.ops.coerce import as_size
-from odin.graph.ops.fourier import ZEROS, hops_in, overlap_added, with_length
-from odin.graph.ops.tiling import extend
 from odin.graph.tensor import Tensor
 
 _TABLES = "hann_window hamming_window blackman_window bartlett_window kaiser_window"
@@ -43,14 +41,6 @@ def _complex(z: Complex, axes: Sequence[int], normalization: int, forward: bool)
     return _scaled(fourier.ifft(z, axes), z, axes, 2 - normalization)
 
 
-def _unfold_backward(frames: Tensor, shape: Sequence[Any], dim: int, size: int, hop: int) -> Any:
-    require(shape and isinstance(size, int) and size, "a window that is free, or empty")
-    axis = len(shape) - 1
-    frames = K.swapaxes(frames, dim % len(shape), axis)
-    signal = overlap_added(extend(frames, axis, 0, hops_in(size, hop) - 1, ZEROS), hop)
-    return K.swapaxes(with_length(signal, as_size(shape[dim])), axis, dim)
-
-
 def _table(name: str) -> Rule:
     """An op that takes only numbers, so that PyTorch can compute it beforehand."""
 
@@ -63,5 +53,4 @@ def _table(name: str) -> Rule:
 
 
 RULES = {name: _table(name) for name in _TABLES.split()}
-RULES["unfold_backward"] = _unfold_backward
 COMPLEX: dict[str, Rule] = {"_fft_r2c": _from_real, "_fft_c2r": _to_real, "_fft_c2c": _complex}

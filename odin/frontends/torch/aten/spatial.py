@@ -13,7 +13,7 @@ from odin.graph.ops.coerce import as_dims
 from odin.graph.ops.convolution import Window
 from odin.graph.primitives import elementwise
 from odin.graph.primitives.leaves import size_tensor
-from odin.graph.primitives.movement import narrow
+from odin.graph.primitives.movement import PAD, narrow
 from odin.graph.requirements import Requirement
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
@@ -112,6 +112,26 @@ def _unfold(x: Tensor, dim: int, size: Any, step: int) -> Any:
     return K.stack(channels_first.taps(x, dim % x.ndim, Window(size, step, 1, "valid")), -1)
 
 
+def _unfold_backward(frames: Tensor, shape: Sequence[Any], dim: int, size: int, step: int) -> Any:
+    require(shape, "the frames of a number")
+    return fourier.added(frames, dim % len(shape), step, as_dims(shape)[dim])
+
+
+def _fold(x: Tensor, shape: Any, size: Any, dilation: Any, padding: Any, strides: Any) -> Any:
+    """The image that is the sum of the patches `(..., channels * height * width, count)`."""
+    slides = _windows(x, 2, size, strides, dilation)
+    axes = list(zip(slides, _per_axis(shape, 2), _per_axis(padding, 2), strict=True))
+    counts = [window.count(length + 2 * pad) for window, length, pad in axes]
+    height, width = (window.size for window in slides)
+    x = K.reshape(x, (*x.dims[:-2], x.dims[-2] // (height * width), height, width, *counts))
+    x = K.swapaxes(K.swapaxes(x, -4, -2), -3, -1)  # the counts, and then the cells of a patch
+    for window, length, pad in reversed(axes):
+        axis = x.ndim - 3
+        x = PAD(x, axis=x.ndim - 1, start=0, step=window.dilation, size=window.span)
+        x = narrow(fourier.added(x, axis, window.stride, length + pad), axis, pad, length)
+    return x
+
+
 def _pixel_shuffle(x: Tensor, factor: int) -> Any:
     *leading, channels, height, width = x.dims
     n, channels = len(leading), channels // factor**2
@@ -205,6 +225,8 @@ RULES = table(
         "_adaptive_avg_pool2d _adaptive_avg_pool3d": functools.partial(_adaptive, K.mean),
         "adaptive_max_pool2d adaptive_max_pool3d": functools.partial(_adaptive, _first_largest),
         "unfold": _unfold,
+        "unfold_backward": _unfold_backward,
+        "col2im": _fold,
         "pixel_shuffle": _pixel_shuffle,
         _ranks("upsample_nearest"): functools.partial(_nearest, 0),
         _ranks("_upsample_nearest_exact"): functools.partial(_nearest, 0.5),

@@ -72,6 +72,8 @@ class _OnHints:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
+            if self._op is aten.view_as_real.default:  # a `FreeTensor` hides that it is a conjugate
+                return self._op(concrete(args[0]).resolve_conj())
             return self._op(*concrete(args), **concrete(kwargs))
 
 
