@@ -14,7 +14,7 @@ from odin.native import ir
 from odin.native.cpu import compiler
 from odin.native.loop import coverage
 from tests.graph.loops.programs import Program, check
-from tests.helpers import normal
+from tests.helpers import assert_same, normal
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -193,3 +193,19 @@ def test_a_long_step_is_compiled_in_parts():
         expected = K.eval(gradients)
     for result, wanted in zip(K.eval(gradients), expected, strict=True):
         np.testing.assert_allclose(result, wanted, 1e-10, 1e-14)
+
+
+def test_padded_slices_are_added_in_one_place_whichever_is_ready_first():
+    def step(h, x):
+        both = K.tanh(K.concatenate([h, x], 1))
+        parts = [both[:, i : i + 18] for i in (0, 9, 20)]
+        a, b, c = (K.pad(part, [(0, 0), (i, 2 - i)]) for i, part in enumerate(parts))
+        return a + b + c + K.tanh(parts[0] @ W), h
+
+    xs, W = K.placeholder((None, None, 20), "float64"), K.variable(normal(18, 20) / 4, "float64")
+    outputs = K.scan(step, xs[0], xs)[1]
+    results = []
+    for fusion in True, False:
+        with config.override(fusion=fusion):
+            results.append(K.function([xs], outputs)(normal(4, 3, 20)))
+    assert_same(*results, 1e-12)

@@ -20,6 +20,7 @@ from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 from odin.native.loop.in_place import in_place
 from odin.native.loop.interleaving import interleaved
+from odin.native.loop.overlap_adding import overlap_added
 from odin.native.lower.row_products import is_tiled
 
 SizeOf = Callable[[Dim], int]
@@ -44,7 +45,8 @@ class Body(Analysis):
         passed: Container[Tensor] = (),
         has_caches: bool = False,
     ) -> None:
-        super().__init__(loop if outer else _rewritten(loop, loop.invariants, loop.totals))
+        loop = loop if outer else _rewritten(loop, loop.invariants, loop.totals)
+        super().__init__(loop.with_results(overlap_added(loop.results)) if has_caches else loop)
         self.rows = outer.rows if outer else super().rows
         self.has_caches: bool = outer.has_caches if outer else has_caches
         self.heads: Heads | None = outer.heads if outer else None

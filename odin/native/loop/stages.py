@@ -16,6 +16,7 @@ from odin.graph.tensor import Tensor
 from odin.native.loop.body import Body, is_shared_product
 from odin.native.loop.in_place import COMMIT
 from odin.native.loop.interleaving import INTERLEAVE
+from odin.native.loop.overlap_adding import OVERLAP_ADD
 from odin.native.lower.fuser import Fuser, Nest, Stage, StageIndex, Write
 from odin.native.lower.nests import COMBINE
 
@@ -55,6 +56,12 @@ class Stages(Fuser):
         super().__init__(
             nodes, phase, roots, in_memory + [x for x in late if x.inputs and phase[x] == STEP]
         )
+        for node in (x for x in nodes if x.op is OVERLAP_ADD):  # whichever part is first clears it
+            when, position = min(self.written[node])
+            nest = self.stages[when][position]
+            assert isinstance(nest, Nest)
+            first = next(i for i, write in enumerate(nest.writes) if write.target is node)
+            nest.writes[first] = nest.writes[first]._replace(clears=True)
 
     def takes_all_rows(self, stage: Stage) -> bool:
         """Whether a stage works on the rows of a block at once."""
@@ -120,6 +127,9 @@ class Stages(Fuser):
         if node.op is INTERLEAVE:
             axis, step = node.attrs["axis"], len(node.inputs)
             return [Write(x, node, window=(axis, i, step)) for i, x in enumerate(node.inputs)]
+        if node.op is OVERLAP_ADD:
+            places = zip(node.inputs, node.attrs["windows"], strict=True)
+            return [Write(x, node, SUM, window=(node.attrs["axis"], *at)) for x, at in places]
         if node.op is PAD:
             window = node.attrs["axis"], node.attrs["start"], node.attrs["step"]
             return [Write(x, node, window=window, clears=True)]
