@@ -94,12 +94,15 @@ def multipliers(m: int, k: int, n: int) -> dict[str, Callable[[], object]]:
     }
 
 
-def products_alone(name: str) -> float:
-    """The milliseconds that a case's products take, each in the library that is quickest at it."""
-    return 1e3 * sum(
-        count * min(least_seconds(multipliers(*sides), seconds_a_round=0.05).values())
-        for sides, count in CASES[name].products.items()
-    )
+def beside_products(name: str) -> tuple[float, float]:
+    """The milliseconds of ODIN, and of its products alone, each in the quickest library."""
+    with config.override(floatx="float32", threads=1):
+        _, function, x = prepare(name)
+    counts = CASES[name].products
+    calls = {f"{sides} in {y}": f for sides in counts for y, f in multipliers(*sides).items()}
+    seconds = least_seconds({"ODIN": lambda: function(x), **calls}, 10, seconds_a_round=0.03)
+    least = [min(t for key, t in seconds.items() if str(sides) in key) for sides in counts]
+    return 1e3 * seconds["ODIN"], 1e3 * float(np.dot(least, list(counts.values())))
 
 
 def milliseconds(name: str, alone: bool) -> tuple[dict[str, float], str]:
@@ -121,7 +124,7 @@ def measure(names: Iterable[str] = CASES) -> Iterator[dict]:
             label = f"{CASES[name].label} {CASES[name].shape[:2]}, one core"
             yield row(label, ours, peer, times[peer], "ms", chart=CHART)
             if CASES[name].products:
-                least = process.submit(products_alone, name).result()
+                ours, least = process.submit(beside_products, name).result()
                 yield row(label, ours, "its products alone", least, "ms")
 
 
@@ -140,7 +143,7 @@ def main() -> None:
             ours = times.pop("ODIN")
             print(line + (f"; ratio {min(times.values()) / ours:.2f}" if times else ""), flush=True)
             if CASES[name].products and not options.alone:
-                least = process.submit(products_alone, name).result()
+                ours, least = process.submit(beside_products, name).result()
                 print(f"{name}: its products alone {least:.4g} ms; ODIN {ours / least:.2f} times")
             if options.explain:
                 print(explanation, flush=True)
