@@ -11,7 +11,7 @@ from examples.cells import BiquadCell
 from odin import backend as K, config, nnet as N
 from odin.graph import costs
 from odin.native.cpu import runtime
-from odin.native.cpu.register_kernels import RegisterKernels
+from odin.native.cpu.register_kernels import RegisterKernel, RegisterKernels
 from tests.graph.loops import programs
 from tests.graph.loops.test_generated import generated
 
@@ -104,6 +104,10 @@ def test_generated_steps_match_a_numpy_loop(rows_in_lanes, monkeypatch):
 def test_rows_reach_their_lanes_from_any_layout(target, monkeypatch):
     monkeypatch.setattr(RegisterKernels, "cheapest", lambda kernels, *_: kernels.in_lanes)
     monkeypatch.setattr(costs, "BUILD_WORK", 0)
+    built, is_built = [], RegisterKernel.is_built
+    monkeypatch.setattr(
+        RegisterKernel, "is_built", lambda *x: built.append(is_built(*x)) or built[-1]
+    )
     xs, flags = K.placeholder((None, None, 3), "float32"), K.placeholder((None, None, 1), "bool")
 
     def step(h, inputs):
@@ -119,6 +123,7 @@ def test_rows_reach_their_lanes_from_any_layout(target, monkeypatch):
             expected.append(h := np.where(inputs[1], h / 2 + inputs[0], -h))
         result = function(in_any_layout(x, rng), in_any_layout(valid, rng))
         np.testing.assert_array_equal(result, expected)
+    assert built and all(built)
 
 
 def test_costs_choose_the_kernel_and_long_totals_stay_accurate(chosen):

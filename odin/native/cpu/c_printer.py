@@ -42,7 +42,7 @@ OPS = {*_OPERATORS, *_FUNCTIONS, "cast"}  # besides which a plan may ask for "fm
 def source(plan: ir.Plan) -> str:
     """C that defines a `task_function` for each part between barriers: `odin_part0` and so on."""
     members = fields(plan.interface)
-    lines = [*preamble(plan), struct("call", members)]
+    lines = [*preamble(plan), "int odin_lanes(void) { return LANES; }", struct("call", members)]
     groups = itertools.groupby(plan.body, lambda statement: isinstance(statement, ir.Barrier))
     for number, part in enumerate(list(group) for is_barrier, group in groups if not is_barrier):
         lines += function(f"void odin_part{number}", members, part, ["task", "tasks"])

@@ -12,7 +12,6 @@ from odin.graph.long_sums import SHORT_SUM
 from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import RESULT, Loop
 from odin.graph.tensor import Tensor
-from odin.native.cpu.compiler import BuildError
 from odin.native.cpu.memory import Memory
 from odin.native.cpu.register_kernels import RegisterKernel, RegisterKernels
 from odin.native.cpu.runtime import Kernel, Resources, packed_size
@@ -111,11 +110,7 @@ class LoopKernel(Kernel):
             self._register_kernels = RegisterKernels(self.plan, top, vector_bytes)
         block = _overlapping_rows(self._body, size_of)
         kernel = self._register_kernels.cheapest(rows, length, block, own, sum(products))
-        try:
-            resources.load([kernel] if kernel and not hasattr(kernel, "library") else [])
-        except BuildError:  # the first build gives the same values
-            return None
-        return kernel
+        return kernel if kernel is not None and kernel.is_built(resources) else None
 
     def integers(
         self,

@@ -7,7 +7,8 @@ import numpy as np
 
 from odin.graph import costs
 from odin.native import ir
-from odin.native.cpu.runtime import Kernel
+from odin.native.cpu.compiler import BuildError
+from odin.native.cpu.runtime import Kernel, Resources
 from odin.native.loop.registers import RegisterSteps
 from odin.native.loop.storage import Level
 from odin.native.lower.straight import MOST_STATEMENTS, NotStraightError, StraightStep
@@ -16,17 +17,25 @@ _ROW_INSTRUCTIONS = 6  # that find the addresses of a row
 
 
 class RegisterKernel(Kernel):
-    """`rows` go through time together."""
+    """It is right only in vectors of `lanes`. `rows` go through time together."""
 
-    def __init__(self, steps: RegisterSteps, rows: int) -> None:
-        self.steps, self.rows = steps, rows
+    def __init__(self, steps: RegisterSteps, lanes: int) -> None:
+        self.steps, self.lanes = steps, lanes
+        self.rows = lanes if steps.rows_in_lanes else 1
         self.plan = steps.plan()
 
-    def work(self, lanes: int) -> int:
-        """The cost of one step of its `rows`, in vectors of `lanes`."""
+    def is_built(self, resources: Resources) -> bool:
+        """Build it if need be. False if that fails, or if `CC` has come to give other vectors."""
+        with contextlib.suppress(BuildError):
+            resources.load([] if hasattr(self, "library") else [self])
+            return bool(self.library.odin_lanes() == self.lanes)
+        return False
+
+    def work(self) -> int:
+        """The cost of one step of its `rows`."""
         step = self.steps.step
         moved = sum(1 for _ in ir.find(step.statements, (ir.Load, ir.Store)))
-        return _step_work(step, lanes, moved) + self.steps.transposed * costs.TRANSPOSE_WORK
+        return _step_work(step, self.lanes, moved) + self.steps.transposed * costs.TRANSPOSE_WORK
 
 
 class RegisterKernels:
@@ -42,7 +51,7 @@ class RegisterKernels:
     def by_rows(self) -> RegisterKernel | None:
         """The one in which rows take turns. It is of use only if its step `is_valid`."""
         with contextlib.suppress(NotStraightError):
-            return RegisterKernel(RegisterSteps(self._plan, self._level, self._lanes), 1)
+            return RegisterKernel(RegisterSteps(self._plan, self._level, self._lanes), self._lanes)
         return None
 
     @functools.cached_property
@@ -69,13 +78,13 @@ class RegisterKernels:
         plain = _step_work(step, self._lanes, accesses, together, costs.RELOAD_WORK)
         work: dict[RegisterKernel | None, int] = {None: plain * rows // together}
         if step.is_valid:
-            work[by_rows] = rows * by_rows.work(self._lanes)
+            work[by_rows] = rows * by_rows.work()
         # A rough figure comes first, since a wide step takes long to write out.
         moved = sum(x.used for x in ir.find(step.statements, (ir.Load, ir.Store)))
         blocks = -(-rows // self._most_lanes)
         roughly = blocks * moved * costs.TRANSPOSE_WORK
         if roughly < work[None] and elements <= MOST_STATEMENTS and (in_lanes := self.in_lanes):
-            work[in_lanes] = blocks * in_lanes.work(self._most_lanes)
+            work[in_lanes] = blocks * in_lanes.work()
         build = costs.BUILD_WORK // length + costs.LEAST_GAIN * (work[None] + rows * products)
         return min(work, key=lambda x: work[x] + (build if x else 0))
 
