@@ -105,11 +105,17 @@ def test_a_transposed_convolution_is_never_cut_into_wrong_chunks(tmp_path, steps
     layer, x = N.ConvTranspose(2, 4, 2, "causal"), K.placeholder((1, steps, 3))
     deploy.export(tmp_path / "graph", {"x": x}, {"y": layer(x)})
     deploy.export_layer(tmp_path / "layer", layer, x.shape)
-    for name in ("graph", "layer"):
-        with pytest.raises(ValueError, match="convolution"):
-            deploy.Model(tmp_path / name).stream()
-        with pytest.raises(ValueError, match="convolution"):
-            deploy.Model(tmp_path / name).to_c(tmp_path / "m.c", {"x": (1, 1, 3)})
+    data = np.random.default_rng(0).normal(size=(1, 4, 3))
+    with config.override(fusion=False):
+        models = [deploy.Model(tmp_path / name) for name in ("graph", "layer")]
+    if steps is not None:  # the graph does not show that this axis is time
+        fixed = models.pop(0)
+        for use in (fixed.stream, lambda: fixed.to_c(tmp_path / "m.c")):
+            with pytest.raises(ValueError, match="convolution"):
+                use()
+    for stream in (model.stream() for model in models):
+        pieces = [stream(x=chunk)["y"] for chunk in np.split(data, 4, 1)]
+        np.testing.assert_allclose(np.concatenate(pieces, 1), layer(data).eval(), atol=1e-5)
 
 
 def test_the_primitives_own_code_agrees_with_pytorch():
