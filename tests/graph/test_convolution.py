@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from odin import backend as K, deploy, nnet as N
+from odin import backend as K, config, deploy, nnet as N
 from odin.backend.compile.lowering import lower
 from odin.backend.compile.passes import Target
 from odin.backend.engines import load_engine
