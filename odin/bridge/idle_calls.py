@@ -4,6 +4,7 @@ Such a call goes to the plain model, so a wrong guess costs time and changes no 
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Hashable
 from typing import Any
@@ -31,16 +32,17 @@ class IdleCalls:
     """The kinds of the calls of `model`. A length may be an attribute of one of its modules."""
 
     def __init__(self, model: Any) -> None:
-        modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
-        own = [x for x in modules if not type(x).__module__.startswith("torch.")]
-        self._settings = [(vars(x), "training") for x in modules[:1]]
-        self._settings += [
-            (vars(module), name)
-            for module in own
-            for name, x in vars(module).items()
-            if type(x) in (int, bool) and name != "training"
-        ]
+        self._model = model
         self._kinds: dict[Hashable, CallKind] = {}
+
+    @functools.cached_property
+    def _settings(self) -> list[tuple[dict[str, Any], str]]:
+        """The mode, and the whole numbers and flags that the model has at its first call."""
+        modules = list(self._model.modules()) if isinstance(self._model, torch.nn.Module) else []
+        own = [vars(x) for x in modules if not type(x).__module__.startswith("torch.")]
+        numbers = [(held, name) for held in own for name in held if type(held[name]) in (int, bool)]
+        modes = [(vars(x), "training") for x in modules[:1]]
+        return modes + [(held, name) for held, name in numbers if name != "training"]
 
     def kind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallKind:
         """That of a call."""

@@ -96,9 +96,8 @@ class KernelRun:
                 work = costs.work_of(step)
                 self.fewest = costs.fewest_steps(work, self.objects, torch.is_grad_enabled())
                 if self.length < self.fewest:
-                    raise RefusalError(
-                        _TOO_WIDE if self.objects > costs.MANY_OBJECTS else TOO_SHORT
-                    )
+                    is_wide = self.objects > costs.MANY_OBJECTS
+                    raise RefusalError(_TOO_WIDE if is_wide else TOO_SHORT)
             try:
                 yield from self._advance(step)
             except _TooShortError as error:
@@ -184,7 +183,8 @@ class KernelRun:
         with trial.undone():
             yield from trial.step_once(iter(()))
             trial.conclude()
-            if (trial.node, tuple(trial.figures)) != (key[0][0], key[1]):
+            (node, _), figures = key
+            if (trial.node, tuple(trial.figures)) != (node, figures):
                 raise UnsteadyError(
                     "it does something else at each step. Keep what changes in tensors"
                 )

@@ -150,7 +150,10 @@ class Snapshot:
 
         A key of None stands for all of the holder's.
         """
-        return None in self._above(x, gone)
+        above, key = self._owners.get(id(x), [(0, "")])[0]
+        while above and (above, key) not in gone and (above, None) not in gone:
+            above, key = self._owners[above][0]  # the shortest way mostly serves
+        return above is None or None in self._above(x, gone)
 
     def leads(self, start: Any, x: Any) -> bool:
         """Whether `x` was `start`, or was held by it."""

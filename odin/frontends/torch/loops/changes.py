@@ -66,7 +66,7 @@ class Changes:
         self._gone = overwritten | {(key, None) for key in grown}
         # A dict that the step changes and then drops, as for a copy, matters for what it held.
         self._dropped = [x for x in self.replaced if self._is_dropped(x, overwritten)]
-        self.replaced = [x for x in self.replaced if not self._is_dropped(x, overwritten)]
+        self.replaced = [x for x in self.replaced if not any(x is y for y in self._dropped)]
         for holder, key, old, new in self.replaced:
             name = f"`{snapshot.name(holder, key) or type(holder).__name__}`"
             if key is None and isinstance(holder, Iterator):
@@ -154,8 +154,8 @@ class Changes:
 
     def leaves(self, value: Any) -> Iterator[Any]:
         """The tensors and plain values in something that the step has made."""
-        inner = None if self._lasts(value) else parts(value)
-        if inner is None:
+        inner = parts(value)
+        if inner is None or self._lasts(value):
             yield value
         else:
             for x in inner.values():
@@ -187,7 +187,8 @@ def rebuilt(
     if id(value) in memo:
         return memo[id(value)]
     memo[id(value)] = value
-    old = None if lasts(value) else parts(value)
+    old = parts(value)
+    old = None if old is None or lasts(value) else old
     new = {key: rebuilt(x, leaf, lasts, memo, copies) for key, x in (old or {}).items()}
     is_copied = copies and not isinstance(value, tuple)
     if old is None or (not is_copied and all(new[key] is old[key] for key in old)):
