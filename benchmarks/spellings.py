@@ -20,7 +20,7 @@ NAMES = [*CELLS, *TINY_CELLS, *HEADS]
 Calls = dict[str, Callable[[], list[np.ndarray]]]
 
 
-def respelt(cell: Cell, spellings: Iterable[Spelling]) -> Calls:
+def respelt(cell: Cell, spellings: Iterable[Spelling], steps: int = STEPS) -> Calls:
     """A call for each of `spellings` that gives a graph of its own."""
     calls, seen = {}, set()
     for spelling in spellings:
@@ -29,31 +29,30 @@ def respelt(cell: Cell, spellings: Iterable[Spelling]) -> Calls:
         if (text := as_text(outputs)) not in seen:
             seen.add(text)
             function = K.function(inputs, outputs)
-            calls[str(spelling)] = functools.partial(function, *writer.data(BATCH, STEPS))
+            calls[str(spelling)] = functools.partial(function, *writer.data(BATCH, steps))
     return calls
 
 
 def tiny(name: str) -> Calls:
-    (make, spellings), xs, calls = TINY_CELLS[name], K.placeholder((None, None, 2)), {}
-    weights, data = make("float32"), np.random.default_rng(0).normal(size=(TINY_STEPS, BATCH, 2))
-    for label, run in spellings.items():
+    cell, calls = TINY_CELLS[name], {}
+    xs, weights = K.placeholder((None, None, cell.features)), list(map(K.variable, cell.weights))
+    data = np.random.default_rng(0).standard_normal((TINY_STEPS, BATCH, cell.features), "float32")
+    for label, run in cell.spellings.items():
         loss = K.mean(run(xs, *weights) ** 2)
         function = K.function([xs], [loss, *K.gradients(loss, weights)])
-        calls[label] = functools.partial(function, data.astype("float32"))
+        calls[label] = functools.partial(function, data)
     return calls
 
 
 def milliseconds(name: str) -> dict[str, float]:
-    """The time of each spelling. That of many heads is for 16 of them."""
-    shares = {}
+    """The time of each spelling. More heads take fewer steps, and count as 16 heads of `STEPS`."""
+    calls, shares = {}, {}
     with config.override(threads=1, backend="numpy", floatx="float32"):
         if name in HEADS:
-            shares = {f"{count} heads": 16 / count for count in (16, 17, 32, 64)}
-            cells = (heads(count, HEADS[name]) for count in (16, 17, 32, 64))
-            calls = {
-                label: respelt(cell, [Spelling()])["plain"]
-                for label, cell in zip(shares, cells, strict=True)
-            }
+            for count in 16, 17, 32, 64:
+                label, steps = f"{count} heads", 16 * STEPS // count
+                calls[label] = respelt(heads(count, HEADS[name]), [Spelling()], steps)["plain"]
+                shares[label] = 16 * STEPS / (count * steps)
         elif name in TINY_CELLS:
             calls = tiny(name)
         else:

@@ -3,11 +3,12 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.respelling import Cell, Writer
+from benchmarks.respelling import Cell, Writer, unstacked
 from odin import backend as K
 from odin.graph.tensor import Tensor
 
@@ -86,18 +87,18 @@ CELLS = {
 }
 
 
+def dot(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(operator.add, map(operator.mul, a, b))
+
+
 def kalman(ys: Tensor, F: Tensor, H: Tensor, Q: Tensor, R: Tensor, gain: str) -> Tensor:
-    """The errors of a Kalman filter's predictions. It finds its `gain` in one of three ways."""
+    """The errors of a Kalman filter's predictions. It finds its `gain` by "solve" or "inv"."""
 
     def step(state: tuple[Tensor, Tensor], y: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
         mean, P = state[0] @ F.T, F @ state[1] @ F.T + Q
         error, HP = y - mean @ H.T, H @ P
         S = HP @ H.T + R
-        if gain == "cholesky":
-            L = K.linalg.cholesky(S)
-            G = K.linalg.solve_triangular(L.mT, K.linalg.solve_triangular(L, HP, lower=True))
-        else:
-            G = K.linalg.inv(S) @ HP if gain == "inv" else K.linalg.solve(S, HP)
+        G = K.linalg.inv(S) @ HP if gain == "inv" else K.linalg.solve(S, HP)
         return (mean + K.einsum("bi,bij->bj", error, G), P - G.mT @ HP), error
 
     batch, n = K.shape(ys)[1], F.shape[0]
@@ -106,11 +107,11 @@ def kalman(ys: Tensor, F: Tensor, H: Tensor, Q: Tensor, R: Tensor, gain: str) ->
 
 
 def kalman_in_scalars(ys: Tensor, *weights: Tensor) -> Tensor:
-    """The same for matrices of 2 by 2, which are lists of lists here."""
-    F, H, Q, R = ([[x[i, j] for j in range(2)] for i in range(2)] for x in weights)
+    """The same for 2 states, with lists of lists for matrices, and Cramer's rule for the gain."""
+    F, H, Q, R = ([unstacked(row, 0) for row in unstacked(x, 0)] for x in weights)
 
     def times(a: list, b: list) -> list:
-        return [[row[0] * b[0][j] + row[1] * b[1][j] for j in range(len(b[0]))] for row in a]
+        return [[dot(row, column) for column in turned(b)] for row in a]
 
     def each(function: Callable, a: list, b: list) -> list:
         return [list(map(function, *rows)) for rows in zip(a, b, strict=True)]
@@ -118,24 +119,28 @@ def kalman_in_scalars(ys: Tensor, *weights: Tensor) -> Tensor:
     def turned(a: list) -> list:
         return list(zip(*a, strict=True))
 
+    def inverse(matrix: list) -> list:
+        if len(matrix) == 1:
+            return [[1 / matrix[0][0]]]
+        (a, b), (c, d) = matrix
+        scale = 1 / (a * d - b * c)
+        return [[d * scale, -b * scale], [-c * scale, a * scale]]
+
     plus, minus = (functools.partial(each, op) for op in (operator.add, operator.sub))
 
-    def step(state: tuple[list, list], y: list) -> tuple[tuple[list, list], list]:
+    def step(state: tuple[list, list], y: Tensor) -> tuple[tuple[list, list], Tensor]:
         mean, P = times(state[0], turned(F)), plus(times(times(F, state[1]), turned(F)), Q)
-        error, HP = minus([y], times(mean, turned(H))), times(H, P)
-        (a, b), (c, d) = plus(times(HP, turned(H)), R)
-        scale = 1 / (a * d - b * c)
-        G = times([[d * scale, -b * scale], [-c * scale, a * scale]], HP)
-        return (plus(mean, times(error, G)), minus(P, times(turned(G), HP))), error[0]
+        error, HP = minus([unstacked(y, 1)], times(mean, turned(H))), times(H, P)
+        G = times(inverse(plus(times(HP, turned(H)), R)), HP)
+        return (plus(mean, times(error, G)), minus(P, times(turned(G), HP))), K.stack(error[0], 1)
 
     zero = K.zeros_like(ys[0, :, 0])
-    start = [[zero, zero]], [[zero + 1, zero], [zero, zero + 1]]
-    return K.stack(K.scan(step, start, [ys[..., 0], ys[..., 1]])[1], -1)
+    return K.scan(step, ([[zero, zero]], [[zero + 1, zero], [zero, zero + 1]]), ys)[1]
 
 
-def kalman_weights(dtype: str) -> list[Tensor]:
-    values = [[0.9, 0.1], [-0.1, 0.8]], [[1, 0.3], [0.2, 0.7]], 0.1 * np.eye(2), np.eye(2)
-    return [K.variable(np.array(x), dtype) for x in values]
+def kalman_weights(seen: int) -> list[np.ndarray]:
+    F, H = np.array([[0.9, 0.1], [-0.1, 0.8]]), np.array([[1, 0.3], [0.2, 0.7]])
+    return [F, H[:seen], 0.1 * np.eye(2), np.eye(seen)]
 
 
 def pendulum(xs: Tensor, A: Tensor, B: Tensor) -> Tensor:
@@ -150,35 +155,34 @@ def pendulum(xs: Tensor, A: Tensor, B: Tensor) -> Tensor:
 
 
 def pendulum_in_scalars(xs: Tensor, A: Tensor, B: Tensor) -> Tensor:
-    def step(z: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        z = [
-            z[0] * A[0, j] + z[1] * A[1, j] + z[2] * A[2, j] + x[0] * B[0, j] + x[1] * B[1, j]
-            for j in range(3)
-        ]
+    weights = [unstacked(column, 0) for column in unstacked(K.concatenate([A, B]), 1)]
+
+    def step(z: list[Tensor], x: Tensor) -> tuple[list[Tensor], Tensor]:
+        terms = [*z, *unstacked(x, 1)]
+        z = [dot(terms, own) for own in weights]
         norm = K.sqrt(1 + z[0] * z[0] + z[1] * z[1] + z[2] * z[2])
         z = [entry / norm for entry in z]
-        return z, z
+        return z, K.stack(z, 1)
 
-    return K.stack(K.scan(step, [K.zeros_like(xs[0, :, 0])] * 3, [xs[..., 0], xs[..., 1]])[1], -1)
-
-
-def pendulum_weights(dtype: str) -> list[Tensor]:
-    rng = np.random.default_rng(0)
-    return [K.variable(rng.normal(size=(rows, 3)) / 2, dtype) for rows in (3, 2)]
+    return K.scan(step, [K.zeros_like(xs[0, :, 0])] * 3, xs)[1]
 
 
-# For each: what makes its weights, and its spellings, which take inputs of (time, batch, 2).
+class TinyCell(NamedTuple):
+    """Each of `spellings` takes inputs of (time, batch, `features`), and then the weights."""
+
+    spellings: dict[str, Callable[..., Tensor]]
+    weights: list[np.ndarray]
+    features: int
+
+
+_KALMAN = {"scalars": kalman_in_scalars}
+_KALMAN |= {f"matrices, {gain}": functools.partial(kalman, gain=gain) for gain in ("inv", "solve")}
 TINY_CELLS = {
-    "Kalman filter, 2 by 2": (
-        kalman_weights,
-        {"scalars": kalman_in_scalars}
-        | {
-            f"matrices, by {gain}": functools.partial(kalman, gain=gain)
-            for gain in ("inv", "solve", "cholesky")
-        },
-    ),
-    "3 states on a sphere": (
-        pendulum_weights,
+    "Kalman filter, 2 states, 1 seen": TinyCell(_KALMAN, kalman_weights(1), 1),
+    "Kalman filter, 2 states, 2 seen": TinyCell(_KALMAN, kalman_weights(2), 2),
+    "3 states on a sphere": TinyCell(
         {"scalars": pendulum_in_scalars, "matrices": pendulum},
+        np.split(np.random.default_rng(0).normal(size=(5, 3)) / 2, [3]),
+        2,
     ),
 }

@@ -15,6 +15,7 @@ from odin.graph.passes.prune import merge_loops, prune
 from odin.graph.passes.recompute import recomputed
 from odin.graph.passes.rewrite import map_loops
 from odin.graph.passes.simplify import simplify
+from odin.graph.passes.tiny_steps import with_flat_matrices
 from odin.graph.primitives.scan import SCAN, Loop, Results
 from odin.graph.tensor import Tensor
 from odin.graph.text import as_text
@@ -87,7 +88,10 @@ def _hoist(graph: list[Tensor], target: Target) -> list[Tensor]:
             return for_engine(scan, inputs)
         return target.gpu.prepared(scan, inputs) if target.gpu else for_kernel(scan, inputs)
 
-    return prune(simplify(map_loops(graph, prepared))) if _has_loops(graph) else graph
+    if not _has_loops(graph):
+        return graph
+    graph = map_loops(graph, with_flat_matrices) if target.has_registers else graph
+    return prune(simplify(map_loops(graph, prepared)))
 
 
 def _butterflies(graph: list[Tensor], target: Target) -> list[Tensor]:
