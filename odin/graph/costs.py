@@ -36,7 +36,7 @@ PARTIAL_VECTOR = 1.75  # whole vectors that take as long as one with unused lane
 
 # The forms of a step.
 SPARE_NODES = 600  # that a rewrite may add to a step: a hundred take about a second to build
-STRAIGHT_OPERATIONS = 160  # of a row's step, if its gradient is still to fit straight code
+STRAIGHT_OPERATIONS = 480  # of a row's step that is quicker in straight code than with products
 GRADIENT_STEPS = 4  # as long as the step of a gradient, which repeats the cheap part of its own
 PRODUCT_WORK = 600  # a row's share of starting a product with packed weights
 SEARCHED_NODES = 20_000  # that a proof may visit, in about a second

@@ -16,6 +16,7 @@ from odin.graph.passes.recompute import recomputed
 from odin.graph.passes.rewrite import map_loops
 from odin.graph.passes.simplify import simplify
 from odin.graph.passes.tiny_steps import with_flat_matrices
+from odin.graph.passes.transposes import after_loops
 from odin.graph.primitives.scan import SCAN, Loop, Results
 from odin.graph.tensor import Tensor
 from odin.graph.text import as_text
@@ -90,7 +91,8 @@ def _hoist(graph: list[Tensor], target: Target) -> list[Tensor]:
 
     if not _has_loops(graph):
         return graph
-    graph = map_loops(graph, with_flat_matrices) if target.has_registers else graph
+    if target.has_registers:
+        graph = map_loops(after_loops(graph), with_flat_matrices)
     return prune(simplify(map_loops(graph, prepared)))
 
 

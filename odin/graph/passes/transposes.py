@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Container, Sequence
+from typing import Any
 
-from odin.graph import sizes
+from odin.graph import sizes, walk
 from odin.graph.loops.tracing import mask_applied_by
 from odin.graph.passes import algebra
-from odin.graph.passes.rewrite import Rule, rule
+from odin.graph.passes.rewrite import Rule, rewrite, rule
 from odin.graph.primitives.definition import along_other_axes, resized
 from odin.graph.primitives.elementwise import CHECK, IDENTITY, MULTIPLY
 from odin.graph.primitives.movement import BROADCAST, RESHAPE, TRANSPOSE, reshape, transpose
+from odin.graph.primitives.scan import RESULT
 from odin.graph.sizes import Dims
 from odin.graph.tensor import Tensor
 
@@ -41,6 +43,25 @@ def transposes_last(varying: Container[Tensor]) -> list[Rule]:
         _past_ones,
         _past_reshape,
     ]
+
+
+def after_loops(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Apply the rules to the work on a loop's outputs, if their last axis has been moved."""
+    moved = (x for x in walk.toposort(outputs) if x.op is TRANSPOSE and x.ndim > 2)
+    sources = (x.inputs[0] for x in moved if x.attrs["order"][-1] != x.ndim - 1)
+    stacks = [x for x in sources if x.op is RESULT and x.dims[0] == x.inputs[0].attrs["length"]]
+    return rewrite(outputs, transposes_last(_AlongTime(stacks))) if stacks else list(outputs)
+
+
+class _AlongTime(walk.Dependents):
+    """What is made from some stacks, and still has their length."""
+
+    def __init__(self, stacks: Sequence[Tensor]) -> None:
+        super().__init__(stacks)
+        self._lengths = {x.dims[0] for x in stacks}
+
+    def __contains__(self, node: Any) -> bool:
+        return not self._lengths.isdisjoint(node.dims) and super().__contains__(node)
 
 
 def with_others_in_place(order: Sequence[int], ndim: int) -> list[int]:
