@@ -51,8 +51,9 @@ def takes_numbers(count: Dim) -> bool:
 
 
 def is_worth_joining(shape: tuple[int | None, ...]) -> bool:
-    """Whether a product fewer in each step pays for copying these weights once in each call."""
-    return all(shape) and ELEMENT_WORK * math.prod(filter(None, shape)) < SHORT_CALL * PRODUCT_WORK
+    """Whether a product fewer in each step pays for copying each of these matrices in each call."""
+    elements = math.prod(size or 0 for size in shape[-2:])
+    return all(shape) and elements * ELEMENT_WORK < SHORT_CALL * PRODUCT_WORK
 
 
 def gains_by_unrolling(length: int, scale: int = 1) -> bool:

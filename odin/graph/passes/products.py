@@ -248,8 +248,10 @@ def _joined_products(loop: Loop, varying: walk.Dependents) -> list[Tensor]:
     """
     alike: dict[Hashable, list[Tensor]] = defaultdict(list)
     for x in walk.body(loop):
-        if x.op is DOT and x.inputs[1] not in varying and costs.is_worth_joining(x.inputs[1].shape):
-            alike[_view_key(x.inputs[0])].append(x)
+        if x.op in (DOT, MATMUL) and x.inputs[1] not in varying:
+            data, weights = x.inputs
+            if weights.op is not BROADCAST and costs.is_worth_joining(weights.shape):
+                alike[x.op, _view_key(data)].append(x)
     if all(len(products) == 1 for products in alike.values()):
         return list(loop.results)
     needs = [set(walk.toposort(needed_part(loop, [i]).results)) for i in range(len(loop.results))]
@@ -262,8 +264,8 @@ def _joined_products(loop: Loop, varying: walk.Dependents) -> list[Tensor]:
 
     def visit(node: Tensor, inputs: list[Tensor]) -> Tensor:
         if node in group_of and node not in parts:
-            weights = CONCAT(*(x.inputs[1] for x in group_of[node]), axis=1)
-            whole = DOT(inputs[0], weights)
+            weights = CONCAT(*(x.inputs[1] for x in group_of[node]), axis=inputs[1].ndim - 1)
+            whole = node.op(inputs[0], weights)
             for x, start in zip(group_of[node], offsets(weights), strict=True):
                 parts[x] = narrow(whole, x.ndim - 1, start, x.dims[-1])
         return parts[node] if node in parts else walk.remake(node, inputs)

@@ -7,7 +7,7 @@ from typing import Any
 from odin.graph import sizes, walk
 from odin.graph.loops.tracing import mask_applied_by
 from odin.graph.passes import algebra
-from odin.graph.passes.rewrite import Rule, rewrite, rule
+from odin.graph.passes.rewrite import Rewriter, Rule, rule
 from odin.graph.primitives.definition import along_other_axes, resized
 from odin.graph.primitives.elementwise import CHECK, IDENTITY, MULTIPLY
 from odin.graph.primitives.movement import BROADCAST, RESHAPE, TRANSPOSE, reshape, transpose
@@ -47,10 +47,13 @@ def transposes_last(varying: Container[Tensor]) -> list[Rule]:
 
 def after_loops(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Apply the rules to the work on a loop's outputs, if their last axis has been moved."""
-    moved = (x for x in walk.toposort(outputs) if x.op is TRANSPOSE and x.ndim > 2)
+    order = walk.toposort(outputs)
+    moved = (x for x in order if x.op is TRANSPOSE and x.ndim > 2)
     sources = (x.inputs[0] for x in moved if x.attrs["order"][-1] != x.ndim - 1)
     stacks = [x for x in sources if x.op is RESULT and x.dims[0] == x.inputs[0].attrs["length"]]
-    return rewrite(outputs, transposes_last(_AlongTime(stacks))) if stacks else list(outputs)
+    after = walk.dependents(order, stacks)
+    rewriter = Rewriter(transposes_last(_AlongTime(stacks)))
+    return walk.transform(outputs, rewriter.visit, {x: x for x in order if x not in after})
 
 
 class _AlongTime(walk.Dependents):
