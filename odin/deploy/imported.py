@@ -22,7 +22,8 @@ from odin.frontends.tensorflow.graph import (
 )
 from odin.frontends.tensorflow.interpreter import compile_graph
 from odin.frontends.tensorflow.translation import translate
-from odin.frontends.tensorflow.weights import Weight, guessed_weights
+from odin.frontends.tensorflow.weights import Weight, custom_gradients, guessed_weights
+from odin.graph.primitives.elementwise import IDENTITY, LOST_GRADIENT
 from odin.graph.serialize.validation import field
 
 
@@ -94,6 +95,9 @@ class ImportedProgram:
             inputs, outputs = translate(self.graph, self.inputs, weights)
         except NotImplementedError as error:
             return str(error)
+        for place in custom_gradients(self.graph):  # so that `to_layer` of any copy knows
+            outputs[0] = IDENTITY(outputs[0], kind=LOST_GRADIENT)
+            outputs[0].name = place
         named_inputs = dict(zip(self.inputs, inputs, strict=True))
         return ExportedProgram(named_inputs, dict(zip(self.outputs, outputs, strict=True)), {})
 

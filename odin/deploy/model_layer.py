@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 
 from odin import backend as K
-from odin.deploy.imported import ImportedProgram, translated
+from odin.deploy.imported import translated
 from odin.deploy.interface import ModelProgram
 from odin.deploy.names import check_names
 from odin.deploy.quantizing import in_floats
-from odin.frontends.tensorflow.weights import custom_gradients
 from odin.graph import roles, serialize, sizes, walk
 from odin.graph.dtypes import FLOATS, INTEGERS
 from odin.graph.loops.tracing import as_tensors
 from odin.graph.ops.coerce import as_tensor
-from odin.graph.primitives.elementwise import CHECK
+from odin.graph.primitives.elementwise import CHECK, LOST_GRADIENT
 from odin.graph.primitives.movement import reshape
 from odin.graph.streaming.axes import equations, linked
 from odin.graph.substitution import substitute
@@ -163,14 +162,15 @@ def _refusal(problems: Sequence[str]) -> ValueError:
 def as_layer(source: ModelProgram) -> ModelLayer:
     """The layer of `source`. If no variable has a role, all the float ones are parameters."""
     program = in_floats(translated(source, _refusal))
-    if isinstance(source, ImportedProgram) and (places := [*custom_gradients(source.graph)]):
+    inputs, outputs = program.graph
+    nodes = walk.toposort(outputs.values())
+    if places := [x.name for x in nodes if x.attrs.get("kind") == LOST_GRADIENT]:
         raise ValueError(
             f"this model cannot be a layer: the import lacks the tf.custom_gradient at {places}, "
             "so it would train wrongly. Write it with tf.stop_gradient, as in "
             "x + tf.stop_gradient(tf.round(x) - x), and import the model again."
         )
-    inputs, outputs = program.graph
-    variables = [x for x in walk.toposort(outputs.values()) if isinstance(x, Variable)]
+    variables = [x for x in nodes if isinstance(x, Variable)]
     has_roles = any(x.roles for x in variables)
     names = {x: name for name, x in program.tensors.items()}
     weights: dict[Tensor, Tensor] = {}

@@ -182,6 +182,8 @@ CAST = _define(
 
 
 MASK, DRAWN, CUSTOM_ARGUMENT = "mask", "drawn", "custom_argument"
+LOST_GRADIENT = "lost_gradient"  # an output of an import that lacks a gradient of its source
+_IDENTITY_KINDS = None, MASK, DRAWN, CUSTOM_ARGUMENT, LOST_GRADIENT
 
 
 def _infer_identity(
@@ -192,7 +194,7 @@ def _infer_identity(
     device: str | None = None,
     kind: str | None = None,
 ) -> Type:
-    rule.check(kind in (None, MASK, DRAWN, CUSTOM_ARGUMENT), f"unknown kind {kind!r}")
+    rule.check(kind in _IDENTITY_KINDS, f"unknown kind {kind!r}")
     rule.check(kind != MASK or (x.dtype, x.ndim) == ("bool", 1), "a mask is one flag for each row")
     for requirement in requirements:
         rule.add(requirement)

@@ -145,8 +145,9 @@ def test_a_custom_gradient_is_not_trained_as_a_plain_one():
 
     rounds = imported(tf.grad_pass_through(tf.round))
     assert rounds(x=[0.75])["output_0"] == 1
-    with pytest.raises(ValueError, match="tf.custom_gradient .* tf.stop_gradient"):
-        rounds.to_layer()
+    for model in (rounds, pickle.loads(pickle.dumps(rounds.quantize()))):
+        with pytest.raises(ValueError, match=r"tf.custom_gradient at \['.* tf.stop_gradient"):
+            model.to_layer()
     x = K.constant([0.0])
     for function, slope in [(tf.nn.silu, 0.5), (lambda x: x + tf.stop_gradient(x // 1 - x), 1)]:
         assert K.gradients(K.sum(imported(function).to_layer()(x)), x).eval() == slope
