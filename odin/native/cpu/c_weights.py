@@ -17,22 +17,25 @@ _PANEL = 128  # columns; a multiple of the width of any tile
 
 
 class ConstantArrays:
-    """The `definitions` of arrays, which take `nbytes` in all. Equal ones are stored once."""
+    """The `definitions` of arrays, of `nbytes` in all. Equal ones are stored once."""
 
     def __init__(self) -> None:
         self.definitions: list[str] = []
         self.nbytes = 0
-        self._names: dict[tuple[str, bytes], str] = {}
+        self._contents: dict[str, tuple[np.dtype, bytes]] = {}
 
     def add(self, array: np.ndarray, *, packed: bool) -> str:
         """The name of `array` in C. One that is `packed` is laid out for a product."""
         values = _in_panels(array) if packed else array.ravel()
-        content = values.dtype.name, values.tobytes()
-        if content not in self._names:
-            name = self._names[content] = f"weights{len(self.definitions)}"
-            self.definitions.append(_definition(name, values, array.shape))
-            self.nbytes += values.nbytes
-        return self._names[content]
+        content = values.tobytes()
+        for name, (dtype, stored) in self._contents.items():
+            if dtype == values.dtype and stored.startswith(content):  # as a slice of a table is
+                return name
+        name = f"weights{len(self.definitions)}"
+        self._contents[name] = values.dtype, content
+        self.definitions.append(_definition(name, values, array.shape))
+        self.nbytes += values.nbytes
+        return name
 
 
 def products(plan: ir.Plan) -> list[str]:

@@ -8,6 +8,7 @@ import pytest
 from examples.cortex_m4 import run as cortex_m4
 from odin import backend as K, config, nnet as N
 from odin.deploy.targets import c
+from odin.native.cpu.c_weights import ConstantArrays
 from tests.deploy.c.building import CLANG, command, exported, run, runs
 from tests.helpers import normal
 
@@ -52,6 +53,12 @@ def test_equal_constants_are_stored_once(tmp_path):
         return x
 
     assert cost(outputs_of, (1, 32), tmp_path).weight_bytes == 2 * W.nbytes + W[0].nbytes
+
+
+def test_constants_share_only_the_same_bits_of_the_same_dtype():
+    arrays, zeros = ConstantArrays(), np.zeros(8, "float32")
+    given = zeros, -zeros, zeros.astype("int32"), zeros[:5], np.zeros(9, "float32")
+    assert [arrays.add(x, packed=False)[-1] for x in given] == [*"01203"]
 
 
 def with_long_sums():
