@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from odin.backend.compile.int8 import LEAST_CHANNEL, TOP_LEVEL, levels_of
+from odin.backend.compile.int8 import LEAST_CHANNEL, TOP_LEVEL, is_whole, levels_of
 from odin.backend.compile.weights import Weights
 from odin.deploy.exported import ExportedProgram
 from odin.deploy.imported import translated
@@ -52,7 +52,9 @@ def quantized(source: ModelProgram) -> ExportedProgram:
     partners: set[Tensor] = set()  # what they meet on their way, such as the gain of a weight norm
     for use in _uses(simplify(normal_form(outputs)), weights):
         for leaf, channels in _stored(use):
-            if not _is_mask(leaf, weights.value(leaf)):
+            array = weights.value(leaf)
+            has_counts = leaf.op is CONSTANT and is_whole(array) and np.abs(array).max() > 1
+            if not (has_counts or _is_mask(leaf, array)):
                 chosen.setdefault(leaf, channels)
                 partners.update(walk.toposort([use.x]))
 

@@ -162,6 +162,31 @@ def test_products_of_any_size_in_a_loop(threads):
         assert_agree(model(x=x), reference(x=x))
 
 
+def test_products_take_the_whole_range_of_floats():
+    """The rows of a call differ in size, and the last panel is narrow."""
+
+    def build(weight):
+        xs, W, tied = K.placeholder((None, None, 37)), weight((37, 150), 0), weight((37, 30), 1)
+
+        def step(h, x):
+            return h * 0.5, ((x * h) @ W, (x * h) @ tied)
+
+        _, (ys, zs) = K.scan(step, K.ones((K.shape(xs)[1], 1)), xs)
+        return {"x": xs}, {"table": tied[K.cast(xs[..., 0] > 0, "int64")], "y": ys, "z": zs}
+
+    model, reference = pair(build)
+    sizes = np.array([1e-30, 1, 1e19, 1e27, 1e37, 0, 1e30])[:, None]
+    x = (np.random.default_rng(0).normal(size=(3, 7, 37)) * sizes).astype("float32")
+    x[:, 5, -1] = -3e38
+    sizes[5] = 3e38
+    in_c = each_build(model, [{"x": x}], [CC, [*CC, "-DODIN_PLAIN"]])
+    with config.override(fusion=False):
+        expected = pickle.loads(pickle.dumps(reference))(x=x)
+    for found in (model(x=x), *(found for ((_, found),) in in_c)):
+        for name in "yz":
+            np.testing.assert_allclose(found[name] / sizes, expected[name] / sizes, atol=1e-5)
+
+
 def test_c_holds_int8(case):
     build, model, reference = case
     arrays = arrays_for(build, 1 if build is outside_loops else 3)
@@ -280,10 +305,26 @@ def test_what_no_product_applies_stays_as_it_is():
     outputs = {"added": x + K.variable(values), "small": x @ K.variable(values[:, :9])}
     outputs |= {"mask": mask[ids], "curved": x @ K.exp(K.variable(values))}
     outputs |= {"scores": K.variable(np.where(values > 0, values, -1e4))[ids]}
+    outputs |= {"counts": K.constant(np.rint(values * 9), "float32")[ids]}
     model = exported({"x": x, "ids": ids}, outputs)
     np.testing.assert_equal(model.quantize()(x=values, ids=[1, 2]), model(x=values, ids=[1, 2]))
     model.quantize().save("model.safetensors")
     assert tensorfile.read_header("model.safetensors")[0]["version"] == 1
+
+
+def test_scores_beside_a_mask_are_not_taken_for_int8():
+    config.update(fusion=False)
+    x, ids = K.placeholder((2, 40)), K.placeholder((2,), "int64")
+    values = np.random.default_rng(0).normal(size=(40, 40))
+    W, masked = K.variable(values), K.variable(np.where(values > 0, values, -1e9))
+    outputs = {"y": x @ W, "stored": masked[ids], "made": K.where(values > 0, W, -1e9)[ids]}
+    model = exported({"x": x, "ids": ids}, outputs).quantize()
+    arrays = {"x": np.eye(2, 40, dtype="float32"), "ids": np.array([1, 2])}
+    model.to_onnx("model.onnx")
+    from_runtime = onnxruntime.InferenceSession("model.onnx").run(None, arrays)
+    (((_, in_c),),) = each_build(model, [arrays], [CC])
+    for found in (from_runtime, in_c.values()):
+        np.testing.assert_allclose([*found], [*model(**arrays).values()], rtol=1e-6)
 
 
 def test_only_multiples_are_factored():
@@ -293,6 +334,8 @@ def test_only_multiples_are_factored():
     np.testing.assert_allclose(np.multiply(*factored(array)), array, rtol=1e-6)
     array[2, 5, 5] += 1e-3 * scale[2, 0, 5]
     assert factored(array) is None
+    counts = np.tile(np.arange(10, dtype="float32"), (7, 1))
+    assert (found := factored(counts)) is None or (np.multiply(*found) == counts).all()
 
 
 def test_a_stored_file_opens_and_tells_an_older_odin_to_upgrade():

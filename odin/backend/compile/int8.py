@@ -14,7 +14,7 @@ import numpy as np
 from odin.backend.compile.weights import Weights
 from odin.graph import walk
 from odin.graph.arrays import frozen_copy
-from odin.graph.dtypes import FLOATS, INT8
+from odin.graph.dtypes import FLOATS, INT8, LEVEL_UNIT
 from odin.graph.primitives.elementwise import MULTIPLY, cast
 from odin.graph.primitives.indexing import GATHER
 from odin.graph.primitives.leaves import CONSTANT, QUANTIZED, VARIABLE, argument
@@ -27,7 +27,8 @@ from odin.native.cpu.runtime import QUAD
 
 TOP_LEVEL = 127
 LEAST_CHANNEL = 8  # elements; for fewer, a scale takes back much of what int8 saves
-_ROUNDING = 1e-6  # of the largest element of a channel
+_ROUNDING = 1e-6  # of each element
+_HUGE = 1e35  # from here on, a scale over `LEVEL_UNIT` may overflow
 _BLOCK = 2**16  # elements that are tried at a time, so that a wrong axis fails early
 
 
@@ -51,8 +52,15 @@ def factored(array: np.ndarray) -> Factors | None:
         channels = np.moveaxis(array, within, range(-len(within), 0)).reshape(-1, length)
         if (scale := _scales(channels)) is not None:
             scale = scale.reshape([1 if axis in within else array.shape[axis] for axis in axes])
-            return Factors(levels_of(array, scale), scale)
+            levels = levels_of(array, scale)
+            spoils_counts = is_whole(array) and (levels * scale != array).any()
+            return None if spoils_counts else Factors(levels, scale)
     return None
+
+
+def is_whole(array: np.ndarray) -> bool:
+    """Whether it holds only whole numbers. Those may be ids or counts, which must stay exact."""
+    return bool((array == array.round()).all())
 
 
 def levels_of(array: np.ndarray, scale: np.ndarray) -> np.ndarray:
@@ -64,14 +72,15 @@ def levels_of(array: np.ndarray, scale: np.ndarray) -> np.ndarray:
 def _scales(channels: np.ndarray) -> np.ndarray | None:
     """For each row, a number of which it holds only multiples, up to `TOP_LEVEL` times."""
     largest = np.abs(channels).max(1)
-    if not np.isfinite(largest).all():
+    if not (largest < _HUGE).all():
         return None
     scales = np.zeros_like(largest)
     for rows in np.array_split(np.flatnonzero(largest), 1 + channels.size // _BLOCK):
         for top in range(TOP_LEVEL, 0, -1):  # a slice may lack the largest level
             scales[rows] = largest[rows] / top
             multiples = channels[rows] / largest[rows, None] * top
-            rows = rows[np.abs(multiples - np.rint(multiples)).max(1) > _ROUNDING * top]
+            is_off = np.abs(multiples - np.rint(multiples)) > _ROUNDING * np.abs(multiples)
+            rows = rows[is_off.any(1)]
             if not rows.size:
                 break
         else:
@@ -159,15 +168,16 @@ class _Rewriter:
 
     def _product(self, node: Tensor, factors: Factors) -> Tensor:
         x, matrix = node.inputs
-        has_scale_for_each_column = len(factors.scale) == 1
         scale = factors.scale.ravel()
-        if not has_scale_for_each_column:  # the weights are tied to those of another product
-            x = _scaled(x, _constant(scale))
+        if len(factors.scale) > 1:  # the weights are tied to those of another product
+            largest = scale.max(keepdims=True)
+            x = _scaled(x, _constant(scale / np.where(largest == 0, 1, largest)))
+            scale = largest
         terms = len(factors.levels)
         if spare := -terms % QUAD:
             x = PAD(x, axis=x.ndim - 1, start=0, step=1, size=terms + spare)
         y = DOT(x, self._levels_of(matrix, factors, spare))
-        return _scaled(y, _constant(scale)) if has_scale_for_each_column else y
+        return _scaled(y, _constant(scale / LEVEL_UNIT))
 
     def _lookup(self, node: Tensor, factors: Factors) -> Tensor:
         table, indices = node.inputs

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from odin.graph import costs, sizes, walk
+from odin.graph.dtypes import INT8, LEVEL_UNIT
 from odin.graph.following import FIRST_AXIS
 from odin.graph.loops.analysis import STEP, Analysis
 from odin.graph.primitives.definition import resized
@@ -88,7 +89,8 @@ def multiplied_out(node: Tensor, operands: Sequence[Tensor]) -> Tensor:
     letters = "".join(dict.fromkeys(letters))
 
     def spread(x: Tensor, own: str) -> Tensor:
-        x = transpose(cast(x, node.dtype), [own.index(c) for c in letters if c in own])
+        x = cast(x, node.dtype) * LEVEL_UNIT if x.dtype == INT8 else x
+        x = transpose(x, [own.index(c) for c in letters if c in own])
         rest, first = iter(x.dims), min(map(letters.index, own))
         x = reshape(x, tuple(next(rest) if c in own else 1 for c in letters[first:]))
         return broadcast(x, tuple(size[c] for c in letters))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from odin.graph import long_sums
-from odin.graph.dtypes import FLOATS, INT8
+from odin.graph.dtypes import FLOATS, INT8, LEVEL_UNIT
 from odin.graph.primitives.definition import Primitive, Product, Ties, Type, with_time_axis
 from odin.graph.primitives.movement import swap
 from odin.graph.requirements import ShapeRule
@@ -62,6 +62,7 @@ def _infer_dot(rule: ShapeRule, x: Tensor, matrix: Tensor) -> Type:
 
 
 def _compute_dot(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    matrix = matrix * np.float32(LEVEL_UNIT) if matrix.dtype == np.int8 else matrix
     result: np.ndarray = long_sums.matmul(_rows(x), matrix)
     return result.reshape(*x.shape[:-1], matrix.shape[1])
 

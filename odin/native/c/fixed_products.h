@@ -60,6 +60,9 @@ INLINE void NAMED(product_)(struct host *host, i64 m, i64 n, i64 k, const T *a, 
     NAMED(strips_)(4, fours, n, k, a, a_row, b, c, c_row);
     NAMED(strips_)(2, twos - fours, n, k, a + fours * a_row, a_row, b, c + fours * c_row, c_row);
     NAMED(strips_)(1, m - twos, n, k, a + twos * a_row, a_row, b, c + twos * c_row, c_row);
+#if TERMS > 1
+    redo_huge_rows(m, n, k * TERMS, a, a_row, (const uint32_t *)b, (n + 15) / 16 * 16, PANEL, c, c_row);
+#endif
 }
 #undef T
 #undef V

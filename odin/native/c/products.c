@@ -149,6 +149,9 @@ void odin_multiply(struct host *host, i64 m, i64 n, i64 k, const void *a, i64 a_
                    void *c, i64 c_row, int backwards) {
     const struct product p = {m, n, k / TERMS, a_row, 1, WIDTH, WORDS(k / TERMS), c_row, c_row, 0, backwards, a, packed, c};
     spread(host, packed_task, p, (n + WIDTH - 1) / WIDTH);
+#if QUADS
+    redo_huge_rows(m, n, k, a, a_row, packed, n + WIDTH, WIDTH, c, c_row);
+#endif
 }
 
 void odin_accumulate(struct host *host, i64 m, i64 n, i64 k, const void *a, i64 a_row, const void *b,
