@@ -25,9 +25,15 @@ from odin.native.cpu import compiler, runtime
 # the long runs of generated programs.
 _UNOPTIMISED = "bridge", "cuda", "deploy", "frontends", "graph", "nnet", "training"
 _OPTIMISED_FILES = "test_example.py", "test_long_sums.py", "test_published.py"
-# The same for XLA, which keeps its defaults in the tests of what each primitive computes.
+# The same for XLA, which keeps its defaults in the tests of its own values and rounding.
 _QUICK_XLA = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
-_DEFAULT_XLA_FILES = "test_engines.py", "test_long_sums.py", "test_primitives.py", "test_stable.py"
+_DEFAULT_XLA_FILES = (
+    "test_engines.py",
+    "test_long_sums.py",
+    "test_primitives.py",
+    "test_recomputation.py",
+    "test_stable.py",
+)
 _JAX_ENGINE = "odin.backend.engines.jax"
 
 
