@@ -1,10 +1,11 @@
 """One frame of a live model, beside ONNX Runtime on PyTorch's export of the same.
 
-Each side runs 10,000 frames, in turns of 500, and every frame is timed. The peer is the quickest
+Each side runs 10,000 frames, in turns of 100, and every frame is timed. The peer is the quickest
 of its spellings in `frames_torch.py`, on one thread and on arrays that are bound beforehand.
 """
 
 import ctypes
+import resource
 import subprocess
 import tempfile
 import time
@@ -18,7 +19,7 @@ from examples.denoise import Suppressor
 from odin import backend as K, deploy, nnet as N
 from odin.native.cpu.compiler import find_compiler
 
-FRAMES, TURN = 10_000, 500
+FRAMES, TURN, ATTEMPTS = 10_000, 100, 10
 CHANNELS = 64
 DILATIONS = {top: [max(top >> (9 - i), 1) for i in range(10)] for top in (1, 512, 4096)}
 DRIVER = """
@@ -92,25 +93,34 @@ def signal(shape: tuple[int, ...]) -> np.ndarray:
     return 0.1 * np.random.default_rng(0).standard_normal((TURN, *shape), "float32")
 
 
+def undisturbed(run: Run, frames: np.ndarray) -> np.ndarray:
+    """The seconds of one turn. It is taken again if the system gave the core to another process."""
+    for _ in range(ATTEMPTS):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+        seconds, _ = run(frames)
+        if resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw == before:
+            break
+    return seconds
+
+
 def microseconds(
     runs: Mapping[str, Run], frames: Mapping[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
     """The time of every frame, after a first turn that builds kernels and fills the caches."""
-    turns = [
-        {name: runs[name](frames[name])[0] for name in runs} for _ in range(1 + FRAMES // TURN)
-    ]
+    count = 1 + FRAMES // TURN
+    turns = [{name: undisturbed(runs[name], frames[name]) for name in runs} for _ in range(count)]
     return {name: 1e6 * np.concatenate([turn[name] for turn in turns[1:]]) for name in runs}
 
 
 def beside_peers(
     what: str, ours: Mapping[str, Run], peers: Mapping[str, Run], x: np.ndarray
 ) -> list[dict]:
-    runs = {**ours, **peers}
-    last = {name: run(x)[1] for name, run in runs.items()}
-    for name in (name for name in runs if "int8" not in name):
-        assert_agree([last[name]], [last["Python"]], f"{what}, {name}")
+    trials = {name: run(np.concatenate([x] * 25)) for name, run in {**ours, **peers}.items()}
+    for name in (name for name in trials if "int8" not in name):
+        assert_agree([trials[name][1]], [trials["Python"][1]], f"{what}, {name}")
+    runs = {**ours, "peer": peers[min(peers, key=lambda name: np.median(trials[name][0]))]}
     times = microseconds(runs, dict.fromkeys(runs, x))
-    best = times[min(peers, key=lambda name: np.median(times[name]))]
+    best = times["peer"]
     return [
         row(f"{what} in {name}, {kind}", figure(times[name]), "ONNX Runtime", figure(best), "us")
         for name in ours
