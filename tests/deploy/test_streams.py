@@ -233,6 +233,13 @@ def test_steps_that_are_picked_by_position_are_not_taken_from_each_chunk():
         model.stream()
 
 
+def test_strides_under_a_mask_are_refused_with_the_remedy():
+    x, mask = K.placeholder((None, None)), K.placeholder((None, None), "bool")
+    model = exported({"x": x, "mask": mask}, {"y": N.STFT(8, 4)(x, mask=mask)})
+    with pytest.raises(ValueError, match="without the mask"):
+        model.stream()
+
+
 def test_c_of_whole_sequences_stands_alone(tmp_path):
     x, free, ahead = K.placeholder((None, 9, 1)), sequence(), N.Conv(1, 3, pad="same")
     ahead(x)

@@ -15,6 +15,7 @@ from odin.graph.following import Sliding, links, quotient, window
 from odin.graph.ops.attention import is_window_attention
 from odin.graph.primitives.custom import CUSTOM
 from odin.graph.primitives.movement import BROADCAST, RESHAPE
+from odin.graph.primitives.reductions import ARGMAX
 from odin.graph.primitives.scan import SCAN
 from odin.graph.sizes import Dim, Symbol
 from odin.graph.tensor import Tensor
@@ -22,6 +23,10 @@ from odin.graph.tensor import Tensor
 AHEAD = 'looks ahead in time. A convolution or a pooling does not with pad="causal"'
 MIXES = "mixes the steps in a way that no state of a fixed size can carry"
 OUT_OF_STEP = "gets a sequence whose length is out of step with the input's"
+_FINDS_STARTS = (
+    ". Under a mask, STFT and layers with strides use one to find where each row starts: export "
+    "them without the mask"
+)
 
 
 class UnstreamableError(Exception):
@@ -44,7 +49,8 @@ class UnstreamableError(Exception):
     @property
     def problem(self) -> str:
         """That node and the reason."""
-        return f"{self.part} {self.reason}"
+        assert self.node is not None
+        return f"{self.part} {self.reason}{_FINDS_STARTS if self.node.op is ARGMAX else ''}"
 
 
 class Length(NamedTuple):
