@@ -2,6 +2,9 @@
 #if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || __FINITE_MATH_ONLY__
 #error "Fast math would make this model wrong. Add -fno-fast-math to the flags of this file."
 #endif
+#if __clang_major__ >= 13
+#pragma clang fp reassociate(off) /* no macro tells of its -fassociative-math */
+#endif
 #ifdef __GNUC__
 #define STANDARD(name) __builtin_##name
 /* A model uses only some of what follows, and its widest vectors never leave this file. */

@@ -97,6 +97,16 @@ def test_long_sums_without_doubles_do_not_drift():
     np.testing.assert_array_equal(found["whole"], (x * 1e7 * x * x * x).astype("int64"))
 
 
+def test_clang_may_not_reorder_a_sum_in_two_floats():
+    x = K.placeholder((2,))
+    large, small = K.cast(x[0], "float64"), K.cast(x[1], "float64")
+    y = K.cast(large + small + K.cast(-x[0], "float64"), "float32")
+    flags = ["-O1", "-DODIN_NO_DOUBLE", "-fassociative-math", "-fno-signed-zeros"]
+    model = exported({"x": x}, {"y": y})
+    found = run(model, {"x": [1, 2**-30]}, *flags, compiler=CLANG)
+    assert found["y"] == 2**-30
+
+
 def test_doubles_that_the_caller_sees_stay_doubles():
     x, total = K.placeholder((3,)), K.placeholder((3,), "float64")
     model = exported({"x": x, "total": total}, {"y": total + K.cast(x, "float64")})
