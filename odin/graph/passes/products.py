@@ -32,7 +32,7 @@ from odin.graph.primitives.movement import (
     transpose,
     unbroadcast,
 )
-from odin.graph.primitives.products import DOT, MATMUL, product_of
+from odin.graph.primitives.products import DOT, MATMUL, letter_sizes, product_of
 from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import Loop
 from odin.graph.sizes import Dim
@@ -111,12 +111,7 @@ def _as_einsum(node: Tensor) -> tuple[_Operand, _Operand, list[str]] | None:
     if node.op.product:
         left, right, letters = product_of(node)
         a, b = _operand(node.inputs[0], left), _operand(node.inputs[1], right)
-        terms = {
-            c
-            for x, own in zip(node.inputs, (left, right), strict=True)
-            for c, n in zip(own, x.dims, strict=True)
-            if n != 1
-        }
+        terms = {c for c, n in letter_sizes(node).items() if n != 1}
     elif node.inputs[0].op is MULTIPLY and node.dtype in FLOATS:
         letters = string.ascii_letters[: node.ndim]
         a, b = (_operand(x, letters) for x in node.inputs[0].inputs)
@@ -206,17 +201,11 @@ def _between(a: _Operand, b: _Operand, result: Sequence[str], node: Tensor) -> _
 
     left, right = (b, a) if side(a, b)[0] > side(b, a)[0] else (a, b)
     (_, row), (_, column) = side(left, right), side(right, left)
-    leading = [
-        *first,
-        *(c for c in {**larger.axes, **smaller.axes} if c not in (*inner, row, column)),
-    ]
+    batch = [c for c in larger.axes | smaller.axes if c not in (*inner, row, column)]
+    leading = [*first, *batch]
     letters = [*leading, row, column]
-    is_done = (
-        node.op is MATMUL
-        and left is a
-        and [*filter(None, result[:-2])] == leading[len(first) :]
-        and result[-2:] == [row, column]
-    )
+    written = [*filter(None, result[:-2]), *result[-2:]]
+    is_done = node.op is MATMUL and left is a and written == [*batch, row, column]
     if is_done or len(inner) > 1 or not leading:
         return None
     y = MATMUL(
