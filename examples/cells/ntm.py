@@ -7,14 +7,14 @@ from odin import backend as K, nnet as N
 
 
 def length(x):
-    return K.sqrt(K.sum(x * x, axis=1) + 1e-6)
+    return K.sqrt(K.sum(x * x, axis=-1) + 1e-6)
 
 
 def address(memory, focus, controls):
     """A head's new focus, (batch, slots): found by content, blended, shifted and sharpened."""
     key, shifts = K.tanh(controls[:, 6:]), K.softmax(controls[:, :3])
     strength, gate, sharpness = K.split(controls[:, 3:6], 3, axis=-1)
-    cosine = K.einsum("bws,bw->bs", memory, key) / (length(memory) * length(key)[:, None])
+    cosine = K.einsum("bsw,bw->bs", memory, key) / (length(memory) * length(key)[:, None])
     focus = focus + K.sigmoid(gate) * (K.softmax(K.softplus(strength) * cosine) - focus)
     focus = sum(shifts[:, i : i + 1] * K.roll(focus, i - 1, axis=1) for i in range(3))
     focus = (focus + 1e-6) ** (1 + K.softplus(sharpness))
@@ -24,8 +24,7 @@ def address(memory, focus, controls):
 class NTMCell(N.Cell):
     """Input (batch, features); output (batch, units), that of the controller.
 
-    The state is the memory (batch, width, slots), the focus of each head, and what was last read.
-    The slots come last, as the longest axis fills the processor's vectors best.
+    The state is the memory (batch, slots, width), the focus of each head, and what was last read.
     """
 
     def __init__(self, units, slots=128, width=20):
@@ -40,7 +39,7 @@ class NTMCell(N.Cell):
 
     def initial_state(self, batch):
         first = K.broadcast_to(K.eye(self.slots)[0], (batch, self.slots))
-        memory = K.zeros((batch, self.width, self.slots)) + 0.01
+        memory = K.zeros((batch, self.slots, self.width)) + 0.01
         return memory, first, first, K.zeros((batch, self.width))
 
     def call(self, x, state):
@@ -51,7 +50,7 @@ class NTMCell(N.Cell):
         for_writing, for_reading = K.split(controls[:, 2 * self.width :], 2, axis=-1)
 
         writing = address(memory, writing, for_writing)
-        change = K.tanh(add)[:, :, None] - K.sigmoid(erase)[:, :, None] * memory
-        memory = memory + writing[:, None] * change
+        change = K.tanh(add)[:, None] - K.sigmoid(erase)[:, None] * memory
+        memory = memory + writing[:, :, None] * change
         reading = address(memory, reading, for_reading)
-        return h, (memory, writing, reading, K.einsum("bs,bws->bw", reading, memory))
+        return h, (memory, writing, reading, K.einsum("bs,bsw->bw", reading, memory))

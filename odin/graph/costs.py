@@ -35,6 +35,7 @@ RECOMPUTE_WORK = 20_000  # running the least step of a row a second time, in chu
 PARTIAL_VECTOR = 1.75  # whole vectors that take as long as one with unused lanes
 
 # The forms of a step.
+LANES = 16  # of a vector
 SPARE_NODES = 600  # that a rewrite may add to a step: a hundred take about a second to build
 STRAIGHT_OPERATIONS = 480  # of a row's step that is quicker in straight code than with products
 GRADIENT_STEPS = 4  # as long as the step of a gradient, which repeats the cheap part of its own
@@ -71,3 +72,14 @@ def gains_in_place(count: Dim, slots: Dim, width: int) -> bool:
     others = (slots if isinstance(slots, int) else FREE_SLOTS) - count
     each = width * ELEMENT_WORK
     return count * (RELOAD_WORK + count * each) < SWEEPS_A_SCATTER * others * each
+
+
+def gains_by_turning(height: int | None, width: int | None) -> bool:
+    """Whether a sweep of a matrix takes clearly fewer vectors if it is transposed."""
+
+    def vectors(lines: int, length: int) -> float:
+        return lines * (length // LANES + (length % LANES > 0) * PARTIAL_VECTOR)
+
+    if not height or not width or height < LANES:
+        return False
+    return vectors(width, height) < (1 - 2 * LEAST_GAIN) * vectors(height, width)

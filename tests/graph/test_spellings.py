@@ -11,6 +11,8 @@ import pytest
 from benchmarks.respelling import FORMS, Spelling, Writer, any_spelling, product, single_changes
 from benchmarks.spelt_cells import CELLS, heads
 from odin import backend as K, config, nnet as N
+from odin.backend.compile.lowering import lower
+from odin.backend.compile.passes import Target
 from odin.graph import sizes, walk
 from odin.graph.passes.normal_form import normal_form
 from odin.graph.passes.prune import prune
@@ -197,3 +199,24 @@ def test_sizes_that_a_dropped_view_compared_are_still_checked():
     (h,) = normal_form([K.scan(lambda h, x: (K.tanh(W @ h + x.T), None), start, xs)[0]])
     with pytest.raises(ValueError, match="3.* 2|2.* 3"):
         K.function([xs, start], h)(normal(5, 3, 4), normal(4, 2))
+
+
+@pytest.mark.parametrize("shown", [False, True])
+def test_a_kernel_turns_a_narrow_matrix_unless_a_transpose_would_stay(shown):
+    @N.rnn_decorator(sequences=["k", "v"], states=["S", "y"])
+    def step(k, v, S):
+        S = S / 2 + k[:, :, None] * K.tanh(v - K.einsum("bk,bkv->bv", k, S))[:, None]
+        return S, K.sin(S) if shown else K.sum(S * S, -1)
+
+    mask = np.arange(4) < np.array([[4], [1], [2]])
+    k, v = (np.where(mask[..., None], normal(3, 4, n), np.nan) for n in (32, 3))
+    given = [K.variable(x, "float64") for x in (k, v, normal(3, 32, 3))]
+    history, ys = step(*given, mask=mask)
+    loss = K.sum(K.cos(history)) + K.sum(ys)
+    outputs = [history, ys, *K.gradients(loss, given)]
+    loops = lower(outputs, Target(None, has_registers=True)).kernels
+    shapes = {x.shape for scan in loops for x in scan.attrs["loop"].carries if x.ndim == 3}
+    assert shapes == {(3, 32, 3) if shown else (3, 3, 32)}
+    both = (compiled(fusion)([], outputs, []) for fusion in (True, False))
+    for actual, wanted in zip(*both, strict=True):
+        np.testing.assert_allclose(actual, wanted, 1e-10, 1e-12, equal_nan=False, strict=True)

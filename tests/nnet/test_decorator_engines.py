@@ -138,7 +138,7 @@ def test_zero_steps(mode):
 
 
 def test_only_the_recurrent_product_stays_in_the_loop(mode):
-    W, U, V = (normal(*shape, dtype="float32") / 2 for shape in [(3, 4), (4, 4), (4, 5)])
+    W, U, V = (normal(*shape, dtype="float32") / 5 for shape in [(3, 24), (24, 24), (24, 5)])
 
     @N.rnn_decorator(sequences="x", states=["h", "y"])
     def step(x, h):
@@ -146,9 +146,9 @@ def test_only_the_recurrent_product_stays_in_the_loop(mode):
         return h, K.softmax(h @ V)
 
     x, data = K.placeholder((None, None, 3)), normal(2, 6, 3)
-    function = K.function([x], step(x, h=K.zeros((4,)), repeat_states=True)[1])
+    function = K.function([x], step(x, h=K.zeros((24,)), repeat_states=True)[1])
     assert "; 1 product per step" in function.explain()
-    h = np.zeros((2, 4))
+    h = np.zeros((2, 24))
     for t, y in enumerate(function(data).swapaxes(0, 1)):
         h = np.tanh(data[:, t] @ W + h @ U)
         np.testing.assert_allclose(y, np.exp(h @ V) / np.exp(h @ V).sum(1)[:, None], atol=1e-5)

@@ -113,12 +113,16 @@ def _for_any_target(run: normal_form.Pass) -> Callable[[list[Tensor], Target], l
     return lambda graph, _: run(graph)
 
 
+def _for_registers(run: normal_form.Pass) -> Callable[[list[Tensor], Target], list[Tensor]]:
+    return lambda graph, target: run(graph) if target.has_registers else graph
+
+
 PASSES: dict[str, Callable[[list[Tensor], Target], list[Tensor]]] = {
     "written": lambda graph, _: graph,
     **{name: _for_any_target(run) for name, run in normal_form.PASSES.items()},
     "expand": lambda graph, target: normal_form.expand(graph, target.keeps),  # keeps its place
     "heads": _heads,
-    "tiny": lambda graph, target: normal_form.tiny_steps(graph) if target.has_registers else graph,
+    **{name: _for_registers(run) for name, run in normal_form.FOR_REGISTERS.items()},
     "merge": lambda graph, _: merge_loops(graph),
     "decompose": _decompose,
     "simplify": lambda graph, _: prune(simplify(graph)),

@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from odin.graph import walk
+from odin.graph import costs, sizes, walk
 from odin.graph.following import AxisPlace, FollowedAxis, links_within
 from odin.graph.loops.tracing import mask_applied_by
 from odin.graph.ops.arranging import drop_axes, expand_dims, restore
 from odin.graph.passes.products import normal_products
 from odin.graph.primitives.elementwise import WHERE
 from odin.graph.primitives.leaves import argument
-from odin.graph.primitives.movement import CONCAT, SLICE, narrow, offsets, transpose
-from odin.graph.primitives.scan import Loop, Results, run_loop
+from odin.graph.primitives.movement import CONCAT, SLICE, TRANSPOSE, narrow, offsets, transpose
+from odin.graph.primitives.scan import SCAN, Loop, Results, run_loop
 from odin.graph.tensor import Tensor
 
 
@@ -24,11 +24,11 @@ class _Form(NamedTuple):
 
 
 def _axis_first(axis: int, ndim: int) -> _Form:
-    """The form with `axis` before the others of `ndim`. An axis of time stays in front."""
+    """The form with `axis` first among the last `ndim`. Any axes before those stay."""
 
     def order(x: Tensor) -> list[int]:
-        time = x.ndim - ndim
-        return sorted(range(x.ndim), key=lambda a: a >= time and a != axis + time)
+        kept = x.ndim - ndim
+        return sorted(range(x.ndim), key=lambda a: a >= kept and a != axis + kept)
 
     return _Form(lambda x: [transpose(x, order(x))], lambda xs: restore(xs[0], order(xs[0])))
 
@@ -71,6 +71,31 @@ def batch_first(scan: Tensor) -> Tensor | Results[Tensor]:
         x: _axis_first(place.axis, x.ndim) for x, place in _batch_axis(loop).items() if place.axis
     }
     return _with_forms(scan, forms, forms) if forms else scan
+
+
+def fuller_vectors(scan: Tensor) -> Tensor | Results[Tensor]:
+    """Turn the matrices among the states whose other axis fills vectors better.
+
+    It is done only if every transpose that it brings into the step cancels.
+    """
+    loop: Loop = scan.attrs["loop"]
+    readers, forms = walk.consumers(walk.body(loop)), dict[Tensor, _Form]()
+    for old, new in zip(loop.carries, loop.nexts, strict=True):
+        is_read = any(mask_applied_by(x) is None for x in readers[old])
+        if old.ndim > 2 and is_read and costs.gains_by_turning(*old.shape[-2:]):
+            forms[old] = forms[new] = _axis_first(1, 2)
+    if not forms or scan.attrs["length"] == 1:
+        return scan
+    results = _with_forms(scan, forms, forms)
+    (turned,) = (x for x in walk.toposort(results.flat(), scan.inputs) if x.op is SCAN)
+    return results if _strided(turned.attrs["loop"]) <= _strided(loop) else scan
+
+
+def _strided(loop: Loop) -> int:
+    """About how many elements a step reads across their last axis."""
+    varying = walk.dependents(walk.body(loop), loop.carries + loop.sequences)
+    moved = (x for x in varying if x.op is TRANSPOSE and x.attrs["order"][-1] != x.ndim - 1)
+    return sum(sizes.estimate(x.dims) for x in moved)
 
 
 def _batch_axis(loop: Loop) -> Mapping[Tensor, AxisPlace]:

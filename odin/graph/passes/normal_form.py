@@ -11,7 +11,7 @@ from odin.graph.loops.closure import without_invariant_work
 from odin.graph.loops.gradient import request
 from odin.graph.passes.gradients import build_gradients, replace_loops
 from odin.graph.passes.guard import guard
-from odin.graph.passes.layout import batch_first, separate_states
+from odin.graph.passes.layout import batch_first, fuller_vectors, separate_states
 from odin.graph.passes.products import heads_for_kernels, normal_products
 from odin.graph.passes.stable import stabilise
 from odin.graph.passes.tiny_steps import without_tiny_products
@@ -100,9 +100,6 @@ def _requirements_outside(scan: Tensor) -> Tensor:
     return SCAN(require(first, *stated), *rest, **scan.attrs | {"loop": loop})
 
 
-tiny_steps = _in_steps(without_tiny_products)
-
-
 def _with_any_inputs(change: Callable[[Tensor], Tensor | Results[Tensor]]) -> Pass:
     """The pass that puts `change(scan)` in place of each loop that is not yet normal."""
     return lambda outputs: replace_loops(
@@ -118,11 +115,19 @@ PASSES: dict[str, Pass] = {
     "states": _with_any_inputs(separate_states),
     "products": _in_steps(normal_products),
     "batch": _with_any_inputs(batch_first),
+    "turn": list,
     "heads": _in_steps(heads_for_kernels),
-    "tiny": list,  # only for a target that asks for `tiny_steps`
+    "tiny": list,
     "invariants": _with_any_inputs(without_invariant_work),
     "guard": lambda outputs: _each_loop(outputs, guard),
     "gradients": build_gradients,
+}
+
+
+# For a CPU's loop kernels, these take the places that `PASSES` keeps for them.
+FOR_REGISTERS: dict[str, Pass] = {
+    "turn": _with_any_inputs(fuller_vectors),
+    "tiny": _in_steps(without_tiny_products),
 }
 
 
