@@ -8,6 +8,7 @@ from odin.graph.primitives.custom import CUSTOM, is_linear
 from odin.graph.primitives.elementwise import DRAWN, IDENTITY
 from odin.graph.primitives.leaves import CONSTANT, NOISE, argument
 from odin.graph.primitives.movement import BROADCAST
+from odin.graph.primitives.products import MATMUL
 from odin.graph.primitives.scan import SCAN, Loop
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
@@ -51,9 +52,17 @@ def close(
             captured[x] = argument(x.dims, x.dtype)
         return captured[x]
 
+    def operand(node: Tensor, x: Tensor) -> Tensor:
+        # A vector can meet a matrix from either side, so a second copy would only fill the cache.
+        is_thin = node.op is MATMUL and 1 in node.dims[-2:]
+        is_swap = x.attrs.get("order") == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+        if is_thin and is_swap and x not in varying and x not in outer:
+            return walk.remake(x, [inside(x.inputs[0])])
+        return inside(x)
+
     for node in order:
         if node in varying and node.inputs:
-            known[node] = walk.remake(node, [inside(x) for x in node.inputs])
+            known[node] = walk.remake(node, [operand(node, x) for x in node.inputs])
     closed = loop.with_results([inside(x) for x in loop.results])
     closed = replace(
         closed,
