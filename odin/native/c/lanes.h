@@ -4,27 +4,12 @@
 #define LAYOUT i64 row, i64 used, i64 steps, i64 step, i64 width, i64 ahead
 #define PASSED row, used, steps, step, width, ahead
 
-#define LIST2(f, d, i) f(d, i), f(d, (i + 1))
-#define LIST4(f, d, i) LIST2(f, d, i), LIST2(f, d, (i + 2))
-#define LIST8(f, d, i) LIST4(f, d, i), LIST4(f, d, (i + 4))
-#define LIST16(f, d, i) LIST8(f, d, i), LIST8(f, d, (i + 8))
-#if LANES == 16
-#define LIST LIST16
-#elif LANES == 8
-#define LIST LIST8
-#elif LANES == 4
-#define LIST LIST4
-#else
-#define LIST LIST2
-#endif
 #ifdef __clang__
-#define pick(Bits, a, b, f, d) __builtin_shufflevector(a, b, LIST(f, (d % LANES), 0))
 #define MOST_MIXED 0 /* Clang has no shuffle by a variable */
 #define permuted(x, from) x
 #else
 #define MOST_MIXED (LANES / 2)
 #define permuted __builtin_shuffle
-#define pick(Bits, a, b, f, d) __builtin_shuffle(a, b, (Bits){LIST(f, (d % LANES), 0)})
 #endif
 /* Vectors `d` apart trade the runs of `d` lanes that lie off their diagonal. */
 #define UPPER(d, lane) (lane & d ? LANES + lane - d : lane)

@@ -111,39 +111,33 @@ INLINE b8v first_lanes(i64 n) {
     return index < (b8v){0} + (i32)n;
 }
 
-/* `v` with each lane exchanged for the one `distance` away. */
+/* In each lane, `pick` has lane `f(d, lane)` of `a` followed by `b`. */
+#define LIST2(f, d, i) f(d, i), f(d, (i + 1))
+#define LIST4(f, d, i) LIST2(f, d, i), LIST2(f, d, (i + 2))
+#define LIST8(f, d, i) LIST4(f, d, i), LIST4(f, d, (i + 4))
+#define LIST16(f, d, i) LIST8(f, d, i), LIST8(f, d, (i + 8))
 #if LANES == 16
-#define PARTNERS(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d, \
-                    8 ^ d, 9 ^ d, 10 ^ d, 11 ^ d, 12 ^ d, 13 ^ d, 14 ^ d, 15 ^ d
+#define LIST LIST16
 #elif LANES == 8
-#define PARTNERS(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d
+#define LIST LIST8
 #elif LANES == 4
-#define PARTNERS(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d
+#define LIST LIST4
 #else
-#define PARTNERS(d) 0 ^ d, 1 ^ d
+#define LIST LIST2
 #endif
 #ifdef __clang__
-#define exchange(Bits, v, distance) __builtin_shufflevector(v, v, PARTNERS((distance % LANES)))
+#define pick(Bits, a, b, f, d) __builtin_shufflevector(a, b, LIST(f, (d % LANES), 0))
 #else
-#define exchange(Bits, v, distance) __builtin_shuffle(v, (Bits){PARTNERS((distance % LANES))})
+#define pick(Bits, a, b, f, d) __builtin_shuffle(a, b, (Bits){LIST(f, (d % LANES), 0)})
 #endif
 
+/* `v` with each lane exchanged for the one `distance` away. */
+#define PARTNER(d, lane) (lane ^ d)
+#define exchange(Bits, v, distance) pick(Bits, v, v, PARTNER, distance)
+
 /* The sums of neighbouring lanes: those of `a`, then those of `b`. */
-#if LANES == 16
-#define EVERY_OTHER(d) d, 2 + d, 4 + d, 6 + d, 8 + d, 10 + d, 12 + d, 14 + d, \
-                       16 + d, 18 + d, 20 + d, 22 + d, 24 + d, 26 + d, 28 + d, 30 + d
-#elif LANES == 8
-#define EVERY_OTHER(d) d, 2 + d, 4 + d, 6 + d, 8 + d, 10 + d, 12 + d, 14 + d
-#elif LANES == 4
-#define EVERY_OTHER(d) d, 2 + d, 4 + d, 6 + d
-#else
-#define EVERY_OTHER(d) d, 2 + d
-#endif
-#ifdef __clang__
-#define every_other(Bits, a, b, first) __builtin_shufflevector(a, b, EVERY_OTHER(first))
-#else
-#define every_other(Bits, a, b, first) __builtin_shuffle(a, b, (Bits){EVERY_OTHER(first)})
-#endif
+#define EVERY_OTHER(d, lane) (2 * lane + d)
+#define every_other(Bits, a, b, first) pick(Bits, a, b, EVERY_OTHER, first)
 INLINE f32v add_pairs_f32(f32v a, f32v b) { return every_other(i32v, a, b, 0) + every_other(i32v, a, b, 1); }
 INLINE f64v add_pairs_f64(f64v a, f64v b) { return every_other(i64v, a, b, 0) + every_other(i64v, a, b, 1); }
 
