@@ -162,6 +162,21 @@ def test_products_of_any_size_in_a_loop(threads):
         assert_agree(model(x=x), reference(x=x))
 
 
+def test_a_matrix_state_reads_int8_in_each_of_its_lines():
+    def build(weight):
+        xs, W = K.placeholder((None, None, 34, 12)), weight((34, 40), 0)
+
+        def step(S, x):
+            return S / 2 + x[..., None] * W[:, None], K.sum(S, (2, 3)) @ W
+
+        return {"x": xs}, {"y": K.scan(step, K.zeros((K.shape(xs)[1], 34, 12, 40)), xs)[1]}
+
+    with config.override(fusion=False):
+        model, reference = pair(build)
+    model, x = pickle.loads(pickle.dumps(model)), np.random.default_rng(0).random((3, 2, 34, 12))
+    assert_agree(model(x=x), reference(x=x))
+
+
 def test_products_take_the_whole_range_of_floats():
     """The rows of a call differ in size, and the last panel is narrow."""
 

@@ -45,6 +45,19 @@ def test_a_long_float32_sum_keeps_its_precision():
     np.testing.assert_allclose(total, 200_000, rtol=1e-6)
 
 
+def test_sums_over_many_lines_of_a_step_keep_their_precision():
+    values = np.random.default_rng(0).uniform(0.1, 1, 40).astype("float32")
+    tall, wide = K.placeholder((None, 40, 2048, 2)), K.placeholder((None, None, 100, 40))
+    bias = K.variable(np.zeros(40, "float32"))
+    h, _ = K.scan(lambda h, x: (K.sum(K.maximum(x, h[:, None, None]), (1, 2)), None), bias, tall)
+    _, ys = K.scan(lambda h, x: (0 * h * h + (x + bias) * x,) * 2, 0 * wide[0], wide)
+    with config.override(threads=1):
+        function = K.function([tall, wide], [h, K.gradients(K.sum(ys), bias)])
+    terms = np.broadcast_to(values[:, None, None], (1, 40, 2048, 2))
+    sums = function(terms, np.broadcast_to(values, (256, 1, 100, 40)))
+    np.testing.assert_allclose(sums, [4096.0 * values, 25600.0 * values], rtol=1e-5)
+
+
 def test_changed_weights_are_packed_again():
     W = K.variable(np.eye(3))
     step = N.rnn_decorator(lambda x, h: (x + h) @ W.T, sequences="x", states="h")
@@ -208,4 +221,18 @@ def test_padded_slices_are_added_in_one_place_whichever_is_ready_first():
     for fusion in True, False:
         with config.override(fusion=fusion):
             results.append(K.function([xs], outputs)(normal(4, 3, 20)))
+    assert_same(*results, 1e-12)
+
+
+def test_a_product_of_padded_slices_meets_the_state_of_its_own_step():
+    def step(h, x):
+        neighbours = K.pad(x[:, :-1], [(0, 0), (1, 0)]) + K.pad(x[:, 1:], [(0, 0), (0, 1)])
+        return K.tanh(h + x), (neighbours @ W) * h
+
+    xs, W = K.placeholder((None, None, 20), "float64"), K.variable(normal(20, 20), "float64")
+    outputs = K.scan(step, xs[0], xs)[1]
+    results = []
+    for fusion in True, False:
+        with config.override(fusion=fusion):
+            results.append(K.function([xs], outputs)(normal(9, 3, 20)))
     assert_same(*results, 1e-12)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -92,13 +93,13 @@ def test_generated_steps_match_a_numpy_loop(rows_in_lanes, monkeypatch):
         error = {"float32": 2e-4, "float64": 1e-10}[program.dtype]
         rounded = compiled(program.dtype, False)(*arrays)  # shows what the dtype alone spoils
         for result, wanted, own in zip(results, expected, rounded, strict=True):
-            assert np.isfinite(wanted).all()
+            assert np.isfinite([wanted, own]).all()
             allowed = error * np.abs(wanted).max() + 4 * np.abs(own - wanted).max() + error**3
             np.testing.assert_allclose(result, wanted, 0, allowed)
 
     check()
     print(f"{sum(used)} of {len(used)} kernels had their states in registers")
-    assert sum(used) >= len(used) / 5  # about half do, but a short run varies
+    assert sum(used) > len(used) / 5  # about half do, but a short run varies
 
 
 def test_rows_reach_their_lanes_from_any_layout(target, monkeypatch):
@@ -137,3 +138,22 @@ def test_costs_choose_the_kernel_and_long_totals_stay_accurate(chosen):
         db = function(np.ones((rows, steps, 1), "float32"))
         assert [kernel.steps.rows_in_lanes for kernel in chosen[-1:]] == [rows_in_lanes]
         np.testing.assert_allclose(db, rows * steps / (1 + cell.a.get_value().sum()), rtol=5e-5)
+
+
+def test_transposed_steps_need_no_large_stack(chosen, monkeypatch):
+    def step(h, inputs):
+        return h + sum(inputs), [h + x for x in inputs]
+
+    monkeypatch.setenv("CC", "cc -O0")
+    xs = [K.placeholder((None, None), "float64") for _ in range(30)]
+    with config.override(threads=1):
+        function = K.function(xs, K.scan(step, xs[0][0], xs)[1])
+    arrays, results = np.ones((30, 300, 37)), []
+    function(*arrays)
+    assert chosen[-1].steps.transposed == 60
+    thread = threading.Thread(target=lambda: results.extend(function(*arrays)))
+    usual = threading.stack_size(1 << 17)
+    thread.start()
+    threading.stack_size(usual)
+    thread.join()
+    np.testing.assert_array_equal(results[-1], np.cumsum(30 * arrays[0], 0) - 28)

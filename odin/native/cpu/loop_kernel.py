@@ -136,13 +136,15 @@ class LoopKernel(Kernel):
         elif kernel is not None:
             block = 1
         integers = {"tasks": tasks, "batch": batch, "length": length, "block": block}
+        # Totals move to float64 between chunks, which only products need to be long.
+        spilled = [] if self._body.products else [self._body.loop.totals[i] for i in storage.spills]
+        terms = max([1, *(_additions(self._body, y, 1, size_of) for y in spilled)])
         copies = {"task": 1, "row": block}
         for level in storage.levels:
             name, steps = text(level.chunk), size_of(level.length) if level.suffix else length
             per_step = block * sum(n for x, n in row_bytes.items() if x.per == name)
-            integers[name] = max(
-                1, min(steps, chunk_rows // block, _CHUNK_BYTES // max(per_step, 1))
-            )
+            steps = min(steps, chunk_rows // (block if level.suffix else block * terms))
+            integers[name] = max(1, min(steps, _CHUNK_BYTES // max(per_step, 1)))
             copies[name] = block * integers[name]
         chunk = integers["chunk"]
         integers |= {name: size_of(size) for size, name in storage.parameters.items()}
@@ -159,7 +161,7 @@ class LoopKernel(Kernel):
             lines = -(-n * copies[x.per] // (2 * LINE)) * 2
             # A processor mistakes addresses that are whole pages apart for each other.
             offset += (lines + _STAGGER * (lines >= 32)) * LINE
-        return integers | {"workspace_bytes": offset}
+        return integers | {"workspace_bytes": offset + (kernel.steps.bytes if kernel else 0)}
 
 
 def _least_height(storage: CallStorage, size_of: SizeOf) -> int:
@@ -183,8 +185,10 @@ def _additions(body: Body, total: Tensor, steps: int, size_of: SizeOf) -> int:
         own = inner.loop.results[total.attrs["index"]]
         return steps * _additions(inner, own, size_of(scan.attrs["length"]), size_of)
     dims = list(map(size_of, body.local(total.inputs[0])))
-    if total.op is SUM:
-        return steps * math.prod(dims[axis] for axis in total.attrs["axes"])
+    if total.op is SUM:  # the last axes are added up in a register
+        axes = total.attrs["axes"]
+        last = max((axis for axis, n in enumerate(dims) if n != 1 and axis not in axes), default=0)
+        return steps * math.prod(dims[axis] for axis in axes if axis < last)
     return -(-steps * math.prod(dims[:-1]) // SHORT_SUM)  # a product adds that many at once
 
 

@@ -12,11 +12,11 @@ from odin.graph.primitives.movement import PAD, SLICE
 from odin.graph.tensor import Tensor
 
 # The sum of its inputs, each at the start and step in `windows` of an `axis` that is `size` long.
+# It has a form `over_time` as its parts do, so that no node changes its phase.
 OVERLAP_ADD = Primitive(
     "overlap_add",
     lambda rule, x, *rest, axis, size, windows: (resized(x.dims, axis, size), x.dtype),
     ties=along_other_axes,
-    over_time=None,
     listed=False,
 )
 

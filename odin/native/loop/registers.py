@@ -7,24 +7,28 @@ sequence are transposed into a small buffer, and those of each output out of one
 import itertools
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from odin.graph import sizes
 from odin.graph.sizes import Dim, Size
 from odin.native import ir
-from odin.native.ir import LANES, Address, Load, Statement, remainder, variable
+from odin.native.ir import LANES, TASK, Address, Load, Statement, remainder, variable
+from odin.native.loop.plan import BYTES, WORKSPACE
 from odin.native.loop.storage import ROWS, Level, R
 from odin.native.lower.straight import NotStraightError, StraightStep, moves_with, put
 
 _AHEAD = 64  # steps by which memory is fetched early
 _PIECE = 32  # steps that are transposed at a time
 _NEAR = 8  # vectors; over a longer way, a processor does not fetch the next step by itself
-_MOST_TRANSPOSED = 128  # elements of a row's step; their buffers are on the stack
+_MOST_TRANSPOSED = 128  # elements of a row's step, whose buffers then still fit the second cache
 _FIRST, _COUNT, _K = map(variable, ("piece", "count", "k"))
 
 
 class RegisterSteps:
     """The steps of `level` in `plan`, for vectors of `lanes`. With 1, the rows get the lanes.
 
-    `transposed` counts the elements of a row that each step then needs transposed.
+    `transposed` counts the elements of a row that each step then needs transposed. Their buffers
+    take the last `bytes` of a task's workspace.
     """
 
     def __init__(self, plan: ir.Plan, level: Level, lanes: int) -> None:
@@ -36,7 +40,7 @@ class RegisterSteps:
             raise NotStraightError
         (self._loop,) = loops
         self.step = StraightStep(self._loop, lanes, states, level.now)
-        self.transposed = 0
+        self.transposed = self.bytes = 0
         self._body = self._across_rows() if self.rows_in_lanes else self._row_by_row()
 
     def plan(self) -> ir.Plan:
@@ -99,7 +103,7 @@ class RegisterSteps:
         loads = (x.address for x in ir.find(statements, Load) if moves_with(x.address, R))
         loaded = copies.add(list(loads), back=False)
         stored = copies.add([x.address for x in ir.find(statements, ir.Store)], back=True)
-        self.transposed = copies.elements
+        self.transposed, self.bytes = copies.elements, copies.bytes
         body: list[Statement] = [ir.Let(self._level.s, _FIRST + _K)]
         for x in statements:
             if isinstance(x, ir.Store):
@@ -121,7 +125,7 @@ class _Copies:
     """Transposed copies: what they need at the `start`, and `before` and `after` each piece."""
 
     def __init__(self, level: Level) -> None:
-        self._level, self.elements = level, 0
+        self._level, self.elements, self.bytes = level, 0, 0
         self.start, self.before, self.after = (list[Statement]() for _ in range(3))
 
     def add(self, addresses: Sequence[Address], back: bool) -> dict[Address, Address]:
@@ -140,7 +144,9 @@ class _Copies:
             rows = _by_row(run[0]._replace(offset=put(run[0].offset, s, earliest)))
             name = f"{rows.buffer.name}_{self.elements}"
             copy, lanes = (rows.buffer._replace(name=f"{name}_{x}") for x in ("copy", "lanes"))
-            self.start.append(ir.Local(copy, room := _PIECE * width * ir.MOST_LANES))
+            room = _PIECE * width * ir.MOST_LANES
+            self.bytes += room * np.dtype(copy.dtype).itemsize
+            self.start.append(ir.Carve(copy, WORKSPACE, (TASK + 1) * BYTES - self.bytes))
             if not back:  # so that unused lanes compute on no stray numbers
                 self.start.append(ir.If(LANES - ROWS, [ir.Fill(Address(copy, 0), room, 0)]))
 

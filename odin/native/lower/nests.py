@@ -8,7 +8,7 @@ import numpy as np
 
 from odin.graph import sizes
 from odin.graph.dtypes import FLOATS
-from odin.graph.long_sums import LANE_SUM
+from odin.graph.long_sums import LANE_SUM, SHORT_SUM
 from odin.graph.primitives.definition import Primitive, resized
 from odin.graph.primitives.leaves import CONSTANT
 from odin.graph.primitives.movement import BROADCAST, FLIP, RESHAPE, SLICE, TRANSPOSE
@@ -29,6 +29,12 @@ def identity(reduction: Primitive | None, dtype: str) -> Any:
     if reduction is MAX:
         return -math.inf if dtype in FLOATS else np.iinfo(dtype).min
     return int(reduction is PROD)
+
+
+def fits_a_register(size: Dim, lines: Dim) -> bool:
+    """Whether one vector may add up `lines` of `size` elements. A short line leaves lanes idle."""
+    terms = sizes.maximum(size, LANE_SUM // SHORT_SUM) * lines
+    return isinstance(terms, int) and terms <= 2 * LANE_SUM
 
 
 def dense_strides(dims: Dims) -> Dims:
@@ -170,17 +176,16 @@ class Elements:
         start = variable("run") if runs else 0  # a long sum goes to float64 one run at a time
         stop = sizes.minimum(start + LANE_SUM, size) if runs else size
         outer = [ir.For("axis", i, 0, n, 1, ()) for i, n in axes.items()]
-        terms = size
+        count: Dim = 1
         if outer and (lines := self.over_lines(*axes.popitem(), lane, size, folded)):
-            (body, folded), terms = lines, size * outer.pop().stop
+            (body, folded), count = lines, outer.pop().stop
         else:
             body = self.along_line(lane, start, stop, size, unrolls=bool(outer))
         if runs:
             outer.append(ir.For("axis", variable("run"), 0, size, LANE_SUM, ()))
         # A reduction stays in a register through each loop that does not move its target.
         for loop in reversed(outer):
-            terms = terms * loop.stop
-            is_short = isinstance(terms, int) and terms <= 2 * LANE_SUM
+            is_short = fits_a_register(size, count := count * loop.stop)
             ending = [
                 x for x in folded if not is_short or ir.stride(x.address.offset, loop.variable) != 0
             ]

@@ -8,13 +8,13 @@ are finished for `LANES` lines at once.
 from collections.abc import Sequence
 
 from odin.graph import sizes
-from odin.graph.dtypes import FLOATS
+from odin.graph.dtypes import FLOATS, INT8
 from odin.graph.long_sums import LANE_SUM
 from odin.graph.primitives.reductions import SUM
 from odin.graph.sizes import Dim, Size
 from odin.native import ir
 from odin.native.ir import LANES, MOST_LANES, Address, Statement, apply, variable
-from odin.native.lower.nests import SHORT_LINE, Elements, Output, along, cast
+from odin.native.lower.nests import SHORT_LINE, Elements, Output, along, cast, fits_a_register
 
 TOP, USED, PAIR = map(variable, ("top", "lines", "pair"))
 
@@ -31,7 +31,7 @@ class Sweep(Elements):
         before, after = self._hold(line, lane, size) if size <= SHORT_LINE else ([], [])
         sums = [x for x in folded if x.reduction is SUM and x.total.dtype in FLOATS]
         of_line = [x for x in sums if ir.stride(x.address.offset, line) != 0]
-        is_short = isinstance(count, int) and count * size <= 2 * LANE_SUM
+        is_short = fits_a_register(size, count)
         onward = [x for x in folded if is_short and ir.stride(x.address.offset, line) == 0]
         body = self.along_line(lane, 0, size, size, unrolls=True)
         for x in sums:
@@ -71,7 +71,7 @@ class Sweep(Elements):
             if isinstance(item, Output):
                 if item.reduction and (address := local(item.address, True)) != item.address:
                     self.items[i] = item._replace(address=address)
-            elif isinstance(load := item.expression, ir.Load):
+            elif isinstance(load := item.expression, ir.Load) and load.dtype != INT8:
                 load = load._replace(address=local(load.address, False))
                 self.items[i] = item._replace(expression=load)
         return before, after
