@@ -26,6 +26,7 @@ _OVERLAPPING_ROWS, _OVERLAPPING_ELEMENTS = 8, 128  # enough for the processor to
 _STAGGER = 10  # cache lines
 _CHUNK_ROWS = 256  # rows times steps in the products before and after the steps
 _CHUNK_BYTES = 1 << 22
+_TERMS_BESIDE_PRODUCTS = 8  # that a row's step may add to a total, before chunks get shorter
 
 
 class LoopKernel(Kernel):
@@ -136,9 +137,10 @@ class LoopKernel(Kernel):
         elif kernel is not None:
             block = 1
         integers = {"tasks": tasks, "batch": batch, "length": length, "block": block}
-        # Totals move to float64 between chunks, which only products need to be long.
-        spilled = [] if self._body.products else [self._body.loop.totals[i] for i in storage.spills]
-        terms = max([1, *(_additions(self._body, y, 1, size_of) for y in spilled)])
+        # Totals move to float64 between chunks. Products need long ones, so they allow more terms.
+        spilled = [self._body.loop.totals[i] for i in storage.spills]
+        terms = max((_additions(self._body, y, 1, size_of) for y in spilled), default=1)
+        terms = max(1, terms // (_TERMS_BESIDE_PRODUCTS if self._body.products else 1))
         copies = {"task": 1, "row": block}
         for level in storage.levels:
             name, steps = text(level.chunk), size_of(level.length) if level.suffix else length
