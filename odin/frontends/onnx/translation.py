@@ -19,6 +19,7 @@ from odin.frontends.core.weights import constant
 from odin.frontends.onnx import files, functions
 from odin.frontends.onnx.ops import BY_DEFINITION, RULES
 from odin.frontends.onnx.stored import StoredArrays
+from odin.graph.primitives.elementwise import cast
 from odin.graph.tensor import Tensor
 from odin.utils.tensorfile import FormatError
 
@@ -159,6 +160,8 @@ class Translation:
         takes_steps = node.op_type == "Gather" and not any(x.i for x in node.attribute)
         others = inputs[1:] if takes_steps else inputs
         refuse_unless(not any(isinstance(x, ShortStack) for x in others), _SHORT)
+        if node.op_type == "ScatterND" and getattr(inputs[1], "dtype", None) == "int32":
+            inputs[1] = cast(inputs[1], "int64")  # PyTorch writes these, against ONNX's rules
         types = [_type_of(x) for x in inputs]
         if scope.caller is None:
             functions.verify(schema, node, types)

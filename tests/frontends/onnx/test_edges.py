@@ -180,3 +180,9 @@ def test_a_free_axis_of_size_one_raises_where_onnx_gives_another_shape(nodes, sh
     model = agree(parsed(f"(float[M] a, float[N] b) => (y) {{ {nodes} }}"), [[1, 2], [3, 4]])
     with pytest.raises(ValueError, match="known to be 1 broadcasts|would drop a free axis"):
         model(a=np.ones(shapes[0]), b=np.ones(shapes[1]))
+
+
+def test_scatter_nd_takes_the_int32_indices_that_pytorch_writes():
+    model = side_by_side("float[3] x, int32[2, 1] at, float[2] new", ["ScatterND(x, at, new)"])
+    found = deploy.from_onnx(model)(x=[1, 2, 3], at=[[2], [0]], new=[7, 8])
+    assert found["y0"].tolist() == [8, 2, 7]
