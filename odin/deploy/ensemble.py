@@ -10,7 +10,7 @@ import numpy as np
 
 from odin.deploy.model import Model
 from odin.deploy.names import NamedTensors, check_names
-from odin.deploy.streams import Stream
+from odin.deploy.streams import Stream, listed_rows
 
 _METHODS: dict[str, Callable[..., Any]] = {"mean": np.mean, "max": np.max, "min": np.min}
 
@@ -127,6 +127,7 @@ class EnsembleStream:
 
     def reset(self, rows: Any = None) -> None:
         """Start all rows again in each member, or those listed."""
+        rows = rows if rows is None else listed_rows(rows)
         for stream in self.streams:
             stream.reset(rows)
 

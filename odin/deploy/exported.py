@@ -26,6 +26,7 @@ from odin.graph.streaming.axes import Linked, equations, hides_time, named_axes,
 from odin.graph.streaming.delaying import Delay
 from odin.graph.streaming.stream import stream_graph
 from odin.graph.streaming.timing import UnstreamableError
+from odin.graph.streaming.user_states import totals
 from odin.graph.substitution import substitute
 from odin.graph.tensor import Tensor
 
@@ -193,12 +194,13 @@ class ExportedProgram:
         if self.streaming is not None:  # `export_layer` has cut it
             x = self._inputs.get("x")
             return Cut(self, self.streaming, (("x", 1),) if x is not None and x.ndim > 1 else ())
-        states = [self._inputs[name] for name in self.states]
+        states = {self._inputs[x]: self._outputs[y] for x, y in self.states.items()}
         if self.time is not None:
             axes = {self._inputs[name]: axis for name, axis in self.time.items()}
             return self._cut_along(named_axes(axes, self._nodes))
         nodes = walk.toposort(only_primitives([*self._inputs.values(), *self._outputs.values()]))
-        candidates, is_certain = time_candidates(self._inputs.values(), states, nodes)
+        inputs = self._inputs.values()
+        candidates, is_certain = time_candidates(inputs, states, totals(states), nodes)
         if not candidates and hides_time(states, nodes):
             given = ((name, x) for name, x in self._inputs.items() if name not in self.states)
             likely = tuple((name, 1) for name, x in given if x.ndim > 2)

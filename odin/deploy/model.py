@@ -75,9 +75,8 @@ class Model(NamedTensors):
     @functools.cached_property
     def _delayed(self) -> tuple[cutting.DelayedCut, SharedByStreams]:
         plan = cutting.delayed_cut(self._program)
-        return plan, self._shared(
-            plan.cut
-        ) if plan.ended or plan.cut.streaming.problem else self._chunks
+        is_new = plan.ended or plan.cut.streaming.problem
+        return plan, self._shared(plan.cut) if is_new else self._chunks
 
     def _shared(self, cut: Cut, advice: str = "") -> SharedByStreams:
         if cut.streaming.problem:

@@ -68,7 +68,7 @@ class RingBuffers:
     def as_outputs(self, results: dict[str, Any], added: Mapping[str, np.ndarray]) -> "LazyOutputs":
         """`results` of the call that has `added` elements, with the pasts in place of None."""
         outputs = LazyOutputs(results)
-        outputs.rings, outputs.overwritten, self._added = self, (), added
+        outputs.rings, self._added = self, added
         self._older, self._last = self._last, weakref.ref(outputs)
         return outputs
 
@@ -89,9 +89,8 @@ class LazyOutputs(dict[str, Any]):
     Until then it has its `rings`, and the states of the rows that resets have `overwritten`.
     """
 
-    __slots__ = ("__weakref__", "overwritten", "rings")
-    rings: RingBuffers | None
-    overwritten: tuple[tuple[np.ndarray, dict[str, np.ndarray]], ...]
+    rings: RingBuffers | None = None
+    overwritten: tuple[tuple[np.ndarray, dict[str, np.ndarray]], ...] = ()
 
     def complete(self) -> None:
         """Put all values in place."""

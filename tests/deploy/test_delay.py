@@ -35,6 +35,10 @@ def looked_up(x):
     return K.take(K.constant(normal(1, 4), x.dtype), ids[..., 0] - 3, 0) + x[:, 2:]
 
 
+def not_a_number_outside(x):
+    return pad(x[:, 2:], 0, 2) * x / x
+
+
 # With the delay of each, in its own steps. Each keeps four features.
 AHEAD = {
     "same": (lambda: [same(5)], 2),
@@ -54,6 +58,7 @@ AHEAD = {
     "full": (lambda: [N.ConvTranspose(4, 3, 2)], 0),
     "frames": (lambda: [lambda x: overlap_add(K.tanh(frames(x, 5, 2)), 2)], 4),
     "window": (lambda: [same(), N.MultiHeadAttention(2, causal=True, window=4)], 1),
+    "window of one": (lambda: [not_a_number_outside, N.MultiHeadAttention(2, True, window=1)], 2),
     "repeat": (lambda: [same(), lambda x: K.repeat(x, 3, 1)], 3),
     "folded": (lambda: [same(), lambda x: K.reshape(K.tanh(K.reshape(x, (-1, 4))), K.shape(x))], 1),
     "inner loop": (lambda: [same(), settle, sign], 1),
@@ -169,6 +174,33 @@ def test_a_row_that_starts_again_begins_with_zeros(path):
     rest = np.concatenate(through(stream, x[:, 4:], [1]), 1)
     assert_same(np.concatenate([first, rest], 1)[0], live(x)[0], 1e-10)
     assert_same(rest[1], np.pad(live(x[:, 4:])[1], [(2, 0), (0, 0)]), 1e-10)
+
+
+def test_states_that_are_put_back_take_the_stream_back(path):
+    model, live = with_layer(path, N.Sequence([same(5), N.GRU(4)]))
+    stream, x = model.stream(delay=True), normal(2, 6, 4)
+    stream(x=x[:, :1])
+    saved = stream.states
+    stream(x=x[:, 1:])
+    stream.states = saved
+    assert_same(np.concatenate(through(stream, x[:, 1:], [2]), 1), live(x), 1e-10)
+
+    stream = with_layer(path, N.GRU(4, return_sequences=False))[0].stream(delay=True)
+    stream(x=x)
+    saved = stream.states
+    stream(x=x)
+    stream.states = saved
+    with pytest.raises(ValueError, match="needs a chunk"):
+        stream.flush()
+
+
+def test_rows_that_start_again_within_the_delay_keep_their_place(path):
+    model, live = with_layer(path, same(5))
+    stream, x = model.stream(delay=True), normal(2, 6, 4)
+    stream(x=x[:, :1])
+    stream.reset([0, 1])
+    expected = np.pad(live(x), [(0, 0), (1, 0), (0, 0)])
+    assert_same(np.concatenate(through(stream, x, [1]), 1), expected, 1e-10)
 
 
 def test_in_c_the_first_outputs_are_zeros(path):

@@ -171,6 +171,20 @@ def test_reset_goes_back_to_the_first_states_on_whichever_axis_has_the_rows():
         stream.reset([0, 2])
 
 
+def test_reset_takes_its_rows_in_any_form():
+    config.update(fusion=False)
+    model = model_of(N.Sequence([dilated(5), N.GRU(WIDTH)]))
+    x = X[:, :12]
+    first, later = np.split(joined(model.stream(), np.concatenate([x, x], 1)), 2, 1)
+    for rows in iter([1]), np.nonzero([0, 1]), np.array(-1), [False, True], {1}:
+        stream = model.stream()
+        outputs = stream(x=x)
+        stream.reset(rows)
+        stream.reset([])
+        assert_same(stream(x=x)["y"], np.stack([later[0], first[1]]), 1e-5)
+    assert type(outputs)(outputs.items()).keys() == type(outputs)(outputs).copy().keys()
+
+
 def test_reset_refuses_a_state_that_has_no_rows():
     x, count = K.placeholder((None, 1)), K.placeholder(())
     outputs = {"y": x + count, "new": count + 1}

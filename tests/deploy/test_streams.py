@@ -142,6 +142,16 @@ def test_a_pooling_alone_shows_which_axis_is_time(mode):
         exported({"x": x}, {"y": K.softmax(x, 1)}).stream()
 
 
+@pytest.mark.parametrize("term", [lambda x: K.sum(x, 1), lambda x: zeros(x) + K.shape(x)[1]])
+def test_a_total_shows_that_a_pooled_axis_is_time(term):
+    x, total = sequence(), state(1)
+    outputs = {"y": N.GlobalPool("avg")(x), "new": total + term(x)}
+    model = exported({"x": x, "total": total}, outputs, states={"total": "new"})
+    whole = model(x=X)
+    for name, value in streamed(model, (2, 3, 9), x=X)[-1].items():
+        assert_same(value, whole[name], 1e-5)
+
+
 def test_several_sequences_with_a_mask_and_resets():
     x, extra, flags, voice = sequence(), sequence(2), K.placeholder((None, None, 2)), state(3)
     both = K.concatenate([pairs(x), extra], -1) + voice[:, None]
@@ -261,7 +271,10 @@ def test_a_chunk_that_does_not_fit_the_strides_is_a_whole_sequence():
     assert_same(stream(x=X)["y"], model(x=X)["y"], 1e-5)
     with pytest.raises(ValueError, match="ended this stream.*multiple of 2"):
         stream(x=X[:, :2])
-    stream = model.stream()
+    stream.reset([0])
+    with pytest.raises(ValueError, match="ended this stream"):
+        stream(x=X[:, :2])
+    stream.reset()
     stream(x=X[:, :2])
     with pytest.raises(ValueError, match="Collect 4"):
         stream(x=X[:, :3])
@@ -361,6 +374,8 @@ def test_a_cache_that_grows():
     stream = model.stream(cache=X[:, :0])
     chunks = [stream(x=chunk)["y"] for chunk in np.split(X, [1, 4], 1)]
     assert_same(np.concatenate(chunks, 1), model(x=X, cache=X[:, :0])["y"], 1e-5)
+    with pytest.raises(ValueError, match="'cache' has changed its shape"):
+        stream.reset([0])
 
 
 SUMMING_UP = {

@@ -8,7 +8,7 @@ from odin.graph.ops.attention import is_window_attention
 from odin.graph.passes.normal_form import only_primitives
 from odin.graph.primitives.convolution import CONV, CONV_INPUT
 from odin.graph.primitives.elementwise import require
-from odin.graph.primitives.leaves import IOTA
+from odin.graph.primitives.leaves import IOTA, SIZE
 from odin.graph.primitives.movement import CONCAT, PAD, RESHAPE, SLICE, reshape
 from odin.graph.primitives.reductions import CUMPROD, CUMSUM
 from odin.graph.primitives.scan import RESULT, SCAN, Loop
@@ -63,11 +63,15 @@ def recurrent(loop: Loop) -> list[Tensor]:
 
 
 def time_candidates(
-    inputs: Collection[Tensor], states: Collection[Tensor], nodes: Sequence[Tensor]
+    inputs: Collection[Tensor],
+    states: Collection[Tensor],
+    totals: Collection[Tensor],
+    nodes: Sequence[Tensor],
 ) -> tuple[list[Linked], bool]:
     """The free axes that may be time, and whether a loop or a convolution shows that.
 
     An axis that a state has is no time. A loop that starts from a state outranks all else.
+    With states, an axis that is only pooled counts if some of `totals` add it up over the calls.
     """
     equal = equations(nodes)
     fixed = {left for left, right in equal if isinstance(right, int)}
@@ -93,9 +97,8 @@ def time_candidates(
     if found:
         return found, True
     found = along(size for x in nodes for size in _ordered_sizes(x))
-    if not found and not states:
-        found = along(size for x in nodes for size in _mixed_sizes(x))
-    return found, False
+    pooling = walk.toposort(only_primitives([*totals])) if states else nodes
+    return found or along(size for x in pooling for size in _mixed_sizes(x)), False
 
 
 def hides_time(states: Collection[Tensor], nodes: Sequence[Tensor]) -> bool:
@@ -133,9 +136,11 @@ def _ordered_sizes(node: Tensor) -> list[Dim]:
 
 
 def _mixed_sizes(node: Tensor) -> list[Dim]:
-    """The sizes of the axes that `node` pools, or otherwise does not treat element by element."""
+    """The sizes of the axes that `node` pools or counts, and so does not take step by step."""
     if node.op in (RESHAPE, SCAN, RESULT):
         return []
+    if node.op is SIZE:
+        return _inner_axes(node.attrs["size"])
     pairs = ((link, pair) for link in links(node) for pair in enumerate(link.source.dims))
     return [n for link, (axis, size) in pairs if axis not in link.ties for n in _inner_axes(size)]
 

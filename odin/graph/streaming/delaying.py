@@ -245,8 +245,11 @@ class _Delaying:
         timing, rate = self.timings[node], self._length(node).rate
         size = self._size(rate, stop - start)
         if is_window_attention(node):
-            pasts = ((x, self._length(x).extra - self._length(node).extra) for x in node.inputs)
-            return window_attention(*(self._span(x, start, stop + n) for x, n in pasts))  # type: ignore[no-any-return]
+            past = self._length(node.inputs[1]).extra - self._length(node).extra
+            queries, *seen = node.inputs
+            fill = None if past else 0  # with no padding to hide it, a NaN outside would spread
+            spans = (self._span(x, start, stop + past, fill, fill) for x in seen)
+            return window_attention(self._span(queries, start, stop), *spans)  # type: ignore[no-any-return]
         if node.op is IOTA:
             return IOTA(size=size) + start
         inputs = [self.new[x] for x in node.inputs]

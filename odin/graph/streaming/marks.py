@@ -14,12 +14,7 @@ from odin.graph.primitives.leaves import IOTA, size_tensor
 from odin.graph.primitives.movement import CONCAT, PAD, filled, narrow, reshape, unbroadcast
 from odin.graph.primitives.scan import SCAN
 from odin.graph.sizes import Dim
-from odin.graph.streaming.timing import (
-    AHEAD,
-    Timing,
-    Timings,
-    UnstreamableError,
-)
+from odin.graph.streaming.timing import AHEAD, Timing, Timings, UnstreamableError
 from odin.graph.substitution import substitute
 from odin.graph.tensor import Tensor
 

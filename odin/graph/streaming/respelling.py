@@ -11,6 +11,7 @@ from odin.graph.dtypes import INTEGERS
 from odin.graph.following import window
 from odin.graph.ops.arranging import concatenate, expand_dims
 from odin.graph.ops.coerce import stacked
+from odin.graph.ops.fourier import ZEROS, hops_in
 from odin.graph.ops.gathering import gather
 from odin.graph.ops.tiling import extend
 from odin.graph.primitives import elementwise as e
@@ -33,8 +34,6 @@ from odin.graph.primitives.movement import (
 from odin.graph.sizes import Dim
 from odin.graph.streaming.timing import Timings
 from odin.graph.tensor import Tensor, next_serial
-
-ZEROS = (0, 0)
 
 
 def respelled(node: Tensor, inputs: Sequence[Tensor], timings: Timings) -> Tensor | None:
@@ -118,7 +117,7 @@ def _combined(x: Tensor, parts: list[_Progression], timings: Timings) -> _Progre
 
 def _framed(x: Tensor, count: Dim, hop: int, offsets: list[int]) -> Tensor:
     """`(count, len(offsets), ...)`, where frame `t` has `x[t * hop + offsets]`."""
-    hops = -(-(max(offsets) - min(offsets) + 1) // hop)
+    hops = hops_in(max(offsets) - min(offsets) + 1, hop)
     if len(offsets) <= hops:
         return stacked([narrow(x, 0, start, count, hop) for start in offsets], 1)
     # Whole hops, which end where a frame does, so that nothing later is read.
@@ -142,7 +141,7 @@ def _overlapped(frames: Tensor, axis: int, hop: int, gap: int, length: Dim) -> T
     pieces = [narrow(frames, axis + 1, start, hop) for start in range(0, size, hop)]
     tail, excess = (len(pieces) - 1) * gap, length - count * hop
     if isinstance(excess, int):
-        tail = min(tail, max(-(-excess // hop), 0))
+        tail = min(tail, max(hops_in(excess, hop), 0))
     pieces = [extend(piece, axis, 0, tail, ZEROS) for piece in pieces]
 
     def with_later(later: Tensor, piece: Tensor) -> Tensor:

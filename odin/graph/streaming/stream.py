@@ -10,6 +10,7 @@ from odin.graph import sizes, walk
 from odin.graph.ops import logic, reductions
 from odin.graph.ops.arithmetic import minimum
 from odin.graph.ops.creation import placeholder
+from odin.graph.ops.gathering import place
 from odin.graph.passes.prune import prune
 from odin.graph.primitives import elementwise as e
 from odin.graph.primitives.definition import resized
@@ -193,7 +194,7 @@ class _StateInputs:
         if axis is None:
             return self._shared(value)
         rest = first.dims[:axis] + first.dims[axis + 1 :]
-        return _moved(reshape(value, (first.dims[axis], *rest)), 0, axis)
+        return place(reshape(value, (first.dims[axis], *rest)), 1, axis)
 
     def _is_an_argument(self, first: Tensor) -> bool:
         """Whether a first value follows from inputs that are neither sequences nor states."""
@@ -217,7 +218,7 @@ class _StateInputs:
         axis = self._row_axis(x.dims)
         if axis is None:
             return self.by_row[x] if x in self.by_row else broadcast(x, (self.count, *x.dims))
-        x = _moved(x, axis, 0)
+        x = transpose(x, [axis, *range(axis), *range(axis + 1, x.ndim)])
         each = sizes.floordiv(sizes.substitute(x.dims[0], self.same), self.count)
         return reshape(x, (self.count, *([] if each == 1 else [each]), *x.dims[1:]))
 
@@ -254,14 +255,8 @@ class _StateInputs:
         if dims[axis] != 1 or sizes.substitute(node.dims[axis], self.same) != self.count:
             return node
         own = reshape(self.by_row[x], (self.count, *dims[:axis], *dims[axis + 1 :]))
-        own = reshape(_moved(own, 0, axis), resized(dims, axis, node.dims[axis]))
+        own = reshape(place(own, 1, axis), resized(dims, axis, node.dims[axis]))
         return BROADCAST(own, dims=node.dims)
-
-
-def _moved(x: Tensor, source: int, destination: int) -> Tensor:
-    order = [axis for axis in range(x.ndim) if axis != source]
-    order.insert(destination, source)
-    return transpose(x, order)
 
 
 def _is_zero(x: Tensor) -> bool:

@@ -14,6 +14,7 @@ from odin.graph import sizes, walk
 from odin.graph.following import Sliding, links, quotient, window
 from odin.graph.ops.attention import is_window_attention
 from odin.graph.primitives.custom import CUSTOM
+from odin.graph.primitives.indexing import GATHER
 from odin.graph.primitives.movement import BROADCAST, RESHAPE
 from odin.graph.primitives.reductions import ARGMAX
 from odin.graph.primitives.scan import SCAN
@@ -23,10 +24,12 @@ from odin.graph.tensor import Tensor
 AHEAD = 'looks ahead in time. A convolution or a pooling does not with pad="causal"'
 MIXES = "mixes the steps in a way that no state of a fixed size can carry"
 OUT_OF_STEP = "gets a sequence whose length is out of step with the input's"
-_FINDS_STARTS = (
-    ". Under a mask, STFT and layers with strides use one to find where each row starts: export "
-    "them without the mask"
-)
+_REMEDIES = {  # for ops that users get without writing them
+    ARGMAX: ". Under a mask, STFT and layers with strides use one to find where each row starts: "
+    "export them without the mask",
+    GATHER: ". Padding by reflection or with the edge is one: pad with a constant, as "
+    'torch.stft does with pad_mode="constant"',
+}
 
 
 class UnstreamableError(Exception):
@@ -50,7 +53,7 @@ class UnstreamableError(Exception):
     def problem(self) -> str:
         """That node and the reason."""
         assert self.node is not None
-        return f"{self.part} {self.reason}{_FINDS_STARTS if self.node.op is ARGMAX else ''}"
+        return f"{self.part} {self.reason}{_REMEDIES.get(self.node.op, '')}"
 
 
 class Length(NamedTuple):

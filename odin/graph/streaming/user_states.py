@@ -39,6 +39,19 @@ def by_hand(outputs: Sequence[Tensor], states: Mapping[Tensor, Tensor], timings:
     return survey.finish()
 
 
+def totals(states: Mapping[Tensor, Tensor]) -> list[Tensor]:
+    """The next values of those `states` that only add up the calls."""
+    return [new for state, new in states.items() if _adds_up(state, new)]
+
+
+def _adds_up(state: Tensor, new: Tensor) -> bool:
+    last = _bare(new)
+    return last.op in (e.ADD, e.MULTIPLY, e.MAXIMUM, e.MINIMUM) and any(
+        _bare(a) is state and state not in walk.toposort([b])
+        for a, b in (last.inputs, last.inputs[::-1])
+    )
+
+
 def require_loop_state(state: Tensor, new: Tensor) -> None:
     """Raise unless `state` starts a loop that ends in `new`. No other can be made to run late."""
 
@@ -110,13 +123,9 @@ class _UserStates:
         If it only adds up the calls, or ends a sequence of its own, it stands in for one op's
         memory, and the rest streams. Otherwise each call is a frame, as a word is to a sentence.
         """
-        last = _bare(new)
-        adds_up = last.op in (e.ADD, e.MULTIPLY, e.MAXIMUM, e.MINIMUM) and any(
-            _bare(a) is state and b not in after for a, b in (last.inputs, last.inputs[::-1])
-        )
         meetings = [x for x in after if x.op.elementwise and self._reads_spread(x, direct)]
         region = walk.toposort([new])
-        if adds_up or (is_cut and not set(region).isdisjoint(meetings)):
+        if _adds_up(state, new) or (is_cut and not set(region).isdisjoint(meetings)):
             nearest = _back_from([new], self._remembers)
             region = [x for x in nearest if not (x.op is CONV and self._remembers(x))]
             self.ends.update(meetings)
