@@ -169,7 +169,8 @@ def test_the_gradient_of_the_filters_is_a_long_sum(engine, groups):
 
 
 @pytest.mark.parametrize("groups", [1, 2, 10, 20])
-def test_a_masked_recurrence_agrees_with_pytorch(mode, groups):
+def test_a_masked_recurrence_agrees_with_pytorch(mode, groups, monkeypatch):
+    monkeypatch.setattr("odin.graph.costs.SPARE_NODES", 50)  # so ten groups share one product
     arrays = normal(3, 4, 5, 3, 10), normal(3, 2, 20 // groups, 20) / 5
     mask = np.array([[1, 1, 1, 1], [1, 0, 1, 0], [0, 1, 1, 1]], bool)
     x, w = K.placeholder((None, None, None, 3, 10), "float64"), K.variable(arrays[1], "float64")

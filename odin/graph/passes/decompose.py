@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from odin.graph import sizes, walk
+from odin.graph import costs, sizes, walk
 from odin.graph.autodiff import backpropagate
 from odin.graph.ops.arranging import concatenate, drop_axes, expand_dims, restore
 from odin.graph.ops.slicing import split
@@ -41,7 +41,6 @@ from odin.graph.primitives.scan import Loop, Results, results_of, run_loop
 from odin.graph.sizes import Dim, Dims
 from odin.graph.tensor import Tensor
 
-_FEW_GROUPS = 8  # up to this many each get a product of their own, whose weights can be packed
 _FEW_TAPS = 32  # each is a slice, which takes time to compile
 
 
@@ -206,7 +205,8 @@ def _convolved(x: Tensor, w: Tensor, dims: Dims, attrs: Mapping[str, Any], at_on
         else:
             terms = [expand_dims(a, -1) * b for a, b in zip(seen, weights, strict=True)]
         return reshape(functools.reduce(ADD, terms), dims)
-    if groups <= _FEW_GROUPS:
+    # A product for each group is quicker, since its weights can be packed. It takes more nodes.
+    if groups * (sizes.estimate((cells,)) + 4) <= costs.SPARE_NODES:
         pairs = zip(split(x, groups, -1), split(w, groups, -1), strict=True)
         return concatenate(
             [DOT(patches(a), reshape(b, (cells * each, made))) for a, b in pairs], -1

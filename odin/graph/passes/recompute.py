@@ -88,15 +88,17 @@ def _best_interval(scan: Tensor, stacks: Sequence[Tensor]) -> int:
     steps = [x for x in walk.with_bodies(known.order) if known.phase.get(x, STEP) == STEP]
     if any(x.op.weights(x) is not None and x.op.product for x in steps):
         return 0
-    saved = sum(row_bytes(known, loop.results[x.attrs["index"]]) for x in stacks)
-    products = (x for x in known.order if x.op.product and known.phase[x] != STEP)
-    passing = {y for x in products for y in (x, x.inputs[0])}.union(loop.sequences, loop.outputs)
-    moved = sum(row_bytes(known, x) for x in passing) - saved
+    values = {loop.results[x.attrs["index"]] for x in stacks}
+    leaving = [x for x in known.order if known.weights(x) is not None and known.phase[x] != STEP]
+    passing = {*leaving, *(x.inputs[0] for x in leaving if x.op.product), *loop.sequences}
+    saved = sum(row_bytes(known, x) for x in values)
+    moved = sum(row_bytes(known, x) for x in passing | (set(loop.outputs) - values))
     if saved * costs.SAVED_BYTE_WORK <= costs.RECOMPUTE_WORK + moved * costs.MOVED_BYTE_WORK:
         return 0
     heads = next(possible_heads(known), None)
     fitting = costs.CACHED_HISTORY * (heads.number if heads else 1) // saved
-    return next((n for n in (32, 16) if n <= fitting), 8)
+    interval = next((n for n in (32, 16) if n <= fitting), 8)
+    return 0 if sizes.is_nonnegative(interval - scan.attrs["length"]) else interval
 
 
 def _interval(scan: Tensor) -> Dim:

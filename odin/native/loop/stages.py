@@ -3,7 +3,9 @@
 import math
 from collections.abc import Mapping
 
-from odin.graph import sizes
+import numpy as np
+
+from odin.graph import costs, sizes
 from odin.graph.dtypes import INT8
 from odin.graph.loops.analysis import AFTER, STEP
 from odin.graph.primitives.elementwise import MULTIPLY
@@ -20,7 +22,6 @@ from odin.native.loop.overlap_adding import OVERLAP_ADD
 from odin.native.lower.fuser import Fuser, Nest, Stage, StageIndex, Write
 from odin.native.lower.nests import COMBINE
 
-_LARGE = 4096  # elements
 _LONG_STEP, _MOST_WRITES = 300, 12
 
 
@@ -107,7 +108,8 @@ class Stages(Fuser):
         return len(self.body.order) * 2 if is_late else super().rank(item)
 
     def _is_large(self, node: Tensor) -> bool:
-        return sizes.estimate(self.shape(node)) >= _LARGE
+        size = sizes.estimate(self.shape(node)) * np.dtype(node.dtype).itemsize
+        return 2 * size >= costs.CACHED_STATE
 
     def shape(self, node: Tensor) -> Dims:
         return tuple(size for size in self.body.local(node) if size != 1)
