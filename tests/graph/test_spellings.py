@@ -180,17 +180,55 @@ def test_a_product_that_only_an_unused_output_needs_is_not_joined_to_the_others(
     assert np.isfinite(K.gradients(K.sum(h), xs).eval()).all()
 
 
-def test_a_factor_of_an_outer_product_goes_to_a_vector():
+@pytest.mark.parametrize("gate", [K.sigmoid, lambda x: K.exp(x - K.maximum(x, 0))])
+def test_a_gate_on_an_outer_product_goes_to_a_vector(gate):
     k, v, gain = (K.placeholder((None, None, n)) for n in (5, 6, 1))
 
     def work(written):
         def step(S, x):
-            return S + written(*x), None
+            return S + written(x[0], x[1], gate(x[2])), None
 
         return work_of_step(K.scan(step, K.zeros((K.shape(k)[1], 5, 6)), (k, v, gain))[0])
 
     first = work(lambda k, v, gain: (gain * k)[:, :, None] * v[:, None])
     assert first == work(lambda k, v, gain: gain[..., None] * (k[:, :, None] @ v[:, None]))
+
+
+@pytest.mark.parametrize("scaled", [lambda y, c: y * c, lambda y, c: y / (1 / c)])
+def test_a_large_factor_does_not_make_an_outer_product_overflow(scaled):
+    gain, k, v = (np.float32([[x]]) for x in ([np.exp(80)], [1e4, 1], [1e-4, 0]))
+
+    def written(gain, k, v):
+        return scaled(k[..., None] * v[..., None, :], gain[..., None])
+
+    _, ys = K.scan(lambda _, x: ((), written(*x)), (), [K.variable(x) for x in (gain, k, v)])
+    np.testing.assert_allclose(compiled(False)([], ys, []), written(gain, k, v), 1e-6)
+
+
+def test_a_transpose_does_not_multiply_the_powers_of_an_outer_product():
+    def step(h, x):
+        y = h[:, :, None] * x[:, None]
+        for _ in range(12):
+            y = y * y
+        return K.sum(y.mT, -1), None
+
+    xs = K.placeholder((None, None, 4))
+    assert len([*walk.with_bodies(walk.toposort(normal_form([K.scan(step, xs[0], xs)[0]])))]) < 50
+
+
+def test_the_rows_of_a_masked_step_are_not_taken_for_heads():
+    own = K.variable(normal(3, 4, 4), "float64")  # a matrix for each row
+
+    @N.rnn_decorator(sequences="x", states="h")
+    def step(x, h):
+        gate, value = K.einsum("gbi,bij->gbj", K.stack([x, h]), own)
+        return K.tanh(gate) * value
+
+    mask = np.arange(4) < np.array([[4], [1], [2]])
+    x = K.variable(np.where(mask[..., None], normal(3, 4, 4), np.nan), "float64")
+    loss = K.sum(step(x=x, h=K.ones((3, 4), "float64"), mask=mask))
+    both = (compiled(fusion)([], K.gradients(loss, own), []) for fusion in (True, False))
+    np.testing.assert_allclose(*both, 1e-10, equal_nan=False)
 
 
 def test_sizes_that_a_dropped_view_compared_are_still_checked():

@@ -14,12 +14,15 @@ from typing import NamedTuple
 
 from odin.graph import costs, sizes, walk
 from odin.graph.dtypes import FLOATS
+from odin.graph.loops.rows import row_axes
+from odin.graph.loops.tracing import mask_applied_by
 from odin.graph.ops.coerce import broadcast_dims
+from odin.graph.passes.algebra import is_scalar
 from odin.graph.passes.prune import needed_part
 from odin.graph.passes.rewrite import Rule, rewrite, rule
 from odin.graph.passes.transposes import transposes_last, with_others_in_place
 from odin.graph.primitives.convolution import CONV
-from odin.graph.primitives.elementwise import ADD, DIVIDE, MULTIPLY
+from odin.graph.primitives.elementwise import ADD, EXP, MAXIMUM, MULTIPLY, SIGMOID, SUBTRACT
 from odin.graph.primitives.movement import (
     BROADCAST,
     CONCAT,
@@ -48,11 +51,18 @@ class _Heads(Enum):
 
 
 def normal_products(loop: Loop, heads: _Heads = _Heads.TOGETHER) -> list[Tensor]:
-    """The results of `loop`, with its products in their one form."""
+    """The results of `loop`, with its products in their one form, unless that hides its rows."""
     varying = walk.Dependents(loop.carries + loop.sequences)
     rules = [_one_form(varying, heads), *transposes_last(varying), _small_factors_first]
-    loop = loop.with_results(rewrite(loop.results, rules))
-    return _joined_products(loop.with_results(split_products(loop)), varying)
+    new = loop.with_results(rewrite(loop.results, rules))
+    new = new.with_results(_joined_products(new.with_results(split_products(new)), varying))
+    return list((loop if _loses_masked_rows(new) and not _loses_masked_rows(loop) else new).results)
+
+
+def _loses_masked_rows(loop: Loop) -> bool:
+    """Whether the rows that a mask selects cannot be followed, as the pass `guard` must."""
+    masked = [y for y in loop.nexts if mask_applied_by(y) is not None and y.dims[0] != 1]
+    return bool(masked) and row_axes(loop, masked) is None
 
 
 def heads_for_kernels(loop: Loop) -> list[Tensor]:
@@ -214,20 +224,30 @@ def _between(a: _Operand, b: _Operand, result: Sequence[str], node: Tensor) -> _
     return _Operand(y, {c: axis for axis, c in enumerate(letters) if c})
 
 
-@rule(MULTIPLY, DIVIDE)
+@rule(MULTIPLY)
 def _small_factors_first(node: Tensor) -> Tensor | None:
-    """`c * outer(a, b)` is `outer(c * a, b)`, if `c * a` is the smaller."""
+    """`c * outer(a, b)` is `outer(c * a, b)`, if `c * a` is the smaller and cannot overflow."""
     outer, scale = node.inputs
-    if node.op is MULTIPLY and outer.op is BROADCAST:
+    if outer.op is BROADCAST:
         outer, scale = scale, outer
     if outer.op is not MULTIPLY or any(x.op is not BROADCAST for x in (scale, *outer.inputs)):
         return None
     for a, b in outer.inputs, outer.inputs[::-1]:
         sources = unbroadcast(a), unbroadcast(scale)
         dims = broadcast_dims(node.op.name, *(x.dims for x in sources))
-        if sizes.estimate(dims) < sizes.estimate(node.dims) and node.dtype in FLOATS:
-            return MULTIPLY(broadcast(node.op(*(broadcast(x, dims) for x in sources)), a.dims), b)
+        if sizes.estimate(dims) < sizes.estimate(node.dims) and _is_fraction(scale):
+            return MULTIPLY(broadcast(MULTIPLY(*(broadcast(x, dims) for x in sources)), a.dims), b)
     return None
+
+
+def _is_fraction(x: Tensor) -> bool:
+    """Whether `x` is seen to lie between 0 and 1, as `exp(a - maximum(a, b))` does."""
+    while x.op.view:
+        (x,) = x.inputs
+    if x.op is EXP and x.inputs[0].op is SUBTRACT:
+        power, bound = x.inputs[0].inputs
+        return bound.op is MAXIMUM and power in bound.inputs
+    return x.op is SIGMOID or (is_scalar(x) and 0 <= x.attrs["value"] <= 1)
 
 
 def _joined_products(loop: Loop, varying: walk.Dependents) -> list[Tensor]:

@@ -73,9 +73,11 @@ def with_others_in_place(order: Sequence[int], ndim: int) -> list[int]:
     return [next(moved) if axis in order else axis for axis in range(ndim)]
 
 
-def _is_outer(x: Tensor) -> bool:
-    """Whether `x` is a broadcast or a product of such, and so costs the same in any order."""
-    return x.op is BROADCAST or (x.op is MULTIPLY and all(map(_is_outer, set(x.inputs))))
+def _is_outer(x: Tensor, depth: int = 3) -> bool:
+    """Whether `x` is a product of a few broadcasts, and so costs the same in any order."""
+    if x.op is MULTIPLY and depth:
+        return all(_is_outer(factor, depth - 1) for factor in x.inputs)
+    return x.op is BROADCAST
 
 
 @rule(RESHAPE, BROADCAST)
