@@ -74,6 +74,11 @@ def gains_in_place(count: Dim, slots: Dim, width: int) -> bool:
     return count * (RELOAD_WORK + count * each) < SWEEPS_A_SCATTER * others * each
 
 
+def gains_by_summing_late(terms: int | None) -> bool:
+    """Whether to keep a total for each of a line's `terms` beats adding its lanes in each step."""
+    return terms is None or (not takes_numbers(terms) and terms <= 4 * LANES)
+
+
 def gains_by_turning(height: int | None, width: int | None) -> bool:
     """Whether a sweep of a matrix takes clearly fewer vectors if it is transposed."""
 

@@ -258,3 +258,13 @@ def test_a_kernel_turns_a_narrow_matrix_unless_a_transpose_would_stay(shown):
     both = (compiled(fusion)([], outputs, []) for fusion in (True, False))
     for actual, wanted in zip(*both, strict=True):
         np.testing.assert_allclose(actual, wanted, 1e-10, 1e-12, equal_nan=False, strict=True)
+
+
+def test_a_kernel_adds_up_a_batch_on_the_last_axis_after_its_steps():
+    xs, w = K.placeholder((None, 5, None), "float64"), K.variable(normal(5, 1), "float64")
+    h, _ = K.scan(lambda h, x: (K.tanh(w * h + x), None), xs[0], xs)
+    gradient = K.gradients(K.sum(h), w)
+    *_, backward = lower([gradient], Target(None, has_registers=True)).kernels
+    assert [y.shape for y in backward.attrs["loop"].totals] == [(5, None)]
+    both = (compiled(fusion)([xs], gradient, [normal(4, 5, 19)]) for fusion in (True, False))
+    np.testing.assert_allclose(*both, 1e-10)

@@ -10,7 +10,7 @@ from odin.graph import walk
 from odin.graph.passes import normal_form
 from odin.graph.passes.decompose import decompose
 from odin.graph.passes.flags import Flag, extract_flags
-from odin.graph.passes.hoist import for_engine, for_kernel
+from odin.graph.passes.hoist import for_engine, for_kernel, with_late_sums
 from odin.graph.passes.prune import merge_loops, prune
 from odin.graph.passes.recompute import recomputed
 from odin.graph.passes.rewrite import map_loops
@@ -92,7 +92,7 @@ def _hoist(graph: list[Tensor], target: Target) -> list[Tensor]:
     if not _has_loops(graph):
         return graph
     if target.has_registers:
-        graph = map_loops(after_loops(graph), with_flat_matrices)
+        graph = map_loops(map_loops(after_loops(graph), with_late_sums), with_flat_matrices)
     return prune(simplify(map_loops(graph, prepared)))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from odin.graph import walk
+from odin.graph import costs, walk
 from odin.graph.long_sums import accumulator
 from odin.graph.loops.analysis import AFTER, BEFORE, Analysis
 from odin.graph.passes.rewrite import map_loops
@@ -32,6 +32,17 @@ def for_kernel(
     known = Analysis(scan.attrs["loop"])
     tables = {y: AFTER for y in known.sums if y.op.adds_steps(y) and not y.op.product}
     return move_out(known, tables, inputs, scan.attrs["length"], run_loop, staying=staying)
+
+
+def with_late_sums(scan: Tensor, inputs: list[Tensor]) -> Results[Tensor]:
+    """The results of `scan`, with a row's short sums for its totals taken once, after the steps."""
+    known = Analysis(scan.attrs["loop"])
+    own = (y for y in known.sums if y.op is SUM and y.attrs["axes"] == (1,) and y in known.rows)
+    late = {y for y in own if y.ndim == 2 and costs.gains_by_summing_late(y.inputs[0].shape[1])}
+    terms = tuple(y.inputs[0] if y in late else y for y in known.loop.totals)
+    finals, stacks, sums = run_loop(replace(known.loop, totals=terms), inputs, scan.attrs["length"])
+    pairs = zip(known.loop.totals, sums, strict=True)
+    return Results(finals, stacks, [SUM(x, **y.attrs) if y in late else x for y, x in pairs])
 
 
 def run_without_totals(loop: Loop, inputs: Sequence[Tensor], length: Dim) -> Results[Tensor]:
