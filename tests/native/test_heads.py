@@ -64,3 +64,25 @@ def test_a_gradient_for_the_query_keeps_few_states():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 512 * 2 * 64 * 64 * 4 / 3
+
+
+def test_one_product_for_all_inputs_keeps_the_heads_apart():
+    rng = np.random.default_rng(0)
+    W, b = (K.variable(rng.standard_normal(shape) / 4, "float64") for shape in [(5, 291), (291,)])
+    x = K.placeholder((None, None, 5), "float64")
+
+    def step(S, x):
+        z = x @ W + b
+        q, k, v = (K.reshape(z[:, i : i + 96], (-1, 3, 32)) for i in (0, 96, 192))
+        S = K.sigmoid(z[:, 288:, None, None]) * S + k[..., None] * v[:, :, None]
+        return S, K.sum(q[..., None] * S, 2)
+
+    _, ys = K.scan(step, K.zeros((K.shape(x)[1], 3, 32, 32), "float64"), x)
+    outputs = K.gradients(K.sum(K.sin(ys)), [x, W, b])
+    kernels = lower(outputs, Target(no_kernels=None)).kernels.values()
+    assert [kernel._body.heads_a_row for kernel in kernels] == [3, 3]
+    data = rng.standard_normal((37, 2, 5))
+    with config.override(fusion=False):
+        expected = K.function([x], outputs, backend="numpy")(data)
+    for ours, plain in zip(K.function([x], outputs, backend="numpy")(data), expected, strict=True):
+        np.testing.assert_allclose(ours, plain, 1e-9, 1e-11)

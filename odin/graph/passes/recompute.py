@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from odin.graph import costs, sizes, walk
-from odin.graph.loops.analysis import STEP, Analysis
-from odin.graph.loops.heads import possible_heads, row_bytes
-from odin.graph.passes.head_sums import run_by_heads
+from odin.graph.loops.analysis import AFTER, STEP, Analysis
+from odin.graph.loops.heads import row_bytes
+from odin.graph.passes.across_heads import after_joins, number_of_heads, run_by_heads, splits
 from odin.graph.passes.hoist import for_kernel, move_out
 from odin.graph.passes.prune import prune
 from odin.graph.passes.rewrite import map_loops
@@ -40,9 +40,10 @@ def recomputed(outputs: Sequence[Tensor], for_kernels: bool) -> list[Tensor]:
             return for_kernel(scan, inputs, again)
         # The products with weights leave it, so they are not repeated, and heads can run alone.
         known = Analysis(replace(loop, recompute=chosen.get(scan, loop.recompute)))
+        early, phase = splits(known, again), known.phase | dict.fromkeys(after_joins(known), AFTER)
         again += [loop.results[y.attrs["index"]] for y in saved.get(scan, ())]
-        staying = [x for x in again if known.phase.get(x, STEP) == STEP]
-        return move_out(known, known.phase, inputs, length, run_by_heads, staying=staying)
+        staying = [x for x in again if phase.get(x, STEP) == STEP]
+        return move_out(known, phase, inputs, length, run_by_heads, early, staying)
 
     outputs = prune(simplify(map_loops(outputs, prepared)))
     saved = {scan: stacks for scan, stacks in _saved(outputs).items() if _interval(scan)}
@@ -95,8 +96,7 @@ def _best_interval(scan: Tensor, stacks: Sequence[Tensor]) -> int:
     moved = sum(row_bytes(known, x) for x in passing | (set(loop.outputs) - values))
     if saved * costs.SAVED_BYTE_WORK <= costs.RECOMPUTE_WORK + moved * costs.MOVED_BYTE_WORK:
         return 0
-    heads = next(possible_heads(known), None)
-    fitting = costs.CACHED_HISTORY * (heads.number if heads else 1) // saved
+    fitting = costs.CACHED_HISTORY * number_of_heads(known) // saved
     interval = next((n for n in (32, 16) if n <= fitting), 8)
     return 0 if sizes.is_nonnegative(interval - scan.attrs["length"]) else interval
 

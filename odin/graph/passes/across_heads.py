@@ -1,6 +1,7 @@
-"""Take the sums over heads out of a loop, so that a kernel can run each head by itself.
+"""Take what crosses the heads out of a loop, so that a kernel can run each head by itself.
 
-A value that the heads share, such as one key for all of them, gets such a sum in the gradient.
+A value that the heads share, such as one key for all of them, gets a sum over heads in the
+gradient. An input that is split before it is cut into heads gets a concatenation.
 """
 
 from collections.abc import Sequence
@@ -10,11 +11,41 @@ from odin.graph import costs, walk
 from odin.graph.loops.analysis import AFTER, Analysis
 from odin.graph.loops.heads import Heads, possible_heads, row_bytes
 from odin.graph.passes.hoist import move_out
-from odin.graph.primitives.movement import reshape
+from odin.graph.primitives.leaves import argument
+from odin.graph.primitives.movement import CONCAT, SLICE, reshape
 from odin.graph.primitives.reductions import SUM
 from odin.graph.primitives.scan import Loop, Results, run_loop
 from odin.graph.sizes import Dim
 from odin.graph.tensor import Tensor
+
+
+def splits(known: Analysis, staying: Sequence[Tensor] = ()) -> list[Tensor]:
+    """The slices along the axis after the rows that need no state, nor any of `staying`."""
+    if all(row_bytes(known, x) <= costs.CACHED_STATE for x in known.loop.carries):
+        return []
+    early = known.varying - known.stepwise - walk.dependents(known.order, staying)
+    return [x for x in known.order if x in early and x.op is SLICE and x.attrs["axis"] == 1]
+
+
+def after_joins(known: Analysis) -> set[Tensor]:
+    """The concatenations along that axis that leave the step anyway, and all that reads them."""
+    if all(row_bytes(known, x) <= costs.CACHED_STATE for x in known.loop.carries):
+        return set()
+    leaving = (y for x in known.order if known.phase[x] == AFTER for y in x.inputs)
+    candidates = (*known.loop.outputs, *leaving)
+    joins = [x for x in candidates if x.op is CONCAT and x.attrs["axis"] == 1]
+    late = walk.dependents(known.order, known.stepwise.intersection(joins))
+    can_move = all(x.op.over_time or known.phase[x] == AFTER for x in late)
+    return late if can_move and late.isdisjoint(known.loop.nexts) else set()
+
+
+def number_of_heads(known: Analysis) -> int:
+    """Into how many heads the states fall, once the `splits` have left the step."""
+    parts = {x: argument(x.dims, x.dtype) for x in splits(known)}
+    loop = replace(known.loop, sequences=(*known.loop.sequences, *parts.values()))
+    nexts = tuple(walk.transform(loop.nexts, known=dict(parts)))
+    heads = next(possible_heads(Analysis(replace(loop, nexts=nexts, outputs=(), totals=()))), None)
+    return heads.number if heads else 1
 
 
 def run_by_heads(loop: Loop, inputs: Sequence[Tensor], length: Dim) -> Results[Tensor]:
