@@ -2,6 +2,7 @@
 
 `torch.compile` writes out every step of a loop, which takes minutes for each model. So it is timed
 only with the option `--torch-compile`: python -m benchmarks.compiled [--torch-compile] [NAME ...]
+Three of the models then get about a third of their steps.
 The name `floor` stands for the tiny models that have nothing to gain.
 """
 
@@ -24,8 +25,12 @@ from benchmarks.loops import milliseconds
 from benchmarks.processes import BEST_FOR_PEERS
 from benchmarks.timing import row
 
+# At these lengths, torch.compile already takes five minutes for each.
+SHORTER = {"neuralhydrology MC-LSTM": 120, "neuralhydrology LSTM with SHM": 120}
+SHORTER |= {"transformers RWKV": 96}
 
-def training(name: str, wrap: Callable) -> Callable[[], list[np.ndarray]]:
+
+def training(name: str, wrap: Callable, steps: int | None = None) -> Callable[[], list[np.ndarray]]:
     """The loss, its gradients and a step of Adam, whose rate of 0 keeps all contenders alike."""
     import torch
 
@@ -34,7 +39,7 @@ def training(name: str, wrap: Callable) -> Callable[[], list[np.ndarray]]:
     make, units, batch, length = MODELS[name]
     torch.manual_seed(0)
     model, inputs, output = make(units)
-    args, run = inputs(batch, length), wrap(model)
+    args, run = inputs(batch, steps or length), wrap(model)
     parameters = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.Adam(parameters, 0.0, fused=True)
     target = None
@@ -60,7 +65,8 @@ def speeds(names: Sequence[str], with_torch_compile: bool) -> Iterator[dict]:
     wraps = {"PyTorch": copy.copy, "ODIN": odin.compile}
     wraps |= {"torch.compile": torch.compile} if with_torch_compile else {}
     for name in names:
-        ms = milliseconds({key: training(name, wrap) for key, wrap in wraps.items()}, 3)
+        steps = SHORTER.get(name) if with_torch_compile else None
+        ms = milliseconds({key: training(name, wrap, steps) for key, wrap in wraps.items()}, 3)
         ours = ms.pop("ODIN")
         for peer, theirs in ms.items():
             yield row(f"odin.compile({name})", ours, peer, theirs, "ms")
