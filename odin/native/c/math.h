@@ -149,19 +149,25 @@ static inline V F(power)(V a, V b) {
     Bits is_done = {0};
 #if MATH_BYTES == 4
     Bits bits = (Bits)F(abs)(a), whole = (bits - (Bits)ALL(0.7071067811865476)) >> MANTISSA;
-    f64v m = convert((V)(bits - (whole << MANTISSA)), f64v), s = (m - 1) / (m + 1), sum = {0};
-    UNROLL for (int k = 6; k > 0; k--) sum = (sum + 2.0 / (2 * k + 1)) * (s * s);
+    f64v m = convert((V)(bits - (whole << MANTISSA)), f64v), s = (m - 1) / (m + 1), z = s * s;
+    /* Both series go by pairs of terms, so that fewer instructions wait for each other. */
+    f64v sum = 2.0 / 11 + 2.0 / 13 * z;
+    UNROLL for (int k = 7; k > 0; k -= 4) sum = (2.0 / k + 2.0 / (k + 2) * z) + sum * (z * z);
+    sum *= z;
     V twos = convert(whole, V); /* GCC 12 crashes on a conversion straight to doubles */
     f64v y = convert(b, f64v) * (convert(twos, f64v) * 0.6931471805599453 + s * (sum + 2));
     V n = (convert(y, V) * (T)1.4426950408889634 + ROUNDER) - ROUNDER, rounded = b + ROUNDER;
     f64v r = y - convert(n, f64v) * 0.6931471805599453;
-    double factorial = 362880.0; /* of 9 */
-    sum = r * (1 / factorial);
-    UNROLL for (int k = 9; k > 1; k--) factorial /= k, sum = (sum + 1 / factorial) * r;
+    double factorial = 40320.0; /* of 8 */
+    sum = 1 / factorial + 1 / (9 * factorial) * r;
+    UNROLL for (int k = 6; k >= 0; k -= 2) {
+        factorial /= (k + 1) * (k + 2);
+        sum = (1 / factorial + 1 / ((k + 1) * factorial) * r) + sum * (r * r);
+    }
     Bits is_whole = (F(abs)(b) < (T)0x1p22) & (rounded - ROUNDER == b);
     is_done = (F(abs)(a) >= (T)0x1p-126) & (F(abs)(a) <= __FLT_MAX__) & (F(abs)(n) < 125);
     is_done &= (a > 0) | is_whole;
-    result = F(scale)(convert(sum + 1, V), (V)((Bits)n & is_done));
+    result = F(scale)(convert(sum, V), (V)((Bits)n & is_done));
     result = CHOOSE((a < 0) & (((Bits)rounded & 1) != 0), -result, result);
     if (fold_lanes(add, i32, is_done)[0] == -LANES) return result;
 #endif
