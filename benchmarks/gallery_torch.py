@@ -9,6 +9,8 @@ from types import SimpleNamespace
 import torch
 from torch.nn import functional as F
 
+from benchmarks import matrix_states_torch as chunked
+
 CHUNK = 32  # steps; faster here than 16, 64 or 128
 
 
@@ -115,27 +117,8 @@ def mlstm(cell, w, x):
     """Chunks."""
     project, (Wq, Wk, Wv, Wo) = _in_chunks(cell, x), _parts(cell, w.W, 4)
     q, k, v, o = map(project, (Wq, Wk / cell.size**0.5, Wv, Wo))
-    decay = F.logsigmoid(project(w.W_f, w.b_f)).cumsum(2)
-    gain = project(w.W_i, w.b_i) - decay
-    with torch.no_grad():  # the stabiliser, less the decay; the result does not depend on it
-        peak, m = gain.cummax(2).values, torch.zeros(len(decay) + 1, q.shape[1], 1, 1)
-        for j in range(len(decay)):
-            peak[j].clamp_(min=m[j])
-            m[j + 1] = peak[j, :, -1:] + decay[j, :, -1:]
-    to_end = decay[:, :, -1:] - m[1:]
-    m = m[:-1]
-    written, kept = k * (gain + to_end).exp(), (m + to_end).exp()
-    states = [
-        (torch.zeros(q.shape[1], cell.size, cell.size), torch.zeros(q.shape[1], cell.size, 1))
-    ]
-    for f, dC, dn in zip(kept[:-1], written.mT @ v, written.sum(2)[..., None], strict=False):
-        C, n = states[-1]
-        states.append((torch.addcmul(dC, f, C), torch.addcmul(dn, f, n)))
-    C, n = map(torch.stack, zip(*states, strict=True))
-    scores, carried = (q @ k.mT) * (gain.mT - peak).tril().exp().tril(), (m - peak).exp()
-    divisor = scores.sum(-1, keepdim=True) + carried * (q @ n)
-    divisor = torch.maximum(divisor.abs(), (-peak - decay).exp())
-    return o.sigmoid() * ((scores / divisor) @ v + (q * (carried / divisor)) @ C)
+    log_decay, log_gain = F.logsigmoid(project(w.W_f, w.b_f)), project(w.W_i, w.b_i)
+    return o.sigmoid() * chunked.mlstm(q, k, v, log_decay, log_gain)
 
 
 def deltanet(cell, w, x):
@@ -143,21 +126,8 @@ def deltanet(cell, w, x):
     project = _in_chunks(cell, x)
     q, k, v = map(project, _parts(cell, w.W, 3))
     q, k = (a * (a.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for a in (q, k))
-    decay, beta = F.logsigmoid(project(w.W_alpha, w.b_alpha)).cumsum(2), project(w.W_beta).sigmoid()
-    between, last = (decay - decay.mT).tril().exp().tril(), decay[:, :, -1:]
-    mixing = torch.linalg.solve_triangular(
-        beta * between * (k @ k.mT), torch.eye(CHUNK), upper=False, unitriangular=True
-    )
-    mixing = mixing * beta.mT
-    values, keys = mixing @ v, (mixing * decay.exp().mT) @ k
-    S, states, errors = torch.zeros(q.shape[1], cell.size, cell.size), [], []
-    for value, key, written, kept in zip(
-        values, keys, k * (last - decay).exp(), last.exp(), strict=True
-    ):
-        states.append(S)
-        errors.append(torch.baddbmm(value, key, S, alpha=-1))
-        S = torch.baddbmm(kept * S, written.mT, errors[-1])
-    return (q * decay.exp()) @ torch.stack(states) + (q @ k.mT * between) @ torch.stack(errors)
+    log_decay = F.logsigmoid(project(w.W_alpha, w.b_alpha))
+    return chunked.deltanet(q, k, v, log_decay, project(w.W_beta).sigmoid())
 
 
 class _DiagonalScan(torch.autograd.Function):

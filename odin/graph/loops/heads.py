@@ -23,15 +23,18 @@ class Heads(NamedTuple):
     places: FollowedAxis
 
 
+def has_large_state(known: Analysis) -> bool:
+    """Whether one row of some state is too large for the first cache."""
+    return any(row_bytes(known, x) > costs.CACHED_STATE for x in known.loop.carries)
+
+
 def possible_heads(known: Analysis, over_heads: Collection[Tensor] = ()) -> Iterator[Heads]:
     """Each way to cut the states of a loop. The sums in `over_heads` may add up the heads."""
     loop, rows = known.loop, known.rows
-    if not rows or not loop.carries:
+    if not rows or not has_large_state(known):
         return
     state = max(loop.carries, key=lambda x: row_bytes(known, x))
     size = row_bytes(known, state)
-    if size <= costs.CACHED_STATE:
-        return
     counts = {x.dims[at.axis] for x, at in rows.items() if at.inner == 1}
     aliases = names_for(min(counts, key=str, default=1), counts)
     for axis, length in enumerate(state.dims):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from odin.graph import costs, walk
 from odin.graph.loops.analysis import AFTER, Analysis
-from odin.graph.loops.heads import Heads, possible_heads, row_bytes
+from odin.graph.loops.heads import Heads, has_large_state, possible_heads, row_bytes
 from odin.graph.passes.hoist import move_out
 from odin.graph.primitives.leaves import argument
 from odin.graph.primitives.movement import CONCAT, SLICE, reshape
@@ -21,7 +21,7 @@ from odin.graph.tensor import Tensor
 
 def splits(known: Analysis, staying: Sequence[Tensor] = ()) -> list[Tensor]:
     """The slices along the axis after the rows that need no state, nor any of `staying`."""
-    if all(row_bytes(known, x) <= costs.CACHED_STATE for x in known.loop.carries):
+    if not has_large_state(known):
         return []
     early = known.varying - known.stepwise - walk.dependents(known.order, staying)
     return [x for x in known.order if x in early and x.op is SLICE and x.attrs["axis"] == 1]
@@ -29,7 +29,7 @@ def splits(known: Analysis, staying: Sequence[Tensor] = ()) -> list[Tensor]:
 
 def after_joins(known: Analysis) -> set[Tensor]:
     """The concatenations along that axis that leave the step anyway, and all that reads them."""
-    if all(row_bytes(known, x) <= costs.CACHED_STATE for x in known.loop.carries):
+    if not has_large_state(known):
         return set()
     leaving = (y for x in known.order if known.phase[x] == AFTER for y in x.inputs)
     candidates = (*known.loop.outputs, *leaving)
